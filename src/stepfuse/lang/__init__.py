@@ -1,0 +1,1 @@
+"""The rule language: an expression graph, tracing, rewrites and staging into passes."""

@@ -1,0 +1,112 @@
+"""The functions that rules and kernels call."""
+
+from __future__ import annotations
+
+from stepfuse.lang.expr import Expr, Value, apply, as_node, leaf
+from stepfuse.lang.graph import Kind, node
+
+
+def sqrt(x: Value) -> Expr:
+    """The square root."""
+    return apply("sqrt", x)
+
+
+def rsqrt(x: Value) -> Expr:
+    """`1 / sqrt(x)`."""
+    return 1 / sqrt(x)
+
+
+def exp(x: Value) -> Expr:
+    """`e ** x`."""
+    return apply("exp", x)
+
+
+def expm1(x: Value) -> Expr:
+    """`exp(x) - 1`, accurate near zero."""
+    return apply("expm1", x)
+
+
+def log(x: Value) -> Expr:
+    """The natural logarithm."""
+    return apply("log", x)
+
+
+def log1p(x: Value) -> Expr:
+    """`log(1 + x)`, accurate near zero."""
+    return apply("log1p", x)
+
+
+def tanh(x: Value) -> Expr:
+    """The hyperbolic tangent."""
+    return apply("tanh", x)
+
+
+def erf(x: Value) -> Expr:
+    """The error function."""
+    return apply("erf", x)
+
+
+def abs(x: Value) -> Expr:
+    """The absolute value."""
+    return apply("abs", x)
+
+
+def sign(x: Value) -> Expr:
+    """1 above zero, -1 below, and 0 for zero and NaN, as in torch."""
+    return where(x > 0, 1.0, where(x < 0, -1.0, 0.0))
+
+
+def minimum(a: Value, b: Value) -> Expr:
+    """The smaller value, or NaN if either is NaN."""
+    return apply("minimum", a, b)
+
+
+def maximum(a: Value, b: Value) -> Expr:
+    """The larger value, or NaN if either is NaN."""
+    return apply("maximum", a, b)
+
+
+def clip(x: Value, min: Value | None = None, max: Value | None = None) -> Expr:
+    """`x` limited to [min, max]. Either bound may be None."""
+    x = Expr(as_node(x))
+    if min is not None:
+        x = maximum(x, min)
+    if max is not None:
+        x = minimum(x, max)
+    return x
+
+
+def where(condition: Value, a: Value, b: Value) -> Expr:
+    """`a` where the condition holds and `b` elsewhere. A NaN on the side not taken does no harm."""
+    kinds = [value.node.kind if isinstance(value, Expr) else "real" for value in (a, b)]
+    kind: Kind = "word" if "word" in kinds else "real" if "real" in kinds else "bool"
+    return Expr(node("where", as_node(condition, "bool"), as_node(a, kind), as_node(b, kind)))
+
+
+def _is_tensor(x: Value) -> bool:
+    return as_node(x).element
+
+
+def sum(x: Value) -> Expr:
+    """The sum over one tensor."""
+    return apply("sum", x) if _is_tensor(x) else Expr(as_node(x))
+
+
+def mean(x: Value) -> Expr:
+    """The mean over one tensor."""
+    return sum(x) / leaf("fact", "size") if _is_tensor(x) else sum(x)
+
+
+def max(x: Value) -> Expr:
+    """The largest element of one tensor, or NaN if it holds one."""
+    return apply("max", x) if _is_tensor(x) else Expr(as_node(x))
+
+
+def norm(x: Value) -> Expr:
+    """The Euclidean norm of one tensor. Squares are taken in float64, so float32 cannot overflow."""
+    return sqrt(apply("sumsq", x)) if _is_tensor(x) else abs(x)
+
+
+def group_grad_norm() -> Expr:
+    """The norm of all the gradients in the parameter's group, as the rule receives them."""
+    return leaf("arg", "@group_norm")

@@ -1,0 +1,62 @@
+"""The 8-bit code for optimizer state.
+
+Each block of up to 64 elements in one row has a float32 scale, whose size is the block's largest magnitude.
+
+| the block | scale | an element's byte | its value |
+|---|---|---|---|
+| holds a negative value | negative | c in -127..127 | `abs(scale) * sign(c) * (c / 127) ** 2` |
+| holds none | positive or zero | c in 0..255 | `scale * (c / 255) ** 4` |
+
+The second form spans the square of the first one's range, as a second moment does against a first.
+Rounding is stochastic and unbiased, with one exception: a positive value in the second form never
+becomes zero, because rules divide by such state.
+"""
+
+from __future__ import annotations
+
+import math
+
+from stepfuse.lang.bits import bits, from_bits, uniform
+from stepfuse.lang.expr import Expr, apply
+from stepfuse.lang.functions import abs, sqrt, where
+from stepfuse.lang.graph import BLOCK
+
+
+def row_width(shape: tuple[int, ...]) -> int:
+    """The run of elements that is cut into blocks: a row, or all of a vector."""
+    return math.prod(shape[1:] if len(shape) > 1 else shape)
+
+
+def scales_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The shape of the scales of a tensor."""
+    blocks = -(-row_width(shape) // BLOCK)
+    return (shape[0], blocks) if len(shape) > 1 else (blocks,)
+
+
+def _fraction(level: Expr, signed: Expr) -> Expr:
+    root = level * where(signed, 1 / 127, 1 / 255)
+    square = root * root
+    return where(signed, square, square * square)
+
+
+def decode(code: Expr, scale: Expr) -> Expr:
+    """The value of a sign-extended byte."""
+    signed = scale < 0
+    level = apply("to_real", where(signed, code, code & 0xFF))
+    size = _fraction(level, signed) * abs(scale)
+    return where(level < 0, -size, size)
+
+
+def encode(x: Expr, noise: Expr) -> tuple[Expr, Expr]:
+    """The byte and the block's scale for `x`."""
+    largest = from_bits(bits(apply("block_max", abs(x))))
+    signed = apply("block_max", where(x < 0, 1.0, 0.0)) > 0
+    fraction = abs(x) / largest
+    fraction = where(fraction > 0, where(fraction < 1, fraction, 1.0), 0.0)  # 0 / 0 and NaN give 0
+    root = sqrt(fraction)
+    top = where(signed, 127.0, 255.0)
+    below = apply("to_real", apply("to_word", where(signed, root, sqrt(root)) * top))
+    low, high = _fraction(below, signed), _fraction(below + 1, signed)
+    up = (low + uniform(noise) * (high - low) < fraction) | (~signed & (x > 0) & (below == 0))
+    level = where(up & (below < top), below + 1, below)
+    return apply("to_word", where(x < 0, -level, level)), where(signed, -largest, largest)

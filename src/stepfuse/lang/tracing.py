@@ -1,0 +1,162 @@
+"""Runs a Python function on `Expr`s, and remembers for which arguments the result holds.
+
+A branch on arguments is followed one way and recorded as a guard. A branch on what differs between
+tensors (the step count, say) is followed both ways, and the results are joined with `where`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping
+from numbers import Real
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from stepfuse.lang.expr import branches, leaf
+from stepfuse.lang.graph import Node, attributes, const, node, walk
+from stepfuse.lang.scalars import evaluate
+
+Outputs = dict[Any, Node]
+Result = TypeVar("Result")
+
+_MOST_PATHS = 64
+
+# Each argument's name and form: its own value, `(tuple, *forms)`, or `(float, name, readable)` for a number.
+Arguments = tuple[tuple[str, Hashable], ...]
+# Turns a named one-element array into the number to run with, and says whether a guard may read that
+# number. It may not if it is on a device, since the step would wait.
+Reader = Callable[[str, Any], tuple[Any, bool]]
+
+
+def split(values: Mapping[str, Any], read: Reader) -> tuple[Arguments, dict[str, Any]]:
+    """Separates what picks a kernel (flags, strings, None, structure) from the numbers it reads."""
+    numbers: dict[str, Any] = {}
+
+    def visit(name: str, value: Any) -> Hashable:
+        kind = type(value)
+        if kind is float or kind is int:
+            numbers[name] = value
+            return (float, name, True)
+        if value is None or kind is bool or kind is str:
+            return value
+        if isinstance(value, (tuple, list)):
+            return (tuple, *(visit(f"{name}[{index}]", item) for index, item in enumerate(value)))
+        if isinstance(value, np.bool_):
+            return bool(value)
+        if isinstance(value, Real):
+            return visit(name, float(value))
+        if hasattr(value, "shape"):
+            numbers[name], readable = read(name, value)
+            return (float, name, readable)
+        if isinstance(value, Hashable) and not isinstance(value, complex):
+            return value
+        raise TypeError(
+            f"{name}={value!r} cannot be passed to a kernel. Give a real number, a one-element array, "
+            "a flag, a string, None, or a tuple of those."
+        )
+
+    return tuple([(name, visit(name, value)) for name, value in values.items()]), numbers
+
+
+class _Paths:
+    """Answers a function's branches, once for each path through it."""
+
+    def __init__(self, numbers: Mapping[str, Any]) -> None:
+        self.numbers = numbers
+        self.readable: set[str] = set()
+        self.guards: dict[Node, bool] = {}
+        self.taken: dict[Node, bool] = {}
+        self.forks = 0
+
+    def symbol(self, shape: Any) -> Any:
+        if not isinstance(shape, tuple):
+            return shape
+        if shape[0] is tuple:
+            return tuple(map(self.symbol, shape[1:]))
+        _, name, readable = shape
+        if readable:
+            self.readable.add(name)
+        return leaf("arg", name)
+
+    def _known(self, root: Node) -> bool:
+        return all(
+            current.args or current.op == "const" or (current.op == "arg" and current.attr in self.readable)
+            for current in walk([root])
+        )
+
+    def decide(self, condition: Node) -> bool:
+        if self._known(condition):
+            return self.guards.setdefault(condition, evaluate(condition, self.numbers))
+        if condition not in self.taken:
+            self.forks += 1
+            if self.forks >= _MOST_PATHS:
+                raise TypeError(
+                    f"The function branches on per-tensor scalars in more than {_MOST_PATHS} ways, or loops "
+                    "on one. Use sf.where, or a closed formula."
+                )
+        return self.taken.setdefault(condition, True)
+
+    def pin(self, value: Node) -> int:
+        number = evaluate(value, self.numbers) if self._known(value) else None
+        if number is None or not number.is_integer():
+            raise TypeError(
+                "Only an argument that is a whole number can count a loop or index a sequence. "
+                "Use sf.where to choose by any other value."
+            )
+        self.guards[node("eq", value, const(number))] = True
+        return int(number)
+
+    def explore(self, run: Callable[[], Outputs], taken: dict[Node, bool]) -> Outputs:
+        self.taken = dict(taken)
+        outputs = run()
+        path = list(self.taken)
+        for depth in reversed(range(len(taken), len(path))):
+            others = self.explore(run, {**dict.fromkeys(path[:depth], True), **taken, path[depth]: False})
+            if others.keys() != outputs.keys():
+                raise TypeError("Both sides of a branch must return the same number of values.")
+            outputs = {key: node("where", path[depth], outputs[key], others[key]) for key in outputs}
+        return outputs
+
+
+class _Variant(Generic[Result]):
+    """One traced result and the guards under which it holds."""
+
+    def __init__(self, result: Result, guards: dict[Node, bool]) -> None:
+        self.result = result
+        self._guards = guards
+        self._names = attributes(guards, "arg")
+        self._verdicts: dict[tuple[float, ...], bool] = {}
+
+    def holds(self, numbers: Mapping[str, Any]) -> bool:
+        values = tuple([float(numbers[name]) for name in self._names])
+        verdict = self._verdicts.get(values)
+        if verdict is None:
+            if len(self._verdicts) >= 256:
+                self._verdicts.clear()
+            known = dict(zip(self._names, values))
+            verdict = all(evaluate(guard, known) == answer for guard, answer in self._guards.items())
+            self._verdicts[values] = verdict
+        return verdict
+
+
+class Tracer(Generic[Result]):
+    """Traces `run(**arguments)` once per set of branches, and keeps `finish(outputs)`."""
+
+    def __init__(self, run: Callable[..., Outputs], finish: Callable[[Outputs], Result]) -> None:
+        self._run = run
+        self._finish = finish
+        self._variants: dict[Arguments, list[_Variant[Result]]] = {}
+
+    def __call__(self, arguments: Arguments, numbers: Mapping[str, Any]) -> Result:
+        for variant in self._variants.get(arguments, ()):
+            if variant.holds(numbers):
+                return variant.result
+        paths = _Paths(numbers)
+        symbols = {name: paths.symbol(shape) for name, shape in arguments}
+        token = branches.set(paths)
+        try:
+            result = self._finish(paths.explore(lambda: self._run(**symbols), {}))
+        finally:
+            branches.reset(token)
+        self._variants.setdefault(arguments, []).append(_Variant(result, paths.guards))
+        return result
