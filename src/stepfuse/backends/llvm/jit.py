@@ -1,0 +1,109 @@
+"""Compiles LLVM text and loads it into this process."""
+
+from __future__ import annotations
+
+import ctypes
+import ctypes.util
+import functools
+import itertools
+import os
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import llvmlite.binding as llvm
+
+# All that generated code may call. The linker refuses any other name, where a call to it would crash.
+MATH_FUNCTIONS = ("exp", "expm1", "log", "log1p", "tanh", "erf", "pow")
+EXTERNAL_SYMBOLS = (*MATH_FUNCTIONS, "floor", "floorf", "memcpy", "memset")
+
+_names = itertools.count()
+
+
+class Target(NamedTuple):
+    """A processor to compile for."""
+
+    triple: str
+    cpu: str
+    features: str = ""
+
+    @property
+    def native_half(self) -> bool:
+        """Whether it converts float16 in hardware."""
+        return "+f16c" in self.features.split(",") or self.triple.startswith(("aarch64", "arm64"))
+
+
+@functools.cache
+def host() -> Target:
+    """This machine's processor, or the LLVM processor name in `STEPFUSE_CPU`, such as `x86-64`."""
+    triple, cpu = llvm.get_process_triple(), os.environ.get("STEPFUSE_CPU")
+    if cpu:
+        if cpu not in ("x86-64", "x86-64-v2", "x86-64-v3") or not triple.startswith("x86_64"):
+            raise ValueError(
+                f"STEPFUSE_CPU={cpu!r} is not a baseline of {triple}. Unset it or, on x86-64, "
+                "use x86-64, x86-64-v2 or x86-64-v3."
+            )
+        return Target(triple, cpu, "+f16c" if cpu == "x86-64-v3" else "")
+    try:
+        features = llvm.get_host_cpu_features().flatten()
+    except RuntimeError:  # LLVM cannot read the features on every system
+        features = ""
+    return Target(triple, llvm.get_host_cpu_name(), features)
+
+
+@functools.cache
+def _initialize() -> None:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+
+
+def _machine(target: Target) -> Any:
+    _initialize()
+    return llvm.Target.from_triple(target.triple).create_target_machine(
+        cpu=target.cpu, features=target.features, opt=2, reloc="pic", codemodel="small"
+    )
+
+
+def compile_object(text: str, target: Target, optimize: bool = False) -> bytes:
+    """Machine code for a module. `optimize` is for text whose variables still live on the stack."""
+    machine = _machine(target)
+    context = llvm.create_context()
+    with llvm.parse_assembly(text, context) as module:
+        module.triple = target.triple
+        module.data_layout = str(machine.target_data)
+        module.verify()  # code generation aborts the process on invalid text
+        if optimize:
+            passes = llvm.create_new_module_pass_manager()
+            passes.add_sroa_pass()
+            passes.add_simplify_cfg_pass()
+            passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+        return bytes(machine.emit_object(module))
+
+
+def address_of(function: Any) -> int:
+    """The address of a ctypes function."""
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+@functools.cache
+def process_symbol(name: str) -> int:
+    """The address of a C library function, or 0 if there is none."""
+    for library in (None, "m"):
+        found = getattr(ctypes.CDLL(library and ctypes.util.find_library(library)), name, None)
+        if found is not None:
+            return address_of(found)
+    return 0
+
+
+@functools.cache
+def _linker() -> Any:
+    return llvm.create_lljit_compiler(_machine(host()), suppress_errors=True)
+
+
+def load(text: str, exports: Iterable[str], optimize: bool = False) -> Any:
+    """Compiles and links a module. The result maps names to addresses, and keeps the code alive."""
+    builder = llvm.JITLibraryBuilder().add_object_img(compile_object(text, host(), optimize))
+    for name in EXTERNAL_SYMBOLS:
+        builder.import_symbol(name, process_symbol(name))
+    for name in exports:
+        builder.export_symbol(name)
+    return builder.link(_linker(), f"stepfuse{next(_names)}")
