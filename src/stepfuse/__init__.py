@@ -1,0 +1,71 @@
+"""Deep-learning optimizers, written once and compiled into fused, in-place kernels.
+
+`import stepfuse` does not import torch: `optim`, `nn`, `distributed` and `compat` load on first use.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+from stepfuse import rules
+from stepfuse.explanation import explain
+from stepfuse.kernels import kernel
+from stepfuse.lang.functions import (
+    abs,
+    clip,
+    erf,
+    exp,
+    expm1,
+    log,
+    log1p,
+    max,
+    maximum,
+    mean,
+    minimum,
+    norm,
+    rsqrt,
+    sign,
+    sqrt,
+    sum,
+    tanh,
+    where,
+)
+from stepfuse.lang.rule import Rule, State, rule
+from stepfuse.stepper import Stepper
+
+__version__ = "0.1.0"
+__all__ = [
+    "Rule",
+    "State",
+    "Stepper",
+    "abs",
+    "clip",
+    "erf",
+    "exp",
+    "explain",
+    "expm1",
+    "kernel",
+    "log",
+    "log1p",
+    "max",
+    "maximum",
+    "mean",
+    "minimum",
+    "norm",
+    "rsqrt",
+    "rule",
+    "rules",
+    "sign",
+    "sqrt",
+    "sum",
+    "tanh",
+    "where",
+]
+_LAZY = ("compat", "distributed", "nn", "ops", "optim")
+
+
+def __getattr__(name: str) -> Any:
+    if name in _LAZY:
+        return importlib.import_module(f"stepfuse.{name}")
+    raise AttributeError(f"module 'stepfuse' has no attribute {name!r}")

@@ -1,0 +1,194 @@
+"""The adapter for NumPy arrays, and for any CPU array that can be seen as one."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from stepfuse.backends.work import Buffer, Threads
+from stepfuse.bridge.foreign import as_numpy
+from stepfuse.lang.dtypes import ITEMSIZE, compute_dtype
+from stepfuse.lang.graph import Slot
+from stepfuse.lang.quantize import scales_shape
+from stepfuse.runtime.adapter import ABSENT, IRREGULAR, fingerprint
+
+_DTYPES: dict[str, np.dtype] = {
+    name: np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name) for name in (*ITEMSIZE, "bool")
+}
+_NAMES = {dtype: name for name, dtype in _DTYPES.items() if name in ITEMSIZE}
+_COMPLEX: dict[str, np.dtype] = {"float32": np.dtype(np.complex64), "float64": np.dtype(np.complex128)}
+
+
+def _as_real(array: np.ndarray) -> np.ndarray:
+    if array.dtype not in _COMPLEX.values():
+        return array
+    real = array.real
+    return np.lib.stride_tricks.as_strided(real, (*array.shape, 2), (*array.strides, real.itemsize))
+
+
+def sparse_pair(grad: Any, name: str) -> tuple[Any, Any] | None:
+    """The two arrays of a gradient given as `(indices, values)` or `{"indices": ..., "values": ...}`."""
+    if isinstance(grad, Mapping) and grad.keys() == {"indices", "values"}:
+        return grad["indices"], grad["values"]
+    if not isinstance(grad, (tuple, Mapping)):
+        return None
+    if isinstance(grad, Mapping) or len(grad) != 2:
+        raise TypeError(
+            f"{name} is a {type(grad).__name__} of {len(grad)}. Give an array, or (indices, values)."
+        )
+    return grad[0], grad[1]
+
+
+def row_indices(indices: Any, name: str) -> np.ndarray:
+    """The row numbers of a sparse pair, as int64 of shape [1, n]."""
+    rows = np.asarray(indices) if isinstance(indices, (list, range)) else as_numpy(indices, name, write=False)
+    if rows.ndim != 1 or (rows.size and rows.dtype.kind not in "iu"):
+        raise TypeError(
+            f"{name} has indices of {rows.dtype} and shape {rows.shape}. Give a vector of integers."
+        )
+    return rows.astype(np.int64)[None]
+
+
+class DirectCourier:
+    """A courier for memory that is already on the host."""
+
+    def __init__(self, adapter: Any) -> None:
+        self._adapter = adapter
+
+    def host_array(self, count: int, dtype: str) -> Any:
+        return self._adapter.zeros((count,), dtype, "cpu")
+
+    def send(self, pairs: Sequence[tuple[Any, Any]]) -> None:
+        for target, source in pairs:
+            target[...] = source
+
+    def wait(self, ticket: None) -> None:
+        """`send` has already finished."""
+
+    def finish(self) -> None:
+        """`send` has already finished."""
+
+
+class NumpyAdapter:
+    """Implements `runtime.adapter.Adapter`."""
+
+    xp: Any = np
+
+    def threads(self) -> Threads:
+        limit = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+        if limit.isdecimal() and int(limit) > 0:
+            return Threads(int(limit))
+        return Threads(
+            len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        )
+
+    def zeros(self, shape: tuple[int, ...], dtype: str, device: str) -> Any:
+        return np.zeros(shape, _DTYPES[dtype])
+
+    def arange(self, count: int, device: str) -> Any:
+        return np.arange(count, dtype=np.int64)
+
+    def convert(self, value: Any, dtype: str, device: str) -> Any:
+        return np.asarray(value).astype(_DTYPES[dtype])
+
+    def reinterpret(self, array: Any, dtype: str) -> Any:
+        return array.view(_DTYPES[dtype])
+
+    def recording(self, enabled: bool) -> Any:
+        return np.errstate(all="ignore")
+
+    def erf(self, array: Any) -> Any:
+        return np.vectorize(math.erf, otypes=[array.dtype])(array)
+
+    def wide_device(self, device: str) -> str:
+        return device
+
+    def describe(self, array: Any, name: str, write: bool = True) -> Buffer:
+        view = as_numpy(array, name, write)
+        if isinstance(view, np.ma.MaskedArray):
+            raise TypeError(f"{name} is a masked array, and kernels cannot see its mask. Give a plain array.")
+        if write and not view.flags.writeable:
+            raise ValueError(f"{name} is read-only, so it cannot be updated in place. Give a writable array.")
+        view = _as_real(view.view(np.ndarray))
+        if view.dtype not in _NAMES:
+            raise TypeError(
+                f"{name} has dtype {view.dtype}. Convert it to a native float type, such as float32."
+            )
+        if any(stride % view.itemsize for stride in view.strides):
+            if write:
+                raise ValueError(
+                    f"{name} has strides {view.strides} that cut its elements. Give a copy of it."
+                )
+            view = view.copy()
+        strides = tuple(stride // view.itemsize for stride in view.strides)
+        return Buffer(view.ctypes.data, _NAMES[view.dtype], view.shape, strides, "cpu", view)
+
+    def _fingerprint(self, value: Any) -> tuple[int, int]:
+        if value is None:
+            return 0, ABSENT
+        try:
+            view = as_numpy(value, "", write=True)
+        except (TypeError, ValueError):  # `describe` explains, if the value turns out to matter
+            return 0, IRREGULAR
+        layout = (type(view), view.dtype, view.shape, view.strides, view.flags.writeable)
+        return view.ctypes.data, fingerprint(layout)
+
+    def survey(self, arrays: list[Any]) -> np.ndarray:
+        return np.array([self._fingerprint(array) for array in arrays], np.int64).reshape(-1, 2)
+
+    def number(self, name: str, value: Any) -> tuple[Any, bool]:
+        view = as_numpy(value, name, write=False)
+        if view.size != 1 or view.dtype.kind not in "biufV":
+            raise ValueError(f"{name} has shape {view.shape} and dtype {view.dtype}. Give one real number.")
+        return float(view.reshape(())), True
+
+    def allocate(self, param: Any, slot: Slot, device: str) -> Any:
+        view = as_numpy(param, "param", write=False)
+        if slot.per != "element":
+            return self.zeros(scales_shape(view.shape) if slot.per == "block" else (), slot.dtype, device)
+        if view.dtype.kind == "c" and slot.dtype not in _COMPLEX:
+            raise ValueError(f"Complex parameters cannot have {slot.dtype} state. Use state_dtype=None.")
+        dtype = _COMPLEX[slot.dtype] if view.dtype.kind == "c" else _DTYPES[slot.dtype]
+        return np.zeros_like(view, dtype, order="C" if slot.dtype == "int8" else "K", subok=False)
+
+    def empty_like(self, array: Any, dtype: str) -> Any:
+        return np.empty_like(array, _DTYPES[dtype])
+
+    def aligned(self, grad: Any, param: Any) -> Any:
+        return grad
+
+    def sparse_parts(self, grad: Any, name: str) -> tuple[Any, Any, tuple[int, ...] | None] | None:
+        pair = sparse_pair(grad, name)
+        return None if pair is None else (row_indices(pair[0], name), pair[1], None)
+
+    def merge_rows(self, indices: Any, values: Any) -> tuple[Any, Any]:
+        distinct, owners = np.unique(indices, return_inverse=True)
+        width = math.prod(values.shape[1:])
+        sums = np.zeros((len(distinct), *values.shape[1:]), compute_dtype(_NAMES[values.dtype]))
+        # `add.at` adds in the order given, and is fast only along one dimension.
+        places = owners.reshape(-1, 1) * width + np.arange(width)
+        with np.errstate(all="ignore"):
+            np.add.at(sums.reshape(-1), places.reshape(-1), values.astype(sums.dtype, copy=False).reshape(-1))
+        return distinct, sums
+
+    def generations(self, param: Any) -> Any:
+        return None
+
+    def mark_written(self, arrays: list[Any]) -> None:
+        """These arrays have no version counter."""
+
+    def all_reduce(self, array: Any, op: str, groups: tuple[Any, ...]) -> Any:
+        if groups:
+            raise ValueError("norm_group needs torch tensors. Leave it as None for other arrays.")
+        return array
+
+    def courier(self, device: str) -> DirectCourier:
+        return DirectCourier(self)
+
+
+NUMPY = NumpyAdapter()

@@ -1,0 +1,173 @@
+"""Describes, allocates and marks torch tensors for the runtime."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import math
+from typing import Any
+
+import numpy as np
+import torch
+
+from stepfuse.backends.llvm.jit import address_of
+from stepfuse.backends.work import Buffer, Threads
+from stepfuse.bridge.arrays import NUMPY, DirectCourier, row_indices, sparse_pair
+from stepfuse.bridge.tensors import shards, survey
+from stepfuse.bridge.tensors.courier import CudaCourier
+from stepfuse.lang.dtypes import ITEMSIZE
+from stepfuse.lang.graph import Slot
+from stepfuse.lang.quantize import scales_shape
+from stepfuse.runtime.adapter import Courier
+
+_NAMES = {getattr(torch, name): name for name in ITEMSIZE}
+_COMPLEX = {"float16": torch.complex32, "float32": torch.complex64, "float64": torch.complex128}
+_SPARSE_LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
+
+
+@functools.cache
+def _openmp() -> int:
+    """`GOMP_parallel` in the OpenMP runtime that torch loaded. A second pool would fight it for the cores."""
+    found = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    return address_of(found) if found is not None and torch.backends.openmp.is_available() else 0
+
+
+def _borrow(array: Any, name: str, write: bool) -> torch.Tensor:
+    """Another library's CPU array as a tensor."""
+    buffer = NUMPY.describe(array, name, write)
+    view = buffer.array
+    if not view.flags.writeable or min(view.strides, default=0) < 0:
+        if write:
+            raise ValueError(f"{name} has negative strides, which torch lacks. Use arrays of one library.")
+        view = view.copy()
+    return torch.from_numpy(view.view(f"i{view.itemsize}")).view(getattr(torch, buffer.dtype))
+
+
+class TorchAdapter:
+    """Implements `runtime.adapter.Adapter`."""
+
+    xp: Any = torch
+    recording = staticmethod(torch.set_grad_enabled)
+    erf = staticmethod(torch.erf)
+    survey = staticmethod(survey.survey)
+    aligned = staticmethod(shards.aligned)
+    all_reduce = staticmethod(shards.all_reduce)
+
+    def threads(self) -> Threads:
+        return Threads(torch.get_num_threads(), _openmp())
+
+    def zeros(self, shape: tuple[int, ...], dtype: str, device: str) -> torch.Tensor:
+        return torch.zeros(shape, dtype=getattr(torch, dtype), device=device)
+
+    def arange(self, count: int, device: str) -> torch.Tensor:
+        return torch.arange(count, device=device)
+
+    def convert(self, value: Any, dtype: str, device: str) -> torch.Tensor:
+        if isinstance(value, torch.Tensor):
+            return value.to(device, getattr(torch, dtype), copy=True)
+        if isinstance(value, np.ndarray):
+            return torch.tensor(value, dtype=getattr(torch, dtype), device=device)
+        return torch.full((), value, dtype=getattr(torch, dtype), device=device)
+
+    def reinterpret(self, array: torch.Tensor, dtype: str) -> torch.Tensor:
+        return array.view(getattr(torch, dtype))
+
+    def wide_device(self, device: str) -> str:
+        return "cpu" if device.startswith("mps") else device
+
+    def describe(self, array: Any, name: str, write: bool = True) -> Buffer:
+        tensor = shards.local(array) if isinstance(array, torch.Tensor) else _borrow(array, name, write)
+        if not survey.is_plain(tensor):
+            raise TypeError(
+                f"{name} ({type(tensor).__name__}, {tensor.layout}, on {tensor.device}) has no plain memory "
+                "for a kernel to use. Give a dense tensor with real storage."
+            )
+        shape, strides = tensor.shape, tensor.stride()
+        end = tensor.storage_offset() + sum((size - 1) * stride for size, stride in zip(shape, strides)) + 1
+        held = tensor.untyped_storage().nbytes()
+        if 0 not in shape and (end * tensor.element_size() > held or not tensor.data_ptr()):
+            raise ValueError(
+                f"{name} has shape {tuple(shape)}, but its storage holds {held} bytes. "
+                "Restore the storage before the step."
+            )
+        if tensor.is_neg() or tensor.is_conj():
+            if write:
+                raise ValueError(
+                    f"{name} is a lazily negated or conjugated view, which cannot be updated in place. "
+                    "Call resolve_neg() and resolve_conj() on it first."
+                )
+            tensor = tensor.resolve_neg().resolve_conj()
+        if tensor.is_complex():
+            tensor = torch.view_as_real(tensor)
+        if tensor.dtype not in _NAMES:
+            raise TypeError(
+                f"{name} has dtype {tensor.dtype}. Convert it to a float type of 16 bits or more."
+            )
+        layout = (_NAMES[tensor.dtype], tuple(tensor.shape), tensor.stride(), str(tensor.device))
+        return Buffer(tensor.data_ptr(), *layout, tensor, shards.describe(array, name))
+
+    def number(self, name: str, value: Any) -> tuple[Any, bool]:
+        if not isinstance(value, torch.Tensor):
+            return NUMPY.number(name, value)
+        if value.numel() != 1 or value.is_complex() or value.is_meta:
+            raise ValueError(
+                f"{name} has shape {tuple(value.shape)} and dtype {value.dtype}. Give one real number."
+            )
+        value = shards.local(value).detach()
+        return (float(value), True) if value.is_cpu else (value.reshape(()), False)
+
+    def allocate(self, param: torch.Tensor, slot: Slot, device: str) -> torch.Tensor:
+        if slot.per == "tensor":
+            return self.zeros((), slot.dtype, device)
+        if param.is_complex() and slot.dtype not in _COMPLEX:
+            raise ValueError(f"Complex parameters cannot have {slot.dtype} state. Use state_dtype=None.")
+        part, shape = shards.local(param), tuple(param.shape)
+        if slot.per == "block":
+            scales = self.zeros(scales_shape(tuple(part.shape)), slot.dtype, device)
+            return shards.spread_like(scales, param, scales_shape(shape))
+        dtype = _COMPLEX[slot.dtype] if param.is_complex() else getattr(torch, slot.dtype)
+        layout = torch.contiguous_format if slot.dtype == "int8" else torch.preserve_format
+        zeros = torch.zeros_like(part, dtype=dtype, device=device, memory_format=layout)
+        return shards.spread_like(zeros, param, shape)
+
+    def empty_like(self, array: torch.Tensor, dtype: str) -> torch.Tensor:
+        return torch.empty_like(array, dtype=getattr(torch, dtype))
+
+    def sparse_parts(self, grad: Any, name: str) -> tuple[Any, Any, tuple[int, ...] | None] | None:
+        if isinstance(grad, torch.Tensor):
+            if grad.layout not in _SPARSE_LAYOUTS:
+                return None
+            grad = grad if grad.is_sparse else grad.to_sparse_coo()
+            return grad._indices(), grad._values(), tuple(grad.shape)
+        pair = sparse_pair(grad, name)
+        if pair is None:
+            return None
+        indices, values = pair
+        rows = row_indices(indices.cpu() if isinstance(indices, torch.Tensor) else indices, name)
+        return self.convert(rows, "int64", self.describe(values, name, write=False).device), values, None
+
+    def merge_rows(self, indices: torch.Tensor, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        ordered, order = torch.sort(indices, stable=True)
+        distinct, counts = torch.unique_consecutive(ordered, return_counts=True)
+        shape = (len(distinct), *values.shape[1:])
+        wide = values.to(torch.promote_types(values.dtype, torch.float32))
+        if 0 in shape:
+            return distinct, wide.new_zeros(shape)
+        rows = wide.reshape(len(indices), math.prod(shape[1:])).contiguous()
+        sums = torch.nn.functional.embedding_bag(order, rows, counts.cumsum(0) - counts, mode="sum")
+        return distinct, sums.reshape(shape)
+
+    def generations(self, param: torch.Tensor) -> torch.Tensor | None:
+        return getattr(param, "_stepfuse_generations", None)
+
+    def mark_written(self, arrays: list[Any]) -> None:
+        try:
+            torch.autograd.graph.increment_version(arrays)
+        except RuntimeError:  # some belong to another library
+            torch.autograd.graph.increment_version([a for a in arrays if isinstance(a, torch.Tensor)])
+
+    def courier(self, device: str) -> Courier:
+        return CudaCourier(device) if device.startswith("cuda") else DirectCourier(self)
+
+
+TORCH = TorchAdapter()

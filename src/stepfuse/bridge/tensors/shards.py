@@ -1,0 +1,87 @@
+"""DTensors: kernels see the local shard, and reductions cross the ranks that hold the others."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+
+from stepfuse.backends.work import Shard
+
+
+def is_distributed(tensor: Any) -> bool:
+    """Whether this is a DTensor. There can be none until its module has been imported."""
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def local(tensor: Any) -> torch.Tensor:
+    """This rank's part of a tensor."""
+    if not is_distributed(tensor):
+        return tensor
+    part = tensor._local_tensor
+    return part.wait() if hasattr(part, "wait") else part
+
+
+def signature(tensor: Any) -> Hashable:
+    """How a tensor is spread, for its fingerprint."""
+    return (tensor.device_mesh, tensor.placements, tensor.shape) if is_distributed(tensor) else None
+
+
+def describe(tensor: Any, name: str) -> Shard | None:
+    """Where the local part lies in the whole, or None if it is the whole."""
+    if not is_distributed(tensor):
+        return None
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    mesh, placements = tensor.device_mesh, tensor.placements
+    if any(placement.is_partial() for placement in placements):
+        raise ValueError(f"{name} has placements {placements}. Redistribute it, so that none is Partial.")
+    cuts = {axis: placement.dim for axis, placement in enumerate(placements) if not placement.is_replicate()}
+    if not cuts:
+        return None
+    shape = (*tensor.shape, 2) if tensor.is_complex() else tuple(tensor.shape)
+    _, offsets = compute_local_shape_and_global_offset(tensor.shape, mesh, placements)
+    origin = sum(offset * math.prod(shape[dim + 1 :]) for dim, offset in enumerate(offsets))
+    groups = tuple(mesh.get_group(axis) for axis in cuts)
+    return Shard(groups, shape, origin, whole_rows=tensor.ndim > 1 and not any(cuts.values()))
+
+
+def aligned(grad: Any, param: Any) -> Any:
+    """The gradient with its parameter's placements."""
+    if is_distributed(grad) != is_distributed(param):
+        raise TypeError(
+            f"A parameter of type {type(param).__name__} has a gradient of type {type(grad).__name__}. "
+            "Make both DTensors, or neither."
+        )
+    if is_distributed(grad) and grad.placements != param.placements:
+        return grad.redistribute(param.device_mesh, param.placements)
+    return grad
+
+
+def spread_like(part: torch.Tensor, param: Any, shape: tuple[int, ...]) -> torch.Tensor:
+    """A local part as a tensor of the whole `shape`, cut as `param` is."""
+    if not is_distributed(param):
+        return part
+    strides = torch.empty(shape, device="meta").stride()
+    from torch.distributed.tensor import DTensor
+
+    return DTensor.from_local(
+        part, param.device_mesh, param.placements, shape=torch.Size(shape), stride=strides
+    )
+
+
+def all_reduce(tensor: torch.Tensor, op: str, groups: tuple[Any, ...]) -> torch.Tensor:
+    """The sum or the maximum over each group in turn. A NaN on any rank reaches all."""
+    distributed = torch.distributed
+    for group in groups:
+        needs_gpu = tensor.device.type == "cpu" and distributed.get_backend(group) == "nccl"
+        sent = tensor.to("cuda" if needs_gpu else tensor.device, copy=True)
+        if op == "max":  # collectives drop NaN from a maximum, so it travels as a flag
+            sent = torch.stack([sent, sent.isnan().to(sent.dtype)])
+        distributed.all_reduce(sent, getattr(distributed.ReduceOp, op.upper()), group=group)
+        tensor = (torch.where(sent[1] > 0, math.nan, sent[0]) if op == "max" else sent).to(tensor.device)
+    return tensor

@@ -1,0 +1,128 @@
+"""`@kernel`: fused element-wise and reducing operators, whose outputs may be written into their inputs."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from numbers import Integral
+from typing import Any, overload
+
+from stepfuse.bridge import adapter_for
+from stepfuse.lang.formula import Formula
+from stepfuse.runtime.call import Call, is_array, require_independent
+from stepfuse.runtime.launch import launch
+
+
+def _destinations(names: Sequence[str], inplace: Iterable[tuple[int, int]]) -> dict[int, str]:
+    """The name of the input that each bound output is written into."""
+    bound: dict[int, str] = {}
+    for pair in inplace if isinstance(inplace, Iterable) else [inplace]:
+        if not (isinstance(pair, Sequence) and len(pair) == 2 and all(isinstance(i, Integral) for i in pair)):
+            raise TypeError(f"inplace holds {pair!r}. Give (input, output) pairs, such as inplace=((0, 0),).")
+        source, output = pair
+        if not 0 <= source < len(names) or output < 0:
+            raise ValueError(
+                f"inplace pair {pair} is out of range for the inputs {tuple(names)}. Count from 0."
+            )
+        if output in bound or names[source] in bound.values():
+            raise ValueError(f"inplace pair {pair} repeats an input or an output. Bind each at most once.")
+        bound[output] = names[source]
+    return bound
+
+
+class Kernel:
+    """A fused operator, made by `@sf.kernel`. Call it like the function it wraps."""
+
+    __name__: str
+    __qualname__: str
+
+    def __init__(
+        self, function: Callable[..., Any], inplace: Iterable[tuple[int, int]], mixed_dtypes: bool
+    ) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._formula = Formula(function)
+        self._signature = inspect.signature(function)
+        parameters = self._signature.parameters.values()
+        self._scalars = {p.name for p in parameters if p.kind is p.KEYWORD_ONLY}
+        self._bound = _destinations([p.name for p in parameters if p.name not in self._scalars], inplace)
+        self._mixed_dtypes = mixed_dtypes
+
+    def __reduce__(self) -> tuple[Any, ...] | str:
+        return self.__qualname__
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        given = self._signature.bind(*args, **kwargs)
+        given.apply_defaults()
+        return self._map([given.arguments])[0]
+
+    def _map(self, calls: Sequence[Mapping[str, Any]], label: str = "{name}") -> list[Any]:
+        """Checks every call, then runs calls of one kind together. `label` may use `{name}` and `{index}`."""
+        adapter = adapter_for(value for call in calls for value in call.values() if is_array(value))
+        checked = [
+            Call(
+                adapter,
+                self._formula,
+                call,
+                self._bound,
+                self._scalars,
+                self._mixed_dtypes,
+                {name: label.format(name=name, index=index) for name in call},
+            )
+            for index, call in enumerate(calls)
+        ]
+        require_independent(checked)
+        kinds = defaultdict(list)
+        for call in checked:
+            kinds[call.program, call.task.lead.device].append(call)
+        adapter.mark_written([call[name] for call in calls for name in self._bound.values()])
+        for (program, _), members in kinds.items():
+            tasks = [replace(call.task, group=number) for number, call in enumerate(members)]
+            launch(adapter, program, tasks, [call.numbers for call in members])
+        return [call.finish() for call in checked]
+
+
+@overload
+def kernel(function: Callable[..., Any], /) -> Kernel: ...
+
+
+@overload
+def kernel(
+    *, inplace: Iterable[tuple[int, int]] = (), mixed_dtypes: bool = False
+) -> Callable[[Callable[..., Any]], Kernel]: ...
+
+
+def kernel(
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    inplace: Iterable[tuple[int, int]] = (),
+    mixed_dtypes: bool = False,
+) -> Kernel | Callable[[Callable[..., Any]], Kernel]:
+    """Turns a formula into one fused operator on NumPy, torch, Paddle or MindSpore arrays.
+
+    Array arguments broadcast together. Numbers and one-element arrays are scalars, read at each call, and a
+    keyword-only argument must be one. Autograd does not see the operator: `sf.nn.pointwise` is for that.
+
+    Args:
+        inplace: (input, output) pairs. That output is written into that input, which is also returned.
+            Other outputs are new arrays: of the common shape, or 0-d for a reduction.
+        mixed_dtypes: Allow arrays of different float types. New outputs then take the widest.
+
+    Example:
+        >>> import numpy as np, stepfuse as sf
+        >>> @sf.kernel(inplace=((0, 0),))
+        ... def axpy(y, x, a):
+        ...     return y + a * x, sf.norm(x)
+        >>> y = np.zeros(2)
+        >>> _, length = axpy(y, np.array([3.0, 4.0]), 2.0)
+        >>> y.tolist(), float(length)
+        ([6.0, 8.0], 5.0)
+    """
+    if function is None:
+        return lambda function: Kernel(function, inplace, mixed_dtypes)
+    if not callable(function):
+        raise TypeError(f"sf.kernel was given {function!r}. Bind by keyword: @sf.kernel(inplace=...).")
+    return Kernel(function, inplace, mixed_dtypes)

@@ -1,0 +1,33 @@
+"""Drop-in `torch.optim` optimizers, a few more, and `from_rule` for your own."""
+
+from stepfuse.bridge.extras import require_torch
+
+require_torch("stepfuse.optim")
+
+from stepfuse.optim.adaptive import Adadelta, Adagrad, RMSprop
+from stepfuse.optim.custom import from_rule
+from stepfuse.optim.descent import ASGD, SGD
+from stepfuse.optim.layerwise import LAMB, LARS
+from stepfuse.optim.moments import Adam, Adamax, AdamW, NAdam, RAdam
+from stepfuse.optim.signs import Lion, PowerSign, Rprop
+from stepfuse.optim.sparse_adam import SparseAdam
+
+__all__ = [
+    "ASGD",
+    "LAMB",
+    "LARS",
+    "SGD",
+    "Adadelta",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Adamax",
+    "Lion",
+    "NAdam",
+    "PowerSign",
+    "RAdam",
+    "RMSprop",
+    "Rprop",
+    "SparseAdam",
+    "from_rule",
+]

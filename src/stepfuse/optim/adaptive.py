@@ -1,0 +1,151 @@
+"""Adagrad, Adadelta and RMSprop."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from stepfuse import rules
+from stepfuse.bridge.tensors.adapter import TORCH
+from stepfuse.optim.base import FusedOptimizer, own_arguments
+from stepfuse.optim.ranges import COMMON, Range, Ranges
+from stepfuse.runtime.updater import initial_state
+
+
+class Adagrad(FusedOptimizer):
+    """Adagrad (Duchi et al., 2011).
+
+    `s += g ** 2`; `w -= lr / (1 + (t - 1) * lr_decay) * g / (sqrt(s) + eps)`.
+    Arguments and checkpoints are those of `torch.optim.Adagrad`, plus the step keywords.
+
+    Example:
+        >>> optimizer = Adagrad(torch.nn.Linear(4, 2).parameters(), lr=0.1)
+    """
+
+    _rule = rules.adagrad
+    _ranges: ClassVar[Ranges] = {**COMMON, "lr_decay": Range(), "initial_accumulator_value": Range()}
+    _torch_scalars = True
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-2,
+        lr_decay: float = 0,
+        weight_decay: float = 0,
+        initial_accumulator_value: float = 0,
+        eps: float = 1e-10,
+        foreach: bool | None = None,
+        *,
+        maximize: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        **keywords: Any,
+    ) -> None:
+        defaults = own_arguments(locals())
+        super().__init__(params, defaults, keywords)
+        # torch makes this optimizer's state at once, so that `share_memory` can come before any step.
+        owned = [(group, param) for group in self._groups() for param in group.params]
+        for position, (group, param) in enumerate(owned):
+            if (
+                param.layout is torch.strided
+                and not param.is_meta
+                and (param.is_floating_point() or param.is_complex())
+            ):
+                self.state[param] = initial_state(
+                    TORCH, group, param, position, self._keywords.controls.offload
+                )
+
+    def _hypers(self, group: Mapping[str, Any]) -> dict[str, Any]:
+        # torch ignores a group's own start value.
+        return {
+            **super()._hypers(group),
+            "initial_accumulator_value": self.defaults["initial_accumulator_value"],
+        }
+
+    def share_memory(self) -> None:
+        """Moves the accumulators to shared memory, for training from several processes."""
+        for state in self.state.values():
+            for name, value in state.items():
+                if name != "step":
+                    value.share_memory_()
+
+
+class Adadelta(FusedOptimizer):
+    """Adadelta (Zeiler, 2012).
+
+    `d = sqrt(u + eps) / sqrt(v + eps) * g`; `w -= lr * d`, where `v` averages `g ** 2`
+    and `u` averages `d ** 2`.
+    Arguments and checkpoints are those of `torch.optim.Adadelta`, plus the step keywords.
+
+    Example:
+        >>> optimizer = Adadelta(torch.nn.Linear(4, 2).parameters(), rho=0.95)
+    """
+
+    _rule = rules.adadelta
+    _ranges: ClassVar[Ranges] = {**COMMON, "rho": Range(0, 1)}
+    _torch_scalars = True
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1.0,
+        rho: float = 0.9,
+        eps: float = 1e-6,
+        weight_decay: float = 0,
+        foreach: bool | None = None,
+        *,
+        capturable: bool = False,
+        maximize: bool = False,
+        differentiable: bool = False,
+        **keywords: Any,
+    ) -> None:
+        defaults = own_arguments(locals())
+        super().__init__(params, defaults, keywords)
+
+
+class RMSprop(FusedOptimizer):
+    """RMSprop (Tieleman and Hinton, 2012).
+
+    `w -= lr * g / (sqrt(v) + eps)`, where `v` averages `g ** 2`, less the squared
+    average of `g` if `centered`.
+    Arguments and checkpoints are those of `torch.optim.RMSprop`, plus the step keywords.
+
+    Example:
+        >>> optimizer = RMSprop(torch.nn.Linear(4, 2).parameters(), momentum=0.9)
+    """
+
+    _rule = rules.rmsprop
+    _ranges: ClassVar[Ranges] = {**COMMON, "alpha": Range()}
+    _torch_scalars = True
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-2,
+        alpha: float = 0.99,
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        momentum: float = 0,
+        centered: bool = False,
+        capturable: bool = False,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        differentiable: bool = False,
+        **keywords: Any,
+    ) -> None:
+        defaults = own_arguments(locals())
+        super().__init__(params, defaults, keywords)
+
+    def _check_group(self, group: dict[str, Any]) -> None:
+        super()._check_group(group)
+        keywords = self._keywords_of(group)
+        narrow = keywords.storage.state_dtype or ("bfloat16" if keywords.stochastic_rounding else None)
+        if group["centered"] and narrow in ("bfloat16", "int8"):
+            raise ValueError(
+                f"centered=True cannot be combined with {narrow} state: the variance is a difference of two "
+                "averages, which rounding makes negative. Pass state_dtype=torch.float32."
+            )

@@ -1,0 +1,91 @@
+"""Saves and loads optimizer state. torch's own loader would cast it all to the parameter's dtype."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from stepfuse.bridge.tensors.adapter import TORCH
+from stepfuse.lang.storage import Storage
+from stepfuse.runtime.keywords import NAMES
+from stepfuse.runtime.state import FORMAT, ParamState, require_known_format
+
+if TYPE_CHECKING:
+    from stepfuse.optim.base import FusedOptimizer
+
+# It goes in the groups, because distributed checkpoints drop any other top-level key.
+_FORMAT_KEY = "stepfuse_format"
+
+
+def _keyword_names(optimizer: FusedOptimizer, group: Mapping[str, Any]) -> list[str]:
+    return [
+        name
+        for name in NAMES
+        if name not in optimizer.defaults and name not in optimizer._rule_of(group)._defaults
+    ]
+
+
+def export(optimizer: Any, state_dict: dict[str, Any]) -> None:
+    """Removes step keywords from the saved groups, and marks those whose state has a layout of ours."""
+    for saved, group in zip(state_dict["param_groups"], optimizer.param_groups):
+        for name in _keyword_names(optimizer, group):
+            saved.pop(name, None)
+        tables = any(TORCH.generations(param) is not None for param in group["params"])
+        if tables or optimizer._keywords_of(group).storage != Storage():
+            saved[_FORMAT_KEY] = FORMAT
+
+
+def _merged_group(
+    optimizer: FusedOptimizer, group: dict[str, Any], saved: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The saved group, with this optimizer's step keywords, and its flags where an older torch saved none."""
+    require_known_format(saved.get(_FORMAT_KEY, FORMAT))
+    ours = _keyword_names(optimizer, group)
+    merged = {name: value for name, value in saved.items() if name not in (*ours, _FORMAT_KEY)}
+    for name in (*optimizer.defaults, *ours):
+        if name in merged or name not in group:
+            continue
+        if name in optimizer._ranges:
+            raise ValueError(
+                f"The checkpoint's groups have no {name!r}, which {type(optimizer).__name__} needs. "
+                "Load a checkpoint of the same optimizer."
+            )
+        merged[name] = group[name]
+    return merged
+
+
+class Loader:
+    """Two hooks round torch's `load_state_dict`. All checks and copies happen in the first."""
+
+    def __init__(self) -> None:
+        self._states: dict[torch.Tensor, dict[str, Any]] = {}
+
+    def convert(self, optimizer: Any, state_dict: dict[str, Any]) -> dict[str, Any]:
+        """Takes the parameters' state out of the checkpoint, and converts it."""
+        saved_groups, groups = state_dict["param_groups"], optimizer.param_groups
+        if [len(group["params"]) for group in saved_groups] != [len(group["params"]) for group in groups]:
+            return state_dict  # torch raises its own error for this
+        merged = [_merged_group(optimizer, group, saved) for group, saved in zip(groups, saved_groups)]
+        keys = {
+            p: key
+            for group, saved in zip(groups, saved_groups)
+            for p, key in zip(group["params"], saved["params"])
+        }
+        owned = [(group, param) for group in optimizer._groups() for param in group.params]
+        states, offload = dict(state_dict["state"]), optimizer._keywords.controls.offload
+        for position, (group, param) in enumerate(owned):
+            saved = states.pop(keys[param], None)
+            if saved is not None:
+                present = {name: value for name, value in saved.items() if value is not None}
+                with torch.no_grad():
+                    loaded = (
+                        present
+                        and ParamState(TORCH, group, param, position, present, offload, loading=True).arrays
+                    )
+                self._states[param] = loaded
+        return {**state_dict, "state": states, "param_groups": merged}
+
+    def install(self, optimizer: torch.optim.Optimizer) -> None:
+        optimizer.state.update(self._states)

@@ -1,0 +1,76 @@
+"""`from_rule`: a torch optimizer class for any rule."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from torch.optim.optimizer import ParamsT
+
+from stepfuse.bridge.tensors.adapter import TORCH
+from stepfuse.lang.rule import Rule, require_rule
+from stepfuse.optim import ranges
+from stepfuse.optim.base import FusedOptimizer
+from stepfuse.runtime.updater import configure
+
+
+class _RuleOptimizer(FusedOptimizer):
+    def __init__(self, params: ParamsT, *args: Any, **options: Any) -> None:
+        names = list(self._rule._defaults)
+        if len(args) > len(names) or any(name in options for name in names[: len(args)]):
+            raise TypeError(
+                f"{type(self).__name__} got too many values in {args}. It takes, in order: {names}."
+            )
+        hypers = {**dict(zip(names, args)), **{name: options.pop(name) for name in names if name in options}}
+        super().__init__(params, self._rule._complete(hypers), options)
+        configure(TORCH, 0, self._groups()[0])  # a fault in the rule shows now, not at the first step
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if type(self) is not _optimizer_class(self._rule):
+            return super().__reduce_ex__(protocol)
+        return _blank, (self._rule,), self.__getstate__()  # the class has no name to be imported by
+
+
+def _blank(rule: Rule) -> FusedOptimizer:
+    return object.__new__(_optimizer_class(rule))
+
+
+@functools.cache
+def _optimizer_class(rule: Rule) -> type[FusedOptimizer]:
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    parameters = [inspect.Parameter("params", kind)]
+    parameters += [
+        inspect.Parameter(n, inspect.Parameter.KEYWORD_ONLY, default=d) for n, d in rule._defaults.items()
+    ]
+    parameters.append(inspect.Parameter("keywords", inspect.Parameter.VAR_KEYWORD))
+    has_rate = isinstance(rule._defaults.get("lr"), (int, float))
+    members = {
+        "_rule": rule,
+        "_ranges": {"lr": ranges.RATE} if has_rate else {},
+        "__doc__": rule.__doc__,
+        "__signature__": inspect.Signature(parameters),
+    }
+    return type(rule.__name__, (_RuleOptimizer,), members)
+
+
+def from_rule(rule: Rule) -> Callable[..., FusedOptimizer]:
+    """The `torch.optim.Optimizer` class that runs a rule.
+
+    Its constructor takes the parameters, then the rule's hyper-parameters and the step keywords.
+
+    Example:
+        >>> import torch, stepfuse as sf
+        >>> @sf.rule
+        ... def sign_descent(param, grad, state, *, lr=0.1):
+        ...     return param - lr * sf.sign(grad)
+        >>> weight = torch.ones(2, requires_grad=True)
+        >>> optimizer = sf.optim.from_rule(sign_descent)([weight], lr=0.25)
+        >>> weight.sum().backward()
+        >>> optimizer.step()
+        >>> weight.tolist()
+        [0.75, 0.75]
+    """
+    require_rule(rule)
+    return _optimizer_class(rule)

@@ -1,0 +1,67 @@
+"""The ranges of hyper-parameters. Messages begin as torch's do, so code that matches on them still works."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any, NamedTuple
+
+import torch
+
+
+class Range(NamedTuple):
+    """An interval, with `ends` such as "[)" to say which bounds it includes."""
+
+    low: float = 0.0
+    high: float = math.inf
+    ends: str = "[]"
+    complaint: str = "Invalid {name} value"
+
+    def holds(self, value: float) -> bool:
+        above = self.low <= value if self.ends[0] == "[" else self.low < value
+        return above and (value <= self.high if self.ends[1] == "]" else value < self.high)
+
+    def __str__(self) -> str:
+        return f"{self.ends[0]}{self.low:g}, {self.high:g}{self.ends[1]}"
+
+
+# A hyper-parameter that is a tuple has a range for each of its items.
+Ranges = Mapping[str, Range | list[Range]]
+
+ANY = Range(-math.inf)
+RATE = Range(complaint="Invalid learning rate")
+EPSILON = Range(complaint="Invalid epsilon value")
+BETAS = [Range(0, 1, "[)", f"Invalid beta parameter at index {index}") for index in range(2)]
+COMMON: Ranges = {"lr": RATE, "eps": EPSILON, "weight_decay": Range(), "momentum": Range(), "betas": BETAS}
+
+
+def _number(name: str, value: Any) -> float:
+    if isinstance(value, torch.Tensor) or (hasattr(value, "shape") and hasattr(value, "item")):
+        if math.prod(value.shape) != 1:
+            raise ValueError(
+                f"Tensor {name} must be 1-element, but has shape {tuple(value.shape)}. Give one number."
+            )
+        value = value.item()
+    if not isinstance(value, Real):
+        raise TypeError(f"{name}={value!r} is not a number. Give a float, or a tensor of one element.")
+    return float(value)
+
+
+def check(values: Mapping[str, Any], ranges: Ranges, types_only: bool = False) -> None:
+    """Checks those values that have a range."""
+    for name in (name for name in values if name in ranges):
+        value, allowed = values[name], ranges[name]
+        if isinstance(allowed, Range):
+            items = [(name, value, allowed)]
+        elif hasattr(value, "__len__") and len(value) == len(allowed):
+            items = [(f"{name}[{index}]", value[index], part) for index, part in enumerate(allowed)]
+        else:
+            raise ValueError(
+                f"{name}={value!r} has the wrong length. Give a tuple of {len(allowed)} numbers."
+            )
+        for label, item, part in items:
+            if not part.holds(_number(label, item)) and not types_only:
+                complaint = part.complaint.format(name=name, whole=value)
+                shown = complaint if "{whole" in part.complaint else f"{complaint}: {item}"
+                raise ValueError(f"{shown}. Give {label} a value in {part}.")

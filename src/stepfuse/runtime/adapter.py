@@ -1,0 +1,74 @@
+"""What the runtime needs from an array library. `stepfuse.bridge` has one adapter for each."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from stepfuse.backends.work import Buffer, Library
+from stepfuse.lang.graph import Slot
+
+# Fingerprints with a meaning of their own.
+ABSENT = 0  # None
+UNSEEN = 1  # never the fingerprint of anything
+IRREGULAR = 2  # anything that is not plain dense memory, and so is never kept in a work table
+
+
+def fingerprint(layout: tuple[Any, ...]) -> int:
+    """A hash of a layout that is none of the above."""
+    return hash(layout) | 4
+
+
+class Courier(Protocol):
+    """Copies between a device and the host, in the order asked, beside the device's other work."""
+
+    def host_array(self, count: int, dtype: str) -> Any: ...
+
+    def send(self, pairs: Sequence[tuple[Any, Any]]) -> Any:
+        """Starts (target, source) copies, and returns a ticket."""
+
+    def wait(self, ticket: Any) -> None: ...
+
+    def finish(self) -> None:
+        """Orders the device's later work after every copy."""
+
+
+class Adapter(Library, Protocol):
+    """One kind of array. `name` is always how an error should refer to the array."""
+
+    def describe(self, array: Any, name: str, write: bool = True) -> Buffer:
+        """Checks an array and says where it lies. One that is only read may be described through a copy."""
+
+    def survey(self, arrays: list[Any]) -> np.ndarray:
+        """For each object, its address and a fingerprint of all else that `describe` looks at."""
+
+    def number(self, name: str, value: Any) -> tuple[Any, bool]:
+        """A one-element array as (float, True), or as (0-d array, False) if reading it would wait."""
+
+    def allocate(self, param: Any, slot: Slot, device: str) -> Any:
+        """Zeros to hold one slot of the parameter's state."""
+
+    def empty_like(self, array: Any, dtype: str) -> Any:
+        """An uninitialized dense array of the same shape, with its dimensions in the same order in memory."""
+
+    def aligned(self, grad: Any, param: Any) -> Any:
+        """The gradient, cut across processes as its parameter is."""
+
+    def sparse_parts(self, grad: Any, name: str) -> tuple[Any, Any, tuple[int, ...] | None] | None:
+        """None for a dense gradient; else int64 indices [dims, n], values [n, ...] and its shape if known."""
+
+    def merge_rows(self, indices: Any, values: Any) -> tuple[Any, Any]:
+        """Ascending distinct indices, and the contiguous sums of their values, each added in order."""
+
+    def generations(self, param: Any) -> Any:
+        """None, unless the parameter is a growing table: then an int32 per row that changes on reuse."""
+
+    def mark_written(self, arrays: list[Any]) -> None:
+        """Tells autograd, if there is one, that these arrays changed."""
+
+    def all_reduce(self, array: Any, op: str, groups: tuple[Any, ...]) -> Any:
+        """The element-wise "sum" or "max" of an array over each process group in turn."""
+
+    def courier(self, device: str) -> Courier: ...

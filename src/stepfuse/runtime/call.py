@@ -1,0 +1,174 @@
+"""One call of a fused operator: checks its arguments, and makes its outputs."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from stepfuse.backends.work import Buffer, Task
+from stepfuse.lang.dtypes import compute_dtype
+from stepfuse.lang.formula import Formula, Graph, without_repeats
+from stepfuse.lang.graph import Slot, node, substitute
+from stepfuse.lang.program import Program
+from stepfuse.lang.tracing import split
+from stepfuse.runtime.adapter import Adapter
+from stepfuse.runtime.gradients import describe_floats
+from stepfuse.runtime.launch import broadcast
+from stepfuse.runtime.overlap import Footprint, require_distinct_elements
+
+
+def is_array(value: Any) -> bool:
+    """Whether a value is some library's array, and not a number."""
+    return hasattr(value, "shape") and not isinstance(value, np.generic)
+
+
+@functools.lru_cache(maxsize=1024)
+def _program(graph: Graph, inputs: tuple[Slot, ...], outputs: tuple[Slot, ...]) -> Program:
+    loads = {node("input", attr=slot.name): node("load", attr=slot) for slot in inputs}
+    values = substitute(without_repeats(graph.outputs), loads)
+    stores = {
+        slot: value if slot.per == "tensor" else node("spread", value) for slot, value in zip(outputs, values)
+    }
+    return Program(stores, compute_dtype(*(slot.dtype for slot in inputs)))
+
+
+class Call:
+    """Checked arguments, with the program and task that compute the outputs.
+
+    Args:
+        bound: For each output that is written in place, the name of its input.
+        scalars: The arguments that must be numbers.
+        labels: How errors refer to each argument.
+    """
+
+    def __init__(
+        self,
+        adapter: Adapter,
+        formula: Formula,
+        values: Mapping[str, Any],
+        bound: Mapping[int, str],
+        scalars: Collection[str],
+        mixed_dtypes: bool,
+        labels: Mapping[str, str],
+    ) -> None:
+        self._adapter, self._values, self._bound, self._labels = adapter, values, bound, labels
+        self.destinations = {name: self._describe(name, write=True) for name in bound.values()}
+        shapes = {n: tuple(v.shape) for n, v in values.items() if is_array(v) and n not in scalars}
+        if not shapes:
+            raise TypeError(f"{formula.name} was given no array. Pass at least one.")
+        swept = [name for name, shape in shapes.items() if math.prod(shape) != 1]
+        swept = swept or list(self.destinations) or list(shapes)
+        self.inputs = {
+            name: self.destinations.get(name) or self._describe(name, write=False) for name in swept
+        }
+        self._require_alike(mixed_dtypes)
+        shape = self._common_shape({name: shapes[name] for name in (swept if bound else shapes)})
+
+        others = {name: value for name, value in values.items() if name not in self.inputs}
+        arguments, self.numbers = split(
+            others, lambda name, value: adapter.number(labels.get(name, name), value)
+        )
+        self._graph = formula.trace(tuple(swept), arguments, self.numbers)
+        if max(bound, default=0) >= len(self._graph.outputs):
+            raise ValueError(
+                f"inplace binds output {max(bound)}, which is out of range: {formula.name} returns "
+                f"{len(self._graph.outputs)}. Count outputs from 0."
+            )
+        dtypes = {buffer.dtype for buffer in self.inputs.values()}
+        self._dtype = dtypes.pop() if len(dtypes) == 1 else compute_dtype(*dtypes)
+        outputs = [self._output(index, shape) for index in range(len(self._graph.outputs))]
+        self._outputs = outputs
+        loads = tuple(Slot(name, buffer.dtype) for name, buffer in self.inputs.items())
+        self.program = _program(self._graph, loads, tuple(slot for slot, _ in outputs))
+        # Elements are visited in the memory order of the first buffer, so an output goes first.
+        buffers = {slot.name: buffer for slot, buffer in outputs if slot.per == "element"}
+        buffers.update({name: broadcast(buffer, shape) for name, buffer in self.inputs.items()})
+        buffers.update({slot.name: buffer for slot, buffer in outputs if slot.per == "tensor"})
+        self.task = Task(shape, buffers, {fact: self._fact(fact, shape) for fact in self.program.facts})
+
+    def _describe(self, name: str, write: bool) -> Buffer:
+        value, label = self._values[name], self._labels[name]
+        buffer = describe_floats(self._adapter, value, label, write)
+        if buffer.shard is not None or len(buffer.shape) != len(value.shape):
+            raise TypeError(f"{label} is complex or sharded. Give its real view, or its local part.")
+        if write:
+            require_distinct_elements(buffer, label)
+        return buffer
+
+    def _require_alike(self, mixed_dtypes: bool) -> None:
+        (first, lead), *rest = self.inputs.items()
+        for what in ("device",) if mixed_dtypes else ("device", "dtype"):
+            for name, buffer in rest:
+                if getattr(buffer, what) != getattr(lead, what):
+                    raise (TypeError if what == "dtype" else ValueError)(
+                        f"{self._labels[name]} has {what} {getattr(buffer, what)}, but {self._labels[first]} "
+                        f"has {getattr(lead, what)}. Convert one of them."
+                    )
+
+    def _common_shape(self, shapes: Mapping[str, tuple[int, ...]]) -> tuple[int, ...]:
+        try:
+            return np.broadcast_shapes(*shapes.values())
+        except ValueError:
+            listed = ", ".join(f"{self._labels[name]} {shape}" for name, shape in shapes.items())
+            raise ValueError(
+                f"The shapes of {listed} do not broadcast together. Reshape one of them."
+            ) from None
+
+    def _fact(self, name: str, shape: tuple[int, ...]) -> float:
+        if name == "size":
+            return math.prod(shape)
+        own = np.broadcast_shapes(
+            *(self.inputs[n].shape for n in name.removeprefix("share:").split(",") if n)
+        )
+        return math.prod(own) / max(1, math.prod(shape))
+
+    def _output(self, index: int, shape: tuple[int, ...]) -> tuple[Slot, Buffer]:
+        adapter, lead, name = self._adapter, next(iter(self.inputs.values())), self._bound.get(index)
+        key = f"output {index}"
+        if not self._graph.outputs[index].element and name not in self.inputs:
+            return Slot(key, "float64", "tensor"), adapter.describe(
+                adapter.zeros((), "float64", lead.device), key
+            )
+        if name is None:
+            full = [buffer.array for buffer in self.inputs.values() if buffer.shape == shape]
+            like = full[0] if full else adapter.xp.broadcast_to(lead.array, shape)
+            return Slot(key, self._dtype), adapter.describe(adapter.empty_like(like, self._dtype), key)
+        buffer = self.destinations[name]
+        if buffer.shape != shape:
+            raise ValueError(
+                f"{self._labels[name]} has shape {buffer.shape} and is written in place, so it cannot "
+                f"broadcast to {shape}. Give it that shape, or reduce the other arguments."
+            )
+        return Slot(key, buffer.dtype), buffer
+
+    def named(self, buffers: Mapping[str, Buffer]) -> list[tuple[str, Buffer]]:
+        return [(self._labels[name], buffer) for name, buffer in buffers.items()]
+
+    def finish(self) -> Any:
+        """What the call returns, once its program has run."""
+        results = []
+        for index, (slot, buffer) in enumerate(self._outputs):
+            name, result = self._bound.get(index), buffer.array
+            if slot.per == "tensor" and name is None:
+                result = self._adapter.convert(result, self._dtype, buffer.device)
+            elif slot.per == "tensor" and name is not None:
+                with self._adapter.recording(False):
+                    self.destinations[name].array[...] = result
+            results.append(result if name is None else self._values[name])
+        return tuple(results) if self._graph.is_tuple else results[0]
+
+
+def require_independent(calls: Sequence[Call]) -> None:
+    """Refuses destinations that overlap each other or an input, unless that input is the very same view."""
+    if not any(call.destinations for call in calls):
+        return
+    footprint = Footprint([item for call in calls for item in call.named(call.destinations)])
+    for call in calls:
+        own = {buffer[:5] for buffer in call.destinations.values()}
+        for label, buffer in call.named(call.inputs):
+            if buffer[:5] not in own:
+                footprint.require_clear(label, buffer)

@@ -1,0 +1,61 @@
+"""Checks a gradient against its parameter, and merges the repeated rows of a sparse one."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from stepfuse.backends.work import Buffer, Rows
+from stepfuse.lang.dtypes import FLOATS
+from stepfuse.runtime.adapter import Adapter
+
+
+def describe_floats(adapter: Adapter, array: Any, name: str, write: bool = True) -> Buffer:
+    """Describes an array that must hold real or complex floating-point numbers."""
+    buffer = adapter.describe(array, name, write)
+    if buffer.dtype not in FLOATS:
+        raise TypeError(f"{name} has dtype {buffer.dtype}. Convert it to one of {', '.join(FLOATS)}.")
+    return buffer
+
+
+def _require_match(name: str, what: str, found: object, wanted: object) -> None:
+    if found != wanted:
+        raise ValueError(f"{name} has {what} {found}, where its parameter needs {wanted}. Make them agree.")
+
+
+def _flat_indices(indices: Any, shape: tuple[int, ...], name: str) -> Any:
+    flat = None
+    for dim, (column, size) in enumerate(zip(indices, shape)):
+        for index in (int(column.min()), int(column.max())) if len(column) else ():
+            if not 0 <= index < size:
+                raise IndexError(
+                    f"{name} names index {index} in dimension {dim}, which has size {size}. "
+                    f"Keep indices in [0, {size})."
+                )
+        flat = column if flat is None else flat * size + column
+    return flat
+
+
+def describe_gradient(
+    adapter: Adapter, grad: Any, param: Buffer, name: str, lazy: bool, grows: bool
+) -> tuple[Buffer, Rows | None]:
+    """The gradient's buffer, and its rows if it is sparse. A table that `grows` may have outgrown it."""
+    parts = adapter.sparse_parts(grad, name)
+    if parts is None:
+        buffer = describe_floats(adapter, grad, name, write=False)
+        _require_match(name, "shape", buffer.shape, param.shape)
+        _require_match(name, "device", buffer.device, param.device)
+        return buffer, None
+    indices, values, shape = parts
+    dims = len(indices)
+    if param.shard is not None:
+        raise ValueError(f"{name} is sparse, but its parameter is sharded. Use dense gradients for it.")
+    if not 0 < dims <= len(param.shape):
+        raise ValueError(f"{name} has {dims} index dimensions for shape {param.shape}. Index whole rows.")
+    if shape is not None:
+        _require_match(name, "shape", shape[grows:dims], param.shape[grows:dims])
+    given = describe_floats(adapter, values, f"{name}'s values", write=False)
+    _require_match(name, "values of shape", given.shape, (indices.shape[1], *param.shape[dims:]))
+    _require_match(name, "device", given.device, param.device)
+    distinct, sums = adapter.merge_rows(_flat_indices(indices, param.shape, name), given.array)
+    rows = Rows(adapter.describe(distinct, name, write=False), dims, lazy)
+    return adapter.describe(sums, name, write=False), rows

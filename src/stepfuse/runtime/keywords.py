@@ -1,0 +1,132 @@
+"""The keywords that every optimizer takes: their ranges, and which of them combine."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from stepfuse.lang.dtypes import dtype_name
+from stepfuse.lang.rule import Rule
+from stepfuse.lang.storage import Storage
+from stepfuse.runtime.request import Controls, Group
+
+STATE_DTYPES = ("float32", "bfloat16", "int8")
+# These may differ between parameter groups. The others span the whole step.
+PER_GROUP = ("ema_decay", "master_weights", "stochastic_rounding", "state_dtype", "lazy")
+_CONFLICTS = {
+    ("master_weights", "stochastic_rounding"): "a master copy keeps the bits that rounding would drop",
+    ("ema_decay", "lazy"): "the average of the rows that a step leaves out would go stale",
+    ("offload", "lazy"): "offloading moves whole tensors, so a step would not be lazy",
+}
+_RANGES = {
+    "max_grad_norm": ("None, or a number above 0", lambda value: value > 0),
+    "loss_scale": ("a finite number above 0", lambda value: 0 < value < math.inf),
+    "ema_decay": ("None, or a number in [0, 1]", lambda value: 0 <= value <= 1),
+}
+
+
+def _check_number(name: str, value: Any) -> None:
+    wanted, holds = _RANGES[name]
+    is_array = hasattr(value, "shape") and math.prod(value.shape) == 1
+    if isinstance(value, bool) or not (isinstance(value, Real) or is_array):
+        raise TypeError(f"{name}={value!r} is not a number. Give {wanted}.")
+    if not holds(value):
+        raise ValueError(f"{name}={value!r} is out of range. Give {wanted}.")
+
+
+@dataclass(frozen=True)
+class Keywords:
+    """Checked values of the step keywords, which docs/step-keywords.md describes."""
+
+    max_grad_norm: Any = None
+    skip_nonfinite: bool = False
+    loss_scale: Any = 1.0
+    ema_decay: Any = None
+    master_weights: bool = False
+    stochastic_rounding: bool = False
+    state_dtype: Any = None
+    lazy: bool = False
+    offload: str | None = None
+    norm_group: Any = None
+
+    def __post_init__(self) -> None:
+        for name in _RANGES:
+            if getattr(self, name) is not None or name == "loss_scale":
+                _check_number(name, getattr(self, name))
+        for name in ("skip_nonfinite", "master_weights", "stochastic_rounding", "lazy"):
+            if not isinstance(getattr(self, name), (bool, np.bool_)):
+                raise TypeError(f"{name}={getattr(self, name)!r} is not a flag. Give True or False.")
+        if self.state_dtype is not None and dtype_name(self.state_dtype) not in STATE_DTYPES:
+            raise ValueError(
+                f"state_dtype={self.state_dtype!r} is not supported. Give None or one of {STATE_DTYPES}."
+            )
+        if self.offload not in (None, "cpu"):
+            raise ValueError(f"offload={self.offload!r} is not supported. Give None or 'cpu'.")
+        in_use = self.in_use
+        for pair, reason in _CONFLICTS.items():
+            if all(name in in_use for name in pair):
+                first, second = (f"{name}={getattr(self, name)!r}" for name in pair)
+                raise ValueError(f"{first} cannot be combined with {second}: {reason}. Drop one of them.")
+
+    @property
+    def in_use(self) -> list[str]:
+        """The names of the keywords that are not at their defaults."""
+        values = {name: getattr(self, name) for name in NAMES}
+        values["loss_scale"] = self.scale
+        return [name for name, value in values.items() if value is not None and value is not False]
+
+    @property
+    def scale(self) -> Any:
+        """The loss scale, or None if it is the number 1."""
+        return None if isinstance(self.loss_scale, Real) and self.loss_scale == 1 else self.loss_scale
+
+    @functools.cached_property
+    def storage(self) -> Storage:
+        dtype = None if self.state_dtype is None else dtype_name(self.state_dtype)
+        return Storage(self.ema_decay is not None, self.master_weights, self.stochastic_rounding, dtype)
+
+    @functools.cached_property
+    def controls(self) -> Controls:
+        offload = self.offload is not None
+        return Controls(self.max_grad_norm, self.skip_nonfinite, self.scale, None, offload, self.norm_group)
+
+    def group(self, rule: Rule, params: Sequence[Any], hypers: Mapping[str, Any]) -> Group:
+        return Group(rule, params, hypers, self.storage, self.ema_decay, self.lazy)
+
+    def check_param(self, is_complex: bool, dtype: str, is_table: bool) -> None:
+        """Refuses the keywords that cannot apply to a parameter."""
+        narrow = self.storage.state_dtype in ("bfloat16", "int8")
+        if is_complex and (
+            narrow or (dtype == "complex32" and (self.master_weights or self.stochastic_rounding))
+        ):
+            raise ValueError(
+                f"A {dtype} parameter cannot have 16-bit or 8-bit storage options: there is no such complex "
+                "type. Give it a group with state_dtype=None and neither masters nor rounding."
+            )
+        for name in ("ema_decay", "offload") if is_table else ():
+            if name in self.in_use:
+                raise ValueError(
+                    f"{name}={getattr(self, name)!r} cannot apply to a hashed table, which is updated "
+                    "lazily: "
+                    f"{_CONFLICTS[name, 'lazy']}. Give the table a group, or an optimizer, without {name}."
+                )
+
+    def for_group(self, rule: Rule, group: Mapping[str, Any]) -> Keywords:
+        """These keywords with a parameter group's own values in their place."""
+        own = {name: group[name] for name in PER_GROUP if name in group and name not in rule._defaults}
+        return replace(self, **own) if own else self
+
+
+NAMES = tuple(field.name for field in fields(Keywords))
+
+
+def separate(rule: Rule, options: Mapping[str, Any]) -> tuple[Keywords, dict[str, Any]]:
+    """Splits keyword arguments into step keywords and the rest. A rule's own names go to the rule."""
+    ours = {name: value for name, value in options.items() if name in NAMES and name not in rule._defaults}
+    return Keywords(**ours), {name: value for name, value in options.items() if name not in ours}

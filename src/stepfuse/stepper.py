@@ -1,0 +1,131 @@
+"""`Stepper`: a rule on plain arrays of any framework."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from stepfuse.bridge import adapter_for
+from stepfuse.lang.rule import Rule, require_rule
+from stepfuse.runtime.gradients import describe_floats
+from stepfuse.runtime.keywords import separate
+from stepfuse.runtime.request import Group
+from stepfuse.runtime.state import FORMAT, ParamState, require_known_format
+from stepfuse.runtime.updater import Updater, configure
+
+
+def _listed(arrays: Iterable[Any], name: str) -> list[Any]:
+    if (
+        hasattr(arrays, "shape")
+        or isinstance(arrays, (Mapping, set, str))
+        or not isinstance(arrays, Iterable)
+    ):
+        raise TypeError(f"{name} is a {type(arrays).__name__}. Give a list of arrays, even for one.")
+    return list(arrays)
+
+
+class Stepper:
+    """Updates NumPy, torch, Paddle or MindSpore arrays in place, by a rule.
+
+    Args:
+        rule: A built-in rule or your own.
+        params: The arrays to update.
+        **options: The rule's hyper-parameters, and step keywords such as `max_grad_norm`.
+
+    Attributes:
+        params: The arrays.
+        hypers: The hyper-parameters, read at every step. Assign to its items to follow a schedule.
+        state: One mapping of state arrays for each parameter.
+
+    Example:
+        >>> import numpy as np, stepfuse as sf
+        >>> weight = np.ones(3, np.float32)
+        >>> stepper = sf.Stepper(sf.rules.sgd, [weight], lr=0.5)
+        >>> stepper.step([np.array([1, 2, 4], np.float32)])
+        >>> weight.tolist()
+        [0.5, 0.0, -1.0]
+    """
+
+    def __init__(self, rule: Rule, params: Iterable[Any], **options: Any) -> None:
+        require_rule(rule)
+        self._rule = rule
+        self.params = _listed(params, "params")
+        if not self.params:
+            raise ValueError("params is empty. Give at least one array.")
+        self._keywords, hypers = separate(rule, options)
+        self.hypers = rule._complete(hypers)
+        self.state: list[dict[str, Any]] = [{} for _ in self.params]
+        self._start()
+        for position, param in enumerate(self.params):
+            describe_floats(self._adapter, param, f"parameter {position}")
+        configure(self._adapter, 0, self._group({}))  # a fault in the rule shows now, not at the first step
+
+    def _start(self) -> None:
+        self._adapter = adapter_for(self.params)
+        self._updater = Updater(self._adapter)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("_adapter", "_updater")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._start()
+
+    def _group(self, overrides: Mapping[str, Any]) -> Group:
+        hypers = self._rule._complete({**self.hypers, **overrides})
+        return self._keywords.group(self._rule, self.params, hypers)._replace(cell_dtype="float64")
+
+    def step(self, grads: Iterable[Any], /, **hypers: Any) -> None:
+        """Takes one step.
+
+        Args:
+            grads: For each parameter an array, None to leave it out, or `(indices, values)` for some rows.
+            **hypers: Hyper-parameters for this step only, such as a scheduled `lr`.
+        """
+        grads = _listed(grads, "grads")
+        if not len(grads) == len(self.params) == len(self.state):
+            raise ValueError(
+                f"grads has {len(grads)} entries for {len(self.params)} parameters and {len(self.state)} "
+                "states. "
+                "Give one for each, with None for a parameter to leave out."
+            )
+        self._updater.step(
+            [self._group(hypers)], grads, self.state, self.state.__setitem__, self._keywords.controls
+        )
+
+    @property
+    def grad_norm(self) -> float | None:
+        """The last step's gradient norm before clipping, with `max_grad_norm` or `skip_nonfinite`."""
+        norm = self._updater.verdict.norm
+        return None if norm is None else float(norm)
+
+    @property
+    def skipped(self) -> bool:
+        """Whether `skip_nonfinite` skipped the last step."""
+        return bool(self._updater.verdict.skip)
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of the state and hyper-parameters."""
+        return copy.deepcopy({"stepfuse_format": FORMAT, "hypers": self.hypers, "state": self.state})
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Continues from `state_dict()`. The state is copied, and converted to this stepper's storage."""
+        if (
+            not isinstance(state_dict, Mapping)
+            or not {"stepfuse_format", "hypers", "state"} <= state_dict.keys()
+        ):
+            raise ValueError("state_dict is not a Stepper's. Give what Stepper.state_dict() returned.")
+        require_known_format(state_dict["stepfuse_format"])
+        if len(state_dict["state"]) != len(self.params):
+            raise ValueError(
+                f"state_dict holds {len(state_dict['state'])} parameters, and this stepper "
+                f"{len(self.params)}. "
+                "Load the checkpoint that belongs to these arrays."
+            )
+        group, offload = self._group(copy.deepcopy(state_dict["hypers"])), self._keywords.controls.offload
+        self.state = [
+            ParamState(self._adapter, group, param, position, state, offload, loading=True).arrays
+            for position, (param, state) in enumerate(zip(self.params, state_dict["state"]))
+        ]
+        self.hypers = dict(group.hypers)
