@@ -1,0 +1,23 @@
+"""Train a small byte-level transformer with stepfuse and with torch, from the same start."""
+
+from __future__ import annotations
+
+import argparse
+
+from stepfuse.bridge.extras import require_torch
+from stepfuse.cli.arguments import check_environment, positive_int
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--text", metavar="FILE", help="any file, read as bytes (default: Python's standard library)"
+    )
+    parser.add_argument("--steps", type=positive_int, default=120, help="steps of each run (default: 120)")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    check_environment()
+    require_torch("stepfuse demo")
+    from stepfuse.cli.demo.comparison import compare
+
+    compare(arguments.text, arguments.steps)
