@@ -1,0 +1,66 @@
+"""A lookup that autograd can run backward, whatever has happened to the table in between."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch.autograd.function import once_differentiable
+
+from stepfuse.nn.embedding import gradient
+from stepfuse.nn.embedding.store import Store
+
+
+def find(store: Store, keys: np.ndarray, insert: bool, repeats: np.ndarray | None) -> np.ndarray:
+    """The keys' slots, or -1."""
+    # Activation checkpointing repeats a lookup during backward, and that is no new sighting.
+    if insert and torch._C._current_graph_task_id() == -1:
+        return store.visit(keys, repeats)
+    return store.index.find(keys)
+
+
+def _is_captured(accumulator: Any) -> bool:
+    """Whether this is `torch.autograd.grad`, which wants the gradient back and `.grad` left alone."""
+    try:
+        torch._C._will_engine_execute_node(accumulator)
+    except RuntimeError:  # it refuses to answer for a leaf in just that case
+        return True
+    return False
+
+
+class Lookup(torch.autograd.Function):
+    """Backward writes `.grad` itself: autograd would insist on the size that the weight once had."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        weight: torch.Tensor,
+        store: Store,
+        keys: np.ndarray,
+        insert: bool,
+        repeats: np.ndarray | None,
+    ) -> torch.Tensor:
+        with store.open():
+            slots = find(store, keys, insert, repeats)
+            ctx.store, ctx.departures = store, store.departures
+            ctx.keys, ctx.slots, ctx.generations = keys, slots, store.index.generations[slots]
+            return store.read(keys, slots)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, rows: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        with ctx.store.open() as store:
+            slots, index = ctx.slots, store.index
+            kept = slots >= 0
+            if store.departures != ctx.departures:
+                kept &= index.find(ctx.keys) == slots
+                kept[kept] = index.generations[slots[kept]] == ctx.generations[kept]
+            if not kept.all():
+                slots, rows = slots[kept], rows[torch.from_numpy(kept)]
+            grad = gradient.summed(store.weight, store.beside(slots), rows.to(store.weight.device))
+            if _is_captured(ctx.next_functions[0][0]):
+                return grad, None, None, None, None
+            store.touch(slots)
+            gradient.accumulate(store.weight, grad)
+        return None, None, None, None, None

@@ -1,0 +1,172 @@
+"""The table that users see."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import numpy as np
+import torch
+
+from stepfuse.nn.embedding import exports, lookup
+from stepfuse.nn.embedding.arguments import FLOATS, flat_keys, flat_rows, whole_number
+from stepfuse.nn.embedding.index import MIN_CAPACITY
+from stepfuse.nn.embedding.initializer import Initializer, Start
+from stepfuse.nn.embedding.module import TableModule
+from stepfuse.nn.embedding.store import Store
+
+
+class HashEmbedding(TableModule):
+    """An embedding with a row of its own for any int64 key: `table(keys)[..., :] = row[keys[...]]`.
+
+    In training mode a new key gets a row. Any stepfuse optimizer updates the rows that a step looked up, and
+    no others. A key without a row reads as its initial row, and gets no gradient.
+
+    Args:
+        embedding_dim: The length of a row.
+        initializer: `"normal"`, `"zeros"`, `"ones"`, a number, or a function from n keys to n rows.
+        std: The standard deviation of `"normal"`.
+        seed: With the key, it fixes a `"normal"` row. By default it is drawn from torch's generator.
+        admit_after: A key gets a row once lookups have named it this many times, repeats included.
+        evict_after: A key loses its row after this many optimizer steps in a row that did not use it.
+        capacity: The number of rows to allocate at first.
+        device: Where the rows live. The index stays on the host.
+        dtype: The rows' floating-point type.
+
+    Example:
+        >>> table = HashEmbedding(4)
+        >>> table(torch.tensor([[7, -1], [2**62, 7]])).shape
+        torch.Size([2, 2, 4])
+        >>> len(table)
+        3
+    """
+
+    __iter__ = None  # or Python would iterate for ever with table[0], table[1], ...
+
+    def __init__(
+        self,
+        embedding_dim: int,
+        *,
+        initializer: Start = "normal",
+        std: float = 1.0,
+        seed: int | None = None,
+        admit_after: int = 1,
+        evict_after: int | None = None,
+        capacity: int = MIN_CAPACITY,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.embedding_dim = whole_number("embedding_dim", embedding_dim, 1)
+        capacity = max(whole_number("capacity", capacity, 0), 1)
+        admit_after = whole_number("admit_after", admit_after, 1)
+        evict_after = None if evict_after is None else whole_number("evict_after", evict_after, 1)
+        if dtype is not None and dtype not in FLOATS:
+            raise TypeError(f"dtype={dtype!r} cannot hold a table's rows. Give one of {FLOATS}.")
+        if seed is None:
+            seed = int(torch.randint(2**62, (), device="cpu"))
+        start = Initializer(initializer, std, whole_number("seed", seed, -(2**63), 2**63 - 1))
+        with torch.inference_mode(False):
+            rows = torch.zeros(capacity, self.embedding_dim, device=device, dtype=dtype)
+            self.weight = torch.nn.Parameter(rows)
+            self._store = Store(self.weight, start, admit_after, evict_after)
+
+    @torch._disable_dynamo  # the lookup is native code with side effects, so it runs between graphs
+    def forward(self, keys: Any) -> torch.Tensor:
+        """The rows of integer keys of any shape, along a new last axis."""
+        flat, shape = flat_keys(keys)
+        self._refuse_ddp()
+        return self._lookup(flat, self.training).view(*shape, self.embedding_dim)
+
+    def _lookup(self, keys: np.ndarray, insert: bool, repeats: np.ndarray | None = None) -> torch.Tensor:
+        with self._open() as store:
+            weight = store.weight
+        return lookup.Lookup.apply(weight, store, keys, insert, repeats)
+
+    def get(self, keys: Any, insert_default_value: bool = True) -> torch.Tensor:
+        """A copy of the keys' rows, with no gradient. Without the flag, it acts as in evaluation mode."""
+        flat, shape = flat_keys(keys)
+        with torch.no_grad():
+            return self._lookup(flat, self.training and insert_default_value).view(*shape, self.embedding_dim)
+
+    def put(self, keys: Any, values: Any) -> None:
+        """Inserts or overwrites rows, in either mode and past `admit_after`. A key's last row counts."""
+        flat, shape = flat_keys(keys)
+        with self._open() as store:
+            store.write(flat, flat_rows("values", values, shape, self.weight))
+
+    def erase(self, keys: Any) -> None:
+        """Forgets keys, with their gradients and optimizer state. Unknown keys are ignored."""
+        flat, _ = flat_keys(keys)
+        with self._open() as store:
+            store.erase(flat)
+
+    def __getitem__(self, keys: Any) -> torch.Tensor:
+        return self.get(keys)
+
+    def __setitem__(self, keys: Any, values: Any) -> None:
+        self.put(keys, values)
+
+    def __contains__(self, key: Any) -> bool:
+        flat, shape = flat_keys(key)
+        if len(flat) != 1:
+            raise ValueError(f"`in` takes one key, not shape {shape}. Use torch.isin(keys, table.keys()).")
+        with self._open() as store:
+            return bool(store.index.find(flat)[0] >= 0)
+
+    def __len__(self) -> int:
+        with self._open() as store:
+            return store.index.count
+
+    def __bool__(self) -> bool:
+        return True  # libraries write `if module:` to ask whether there is one
+
+    def keys(self) -> torch.Tensor:
+        """The keys that have rows, in the order of `values()`."""
+        with self._open() as store:
+            return store.beside(store.index.keys[store.index.slots()])
+
+    def values(self) -> torch.Tensor:
+        """A copy of all rows."""
+        with self._open() as store:
+            return store.rows(store.index.slots())
+
+    def items(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """`keys()` and `values()`, at one moment."""
+        with self._open():
+            return self.keys(), self.values()
+
+    @property
+    def index_bytes(self) -> int:
+        """The memory of all bookkeeping: everything but the rows, their gradient and optimizer state."""
+        with self._open() as store:
+            return store.index_bytes
+
+    def _settings(self) -> dict[str, Any]:
+        store, start = self._store, self._store.initializer
+        return {
+            **{"initializer": start.start, "std": start.std, "seed": start.seed},
+            **{"admit_after": store.admit_after, "evict_after": store.evict_after},
+            **{"device": self.weight.device, "dtype": self.weight.dtype},
+        }
+
+    def clone(self, initializer: Start | None = None) -> HashEmbedding:
+        """An empty table with the same settings, and another initializer if one is given."""
+        changes = {} if initializer is None else {"initializer": initializer}
+        return type(self)(self.embedding_dim, **{**self._settings(), **changes})
+
+    def export_file(self, path: str | os.PathLike[str], incremental: bool = False) -> None:
+        """Writes keys and rows as safetensors: all, or the changes since the last export or import."""
+        with self._open() as store:
+            export, digests = exports.collect(store, incremental)
+            exports.confirm(store, export, digests, exports.write(path, export))
+
+    def import_file(self, path: str | os.PathLike[str]) -> None:
+        """Takes on a full export's contents, or an incremental one's changes. On an error nothing changes."""
+        with self._open() as store:
+            exports.apply(store, *exports.read(path, store))
+
+    def extra_repr(self) -> str:
+        defaults = {"initializer": "normal", "std": 1.0, "admit_after": 1, "evict_after": None}
+        shown = [f"{k}={v!r}" for k, v in self._settings().items() if defaults.get(k, v) != v]
+        return ", ".join([str(self.embedding_dim), *shown])
