@@ -79,6 +79,33 @@ class Threads(NamedTuple):
     openmp: int = 0
 
 
+class Location(NamedTuple):
+    """Where an array begins."""
+
+    address: int
+    dtype: str
+    device: str
+
+
+class Queue(Protocol):
+    """The array library's current stream on one device. Nothing here waits for the device."""
+
+    device: str
+    stream: int  # the driver's handle
+    capturing: bool  # work is being recorded into a CUDA graph, and will run only when that is replayed
+
+    def allocate(self, count: int) -> Any:
+        """An uninitialized int64 vector."""
+
+    def locate(self, array: Any) -> Location: ...
+
+    def upload(self, target: Any, words: np.ndarray) -> None:
+        """Queues a copy of the words as they are now. Not for use while capturing."""
+
+    def share(self, array: Any) -> None:
+        """Keeps memory that another stream allocated from being reused before this one is done with it."""
+
+
 class Library(Protocol):
     """The array library, as back ends need it. Devices and dtypes go by name."""
 
@@ -103,6 +130,12 @@ class Library(Protocol):
 
     def wide_device(self, device: str) -> str:
         """The nearest device that has float64."""
+
+    def queue(self, device: str) -> AbstractContextManager[Queue]:
+        """A context in which the device is current."""
+
+    def capturing(self) -> bool:
+        """Whether the current stream is being recorded into a CUDA graph."""
 
 
 class Job(Protocol):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 from collections.abc import Mapping, Sequence
@@ -10,7 +11,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from stepfuse.backends.work import Buffer, Threads
+from stepfuse.backends.work import Buffer, Location, Queue, Threads
 from stepfuse.bridge.foreign import as_numpy
 from stepfuse.lang.dtypes import ITEMSIZE, compute_dtype
 from stepfuse.lang.graph import Slot
@@ -74,6 +75,26 @@ class DirectCourier:
         """`send` has already finished."""
 
 
+class HostQueue:
+    """Implements `backends.work.Queue` for Triton's interpreter, where all work is done at once."""
+
+    device = "cpu"
+    stream = 0
+    capturing = False
+
+    def allocate(self, count: int) -> np.ndarray:
+        return np.empty(count, np.int64)
+
+    def locate(self, array: np.ndarray) -> Location:
+        return Location(array.ctypes.data, array.dtype.name, "cpu")
+
+    def upload(self, target: np.ndarray, words: np.ndarray) -> None:
+        target[:] = words
+
+    def share(self, array: np.ndarray) -> None:
+        """There is one stream."""
+
+
 class NumpyAdapter:
     """Implements `runtime.adapter.Adapter`."""
 
@@ -107,6 +128,12 @@ class NumpyAdapter:
 
     def wide_device(self, device: str) -> str:
         return device
+
+    def queue(self, device: str) -> contextlib.AbstractContextManager[Queue]:
+        return contextlib.nullcontext(HostQueue())
+
+    def capturing(self) -> bool:
+        return False
 
     def describe(self, array: Any, name: str, write: bool = True) -> Buffer:
         view = as_numpy(array, name, write)

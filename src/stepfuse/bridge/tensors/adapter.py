@@ -13,7 +13,7 @@ import torch
 from stepfuse.backends.llvm.jit import address_of
 from stepfuse.backends.work import Buffer, Threads
 from stepfuse.bridge.arrays import NUMPY, DirectCourier, row_indices, sparse_pair
-from stepfuse.bridge.tensors import shards, survey
+from stepfuse.bridge.tensors import queues, shards, survey
 from stepfuse.bridge.tensors.courier import CudaCourier
 from stepfuse.lang.dtypes import ITEMSIZE
 from stepfuse.lang.graph import Slot
@@ -52,6 +52,8 @@ class TorchAdapter:
     survey = staticmethod(survey.survey)
     aligned = staticmethod(shards.aligned)
     all_reduce = staticmethod(shards.all_reduce)
+    queue = staticmethod(queues.current)
+    capturing = staticmethod(queues.capturing)
 
     def threads(self) -> Threads:
         return Threads(torch.get_num_threads(), _openmp())
@@ -65,6 +67,8 @@ class TorchAdapter:
     def convert(self, value: Any, dtype: str, device: str) -> torch.Tensor:
         if isinstance(value, torch.Tensor):
             return value.to(device, getattr(torch, dtype), copy=True)
+        if isinstance(value, np.ndarray) and dtype == "int64" and device.startswith("cuda"):
+            return queues.integers(value, device)
         if isinstance(value, np.ndarray):
             return torch.tensor(value, dtype=getattr(torch, dtype), device=device)
         return torch.full((), value, dtype=getattr(torch, dtype), device=device)

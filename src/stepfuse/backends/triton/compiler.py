@@ -1,0 +1,63 @@
+"""Turns a kernel's text into machine code. What is compiled ahead of time is exactly what a GPU runs."""
+
+from __future__ import annotations
+
+import hashlib
+import linecache
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import triton
+import triton.language as tl
+from triton.compiler import ASTSource
+from triton.language.extra import libdevice
+
+from stepfuse.backends.triton.render import TASKS_AT_ONCE, Source
+from stepfuse.backends.triton.sweep import THREADS
+
+# Launches a kernel: (instances, stream, arguments).
+Launcher = Callable[[int, int, tuple[int, ...]], None]
+
+_STRICT = {
+    "enable_fp_fusion": False,
+    "enable_reflect_ftz": False,  # NVIDIA's square root would flush subnormals to zero
+    "allow_flush_denorm": False,
+    "sanitize_overflow": False,  # words are meant to wrap
+}
+_COMBINERS = """
+@jit
+def add(a, b):
+    return a + b
+
+@jit
+def larger(a, b):
+    return tl.maximum(a, b)
+"""
+
+
+def define(text: str, names: Mapping[str, Any]) -> dict[str, Any]:
+    """Runs generated text. Triton reads a function's source back, so the text is filed where it looks."""
+    file = f"<stepfuse kernel {hashlib.sha256(text.encode()).hexdigest()[:16]}>"
+    linecache.cache[file] = (len(text), None, f"{text}\n".splitlines(keepends=True), file)
+    scope = {"__name__": "stepfuse_kernel", "tl": tl, **names}
+    exec(compile(text, file, "exec", dont_inherit=True), scope)
+    return scope
+
+
+def compile_kernel(source: Source, target: Any) -> Any:
+    """Triton's compiled kernel for a `GPUTarget`. This needs no GPU."""
+    scope = define(_COMBINERS + "\n" + source.text, {"jit": triton.JITFunction, "libdevice": libdevice})
+    threads = THREADS if source.kind in ("sweep", "fold") else TASKS_AT_ONCE
+    options = {"num_warps": max(1, threads // target.warp_size), **_STRICT}
+    return triton.compile(ASTSource(scope[source.name], dict(source.signature)), target, options)
+
+
+def load(source: Source) -> Launcher:
+    """Compiles a kernel for the current device, and loads it there."""
+    kernel = compile_kernel(source, triton.runtime.driver.active.get_current_target())
+    kernel[1, 1, 1]  # loads it now, so that a failure comes before anything is written
+
+    def launch(instances: int, stream: int, arguments: tuple[int, ...]) -> None:
+        kernel[instances, 1, 1](*arguments, stream=stream)
+
+    return launch

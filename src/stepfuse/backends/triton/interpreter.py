@@ -1,0 +1,55 @@
+"""Runs a kernel's text on host memory, in Triton's interpreter. All use of its private names is here."""
+
+from __future__ import annotations
+
+import functools
+import math
+import threading
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import triton.language as tl
+from triton.runtime.interpreter import InterpretedFunction, TensorHandle
+
+from stepfuse.backends.triton.compiler import Launcher, define
+from stepfuse.backends.triton.operators import LIBRARY_FUNCTIONS
+from stepfuse.backends.triton.render import Source
+
+_TYPES = {"i64": tl.int64, "*i64": tl.pointer_type(tl.int64), "*fp64": tl.pointer_type(tl.float64)}
+_RENAMED = {"erf": np.vectorize(math.erf, otypes=[np.float64]), "pow": np.power}
+# The interpreter patches Triton's modules while it runs.
+_TURN = threading.Lock()
+
+
+def _library_call(name: str, *args: Any) -> Any:
+    data = (_RENAMED.get(name) or getattr(np, name))(*(arg.handle.data for arg in args))
+    shaped = tl.block_type(tl.float64, list(data.shape))
+    return tl.tensor(TensorHandle(data, tl.float64), shaped)
+
+
+_NAMES = {
+    "jit": InterpretedFunction,
+    # The interpreter has no libdevice, and reduces element by element with any combiner but its own.
+    "libdevice": SimpleNamespace(**{n: functools.partial(_library_call, n) for n in LIBRARY_FUNCTIONS}),
+    "add": tl.standard._sum_combine,
+    "larger": tl.standard._elementwise_max,
+}
+
+
+def _scalar(value: int, kind: str) -> Any:
+    """A plain int would get the narrowest type that holds it, and not the signature's."""
+    data = np.array([value], np.int64 if kind == "i64" else np.uint64)
+    return tl.tensor(TensorHandle(data, _TYPES[kind]), _TYPES[kind])
+
+
+def load(source: Source) -> Launcher:
+    """The kernel as a function that has finished when it returns."""
+    kernel = define(source.text, _NAMES)[source.name]
+    kernel.rewrite()  # reads the text back now, while it is sure to be on file
+
+    def launch(instances: int, stream: int, arguments: tuple[int, ...]) -> None:
+        with _TURN, np.errstate(all="ignore"):
+            kernel[(instances,)](*(_scalar(v, kind) for v, (_, kind) in zip(arguments, source.signature)))
+
+    return launch
