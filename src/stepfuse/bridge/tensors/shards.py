@@ -74,12 +74,20 @@ def spread_like(part: torch.Tensor, param: Any, shape: tuple[int, ...]) -> torch
     )
 
 
+def transport_device(group: Any, device: torch.device, point_to_point: bool = False) -> torch.device:
+    """Where a tensor must be for a group to send it: on `device` itself, if the group's back end allows."""
+    config = torch.distributed.get_backend_config(group)
+    served = dict(pair.split(":") for pair in config.split(","))
+    if point_to_point and served.get(device.type) == "gloo":  # its send and recv take host memory alone
+        return torch.device("cpu")
+    return device if device.type in served else torch.device(next(iter(served)))
+
+
 def all_reduce(tensor: torch.Tensor, op: str, groups: tuple[Any, ...]) -> torch.Tensor:
     """The sum or the maximum over each group in turn. A NaN on any rank reaches all."""
     distributed = torch.distributed
     for group in groups:
-        needs_gpu = tensor.device.type == "cpu" and distributed.get_backend(group) == "nccl"
-        sent = tensor.to("cuda" if needs_gpu else tensor.device, copy=True)
+        sent = tensor.to(transport_device(group, tensor.device), copy=True)
         if op == "max":  # collectives drop NaN from a maximum, so it travels as a flag
             sent = torch.stack([sent, sent.isnan().to(sent.dtype)])
         distributed.all_reduce(sent, getattr(distributed.ReduceOp, op.upper()), group=group)

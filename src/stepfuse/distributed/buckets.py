@@ -1,0 +1,130 @@
+"""Fused buckets: many tensors travel as one vector, and still combine one by one."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from itertools import accumulate, pairwise
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from stepfuse import backends
+from stepfuse.backends.work import Task
+from stepfuse.bridge.tensors.adapter import TORCH
+from stepfuse.distributed.halving import Level, exchange, levels, overlap
+from stepfuse.lang.dtypes import dtype_name
+from stepfuse.lang.program import Program
+from stepfuse.lang.storage import Stored
+from stepfuse.rules.adasum import adasum
+
+# The real numbers in a bucket, unless one tensor has more. Small enough to stay in a CPU's cache while it is
+# filled, sent, combined and emptied.
+CAPACITY = 2**21
+
+
+def wire_dtype(param: torch.Tensor) -> torch.dtype:
+    """The type in which a parameter's update travels. 16 bits would be rounded again at every level."""
+    return torch.promote_types(param.dtype, torch.float32)
+
+
+def _reals(param: torch.Tensor) -> int:
+    return param.numel() * (2 if param.is_complex() else 1)
+
+
+@functools.cache
+def _program(dtype: str) -> Program:
+    # In float64, products of float32 numbers are exact, and can neither overflow nor underflow.
+    combined = adasum(Stored("a", dtype).load(), Stored("b", dtype).load())
+    return Program(Stored("own", dtype).stores(combined.node), "float64")
+
+
+class _Merge:
+    """One level of one bucket: its messages, and the job that combines the span that this rank keeps."""
+
+    def __init__(self, level: Level, spans: list[range], own: torch.Tensor, inbox: torch.Tensor) -> None:
+        def arrived(span: range) -> torch.Tensor:
+            return inbox[span.start - level.kept.start : span.stop - level.kept.start]
+
+        self._given = [(peer, own[span.start : span.stop]) for peer, span in level.sends]
+        self._taken = [(peer, arrived(span)) for peer, span in level.receives]
+        self._returned = [(peer, own[span.start : span.stop]) for peer, span in level.receives]
+        self._partners = level.partners
+        pieces = {row: piece for row, span in enumerate(spans) if (piece := overlap(span, level.kept))}
+        tasks = []
+        for piece in pieces.values():
+            ours = TORCH.describe(own[piece.start : piece.stop], "a bucket")
+            theirs = TORCH.describe(arrived(piece), "a bucket")
+            a, b = (ours, theirs) if level.is_first else (theirs, ours)
+            tasks.append(Task((len(piece),), {"own": ours, "a": a, "b": b}))
+        program = _program(dtype_name(own.dtype))
+        self._job = backends.bind(backends.choose(str(own.device)), program, tasks, TORCH) if tasks else None
+        self._rows = torch.tensor(list(pieces), dtype=torch.int64, device=own.device)
+        self._dots = own.new_zeros((len(spans), len(program.reductions)), dtype=torch.float64)
+
+    def combine(self, group: Any) -> None:
+        exchange(self._given, self._taken, group)
+        job, dots, theirs = self._job, self._dots.zero_(), torch.empty_like(self._dots)
+        if job is not None:
+            job.run(0, [[]])
+            dots[self._rows] = torch.as_tensor(job.totals, device=dots.device)
+        for partner in self._partners:
+            exchange([(partner, dots)], [(partner, theirs)], group)
+            dots += theirs
+        if job is not None:
+            torch.as_tensor(job.totals, device=dots.device).copy_(dots[self._rows])
+            job.run(1, [[]])
+
+    def share(self, group: Any) -> None:
+        exchange(self._returned, self._given, group)
+
+
+class Bucket:
+    """Some parameters' places in a vector. Buckets share their memory, so they are used one at a time."""
+
+    def __init__(self, params: Mapping[int, torch.Tensor], memory: torch.Tensor, group: Any) -> None:
+        self.positions = list(params)
+        self._shapes = [param.shape for param in params.values()]
+        self._dtype = wire_dtype(params[self.positions[0]])
+        self._group = group
+        ends = list(accumulate(map(_reals, params.values()), initial=0))
+        self._spans = [range(start, stop) for start, stop in pairwise(ends)]
+        self.vector, inbox = memory[: ends[-1]], memory[ends[-1] :]
+        self.parts = self.split(self.vector)
+        schedule = levels(dist.get_rank(group), dist.get_world_size(group), ends[-1])
+        self._merges = [_Merge(level, self._spans, self.vector, inbox) for level in schedule]
+
+    def split(self, vector: torch.Tensor) -> list[torch.Tensor]:
+        """Views, in the parameters' shapes, of a vector that is laid out like this bucket."""
+        return [
+            vector[span.start : span.stop].view(self._dtype).view(shape)
+            for span, shape in zip(self._spans, self._shapes)
+        ]
+
+    def combine(self) -> None:
+        """Replaces each part by the AdaSum of all ranks'. One rank computes each element, so all agree."""
+        for merge in self._merges:
+            merge.combine(self._group)
+        for merge in reversed(self._merges):
+            merge.share(self._group)
+
+
+def fuse(params: Mapping[int, torch.Tensor], group: Any) -> list[Bucket]:
+    """Buckets for parameters, which are given by position."""
+    kinds: dict[tuple[torch.dtype, torch.device], list[dict[int, torch.Tensor]]] = {}
+    filled: dict[tuple[torch.dtype, torch.device], int] = {}
+    for position, param in params.items():
+        kind = wire_dtype(param), param.device
+        if kind not in kinds or filled[kind] + _reals(param) > CAPACITY:
+            kinds.setdefault(kind, []).append({})
+            filled[kind] = 0
+        kinds[kind][-1][position] = param
+        filled[kind] += _reals(param)
+    buckets = []
+    for (dtype, device), members in kinds.items():
+        longest = max(sum(map(_reals, member.values())) for member in members)
+        # At most half of a vector arrives at once.
+        memory = torch.empty(longest + (longest + 1) // 2, dtype=dtype.to_real(), device=device)
+        buckets += [Bucket(member, memory, group) for member in members]
+    return buckets

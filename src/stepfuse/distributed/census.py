@@ -1,0 +1,86 @@
+"""What ranks settle before they combine anything, so that all of them take the same path."""
+
+from __future__ import annotations
+
+import zlib
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from stepfuse.backends.work import Task
+from stepfuse.bridge.tensors import shards
+from stepfuse.bridge.tensors.adapter import TORCH
+from stepfuse.lang.storage import measurement
+from stepfuse.runtime.gradients import describe_floats
+from stepfuse.runtime.launch import launch
+
+# A gradient's form is its number of sparse dimensions, or one of these. The largest over all ranks counts.
+ABSENT = -1
+DENSE = 1000
+
+
+class Census(NamedTuple):
+    """The same on every rank."""
+
+    overflow: bool  # some rank has an inf or NaN gradient
+    scale: float  # the smallest of the ranks' gradient scales
+    clock: int  # the latest of the ranks' clocks
+    forms: list[int]  # of each parameter's gradient
+
+
+def _largest(values: Sequence[float], group: Any, size: int) -> list[float]:
+    if size == 1:
+        return list(values)
+    tensor = torch.tensor(values, dtype=torch.float64, device="cpu")
+    return shards.all_reduce(tensor, "max", (group,)).tolist()
+
+
+def _overflows(grads: Sequence[torch.Tensor | None]) -> bool:
+    kinds = defaultdict(list)
+    for position, grad in enumerate(grads):
+        if grad is not None:
+            # Repeated rows may overflow only once they are summed.
+            values = grad if grad.layout is torch.strided else grad.to_sparse_coo().coalesce().values()
+            buffer = describe_floats(TORCH, values, f"the gradient of parameter {position}", write=False)
+            kinds[buffer.dtype, buffer.device].append(Task(buffer.shape, {"grad": buffer}))
+    jobs = [launch(TORCH, measurement(dtype), tasks, [{}]) for (dtype, _), tasks in kinds.items()]
+    return not all(torch.as_tensor(job.totals)[:, -1].isfinite().all() for job in jobs)
+
+
+def _form(grad: torch.Tensor | None) -> int:
+    return ABSENT if grad is None else DENSE if grad.layout is torch.strided else grad.sparse_dim()
+
+
+def take(
+    params: Sequence[torch.Tensor], found_inf: bool, scale: float, clock: int, group: Any, size: int
+) -> Census:
+    """Reads this rank's gradients once, and compares notes with the others in one all-reduce."""
+    grads = [param.grad for param in params]
+    ours = [found_inf or _overflows(grads), -scale, clock, *map(_form, grads)]
+    overflow, negated, latest, *forms = _largest(ours, group, size)
+    return Census(bool(overflow), -negated, int(latest), list(map(int, forms)))
+
+
+def require_same_model(params: Sequence[torch.Tensor], mode: str, group: Any, size: int) -> None:
+    """Refuses ranks whose messages would differ in size, which gloo answers by aborting the process."""
+    digest = zlib.crc32(repr([mode, *((tuple(p.shape), p.dtype, p.device.type) for p in params)]).encode())
+    highest, negated = _largest([digest, -digest], group, size)
+    if highest != -negated:
+        raise ValueError(
+            f"AdaSum's ranks differ in mode or parameters: this one has mode={mode!r} and {len(params)} "
+            f"tensors of {sum(p.numel() for p in params)} elements in all. Give every rank the same mode, "
+            "and the same shapes and dtypes in the same order."
+        )
+
+
+@torch.no_grad()
+def copy_from_first_rank(params: Sequence[torch.Tensor], group: Any) -> None:
+    """Gives every rank the first one's weights."""
+    for param in params:
+        sent = param.detach().to(shards.transport_device(group, param.device), copy=True).contiguous()
+        dist.broadcast(sent.view(-1).view(torch.uint8), group=group, group_src=0)
+        # Through `data`, a graph that was built before this call stays valid where nothing changes.
+        (param.data if torch.equal(sent.to(param.device), param) else param).copy_(sent)

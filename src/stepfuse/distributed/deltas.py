@@ -1,0 +1,140 @@
+"""AdaSum's "delta" mode: each rank steps alone, and the changes to the weights are combined."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from stepfuse.backends.work import Task
+from stepfuse.bridge.tensors.adapter import TORCH
+from stepfuse.distributed.buckets import Bucket
+from stepfuse.kernels import kernel
+from stepfuse.lang.expr import Expr
+from stepfuse.lang.storage import Stored, assignment, stored_param
+from stepfuse.optim.base import FusedOptimizer
+from stepfuse.rules.adasum import adopt
+from stepfuse.runtime.keywords import Keywords
+from stepfuse.runtime.launch import launch
+from stepfuse.runtime.request import Controls, Group
+from stepfuse.runtime.state import ParamState
+from stepfuse.runtime.updater import Updater
+
+# The state that stands for the weights, and so must be the same on every rank. The rest stays local.
+_WEIGHT_STATE = ("ema", "master", "master_bits")
+_PLAIN = Keywords()
+
+
+@kernel(inplace=((0, 0),))
+def _add(vector: Expr, other: Expr, *, sign: Expr) -> Expr:
+    return vector + sign * other
+
+
+def _keywords(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> Keywords:
+    return optimizer._keywords_of(group) if isinstance(optimizer, FusedOptimizer) else _PLAIN
+
+
+def clock(optimizer: torch.optim.Optimizer) -> int:
+    """A count that grows with each step that rounds stochastically, and that checkpoints already hold."""
+    groups = [group for group in optimizer.param_groups if _keywords(optimizer, group).stochastic_rounding]
+    states = [optimizer.state.get(param, {}) for group in groups for param in group["params"]]
+    return int(sum(torch.as_tensor(state["step"]).long() for state in states if "step" in state))
+
+
+@contextlib.contextmanager
+def _average_held(optimizer: torch.optim.Optimizer) -> Iterator[None]:
+    """Keeps a step from moving the weight average, which a decay of 1 does."""
+    groups = [group for group in optimizer.param_groups if _keywords(optimizer, group).storage.ema]
+    own = [{name: group[name] for name in group.keys() & {"ema_decay"}} for group in groups]
+    for group in groups:
+        group["ema_decay"] = 1.0
+    try:
+        yield
+    finally:
+        for group, entry in zip(groups, own):
+            del group["ema_decay"]
+            group.update(entry)
+
+
+class _Weights:
+    """An optimizer's weights as it keeps them: with their masters and their average, if it has those."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+        self._optimizer = optimizer
+        fused = isinstance(optimizer, FusedOptimizer)
+        self.controls = Controls(offload=fused and optimizer._keywords.controls.offload)  # type: ignore[attr-defined]
+        self.groups = [
+            _keywords(optimizer, group).group(adopt, group["params"], {})._replace(cell_dtype="float64")
+            for group in optimizer.param_groups
+        ]
+        self.owned: list[tuple[Group, torch.Tensor]] = [(g, p) for g in self.groups for p in g.params]
+        self._names = _WEIGHT_STATE if fused else ()
+
+    def state(self, position: int) -> dict[str, Any]:
+        found = self._optimizer.state.get(self.owned[position][1], {})
+        return {name: found[name] for name in self._names if name in found}
+
+    def store(self, position: int, arrays: dict[str, Any]) -> None:
+        for name in arrays.keys() & self._names:
+            self._optimizer.state[self.owned[position][1]][name] = arrays[name]
+
+    def read(self, positions: Sequence[int], parts: Sequence[torch.Tensor]) -> None:
+        """Copies weights into `parts`, with all the precision that they are kept in."""
+        kinds: dict[Stored, list[Task]] = defaultdict(list)
+        for position, part in zip(positions, parts):
+            group, param = self.owned[position]
+            if group.storage.master_weights and param.dtype != part.dtype:
+                state = ParamState(TORCH, group, param, position, self.state(position), offload=False)
+                form = stored_param(state.param.dtype, group.storage)
+                buffers = {"weight": TORCH.describe(part, "a bucket"), "param": state.param, **state.buffers}
+                if all(slot.name in buffers for slot in form.slots):  # a master is made by the first step
+                    kinds[form].append(Task(state.param.shape, buffers))
+                    continue
+            part.copy_(param)
+        for form, tasks in kinds.items():
+            launch(TORCH, assignment(Stored("weight", "float32"), form.load().node, "float32"), tasks, [{}])
+
+
+class Deltas:
+    """Holds the weights from before a local step, in the layout of some buckets."""
+
+    def __init__(self, buckets: Sequence[Bucket]) -> None:
+        self._buckets = buckets
+        self._vectors = [torch.empty_like(bucket.vector) for bucket in buckets]
+        self._parts = [bucket.split(vector) for bucket, vector in zip(buckets, self._vectors)]
+        self._updater = Updater(TORCH)
+        self._steps: dict[int, torch.Tensor] = {}
+
+    @contextlib.contextmanager
+    def combining(self, optimizer: torch.optim.Optimizer, now: int) -> Iterator[None]:
+        """Replaces the step that is taken inside the block by the combination of all ranks' steps."""
+        weights = _Weights(optimizer)
+        with torch.no_grad():
+            for bucket, parts in zip(self._buckets, self._parts):
+                weights.read(bucket.positions, parts)
+        with _average_held(optimizer):
+            yield
+        with torch.no_grad():
+            for bucket, vector in zip(self._buckets, self._vectors):
+                weights.read(bucket.positions, bucket.parts)
+                _add(bucket.vector, vector, sign=-1.0)
+                bucket.combine()
+                _add(vector, bucket.vector, sign=1.0)
+            self._write(weights, now)
+
+    def _write(self, weights: _Weights, now: int) -> None:
+        values: list[Any] = [None] * len(weights.owned)
+        states: list[dict[str, Any]] = [{} for _ in values]
+        for bucket, parts in zip(self._buckets, self._parts):
+            for position, part in zip(bucket.positions, parts):
+                values[position], states[position] = part, weights.state(position)
+                if weights.owned[position][0].storage.stochastic_rounding:
+                    if position not in self._steps:
+                        device = "cpu" if weights.controls.offload else part.device
+                        self._steps[position] = torch.zeros((), dtype=torch.float64, device=device)
+                    # Noise is keyed on the step. The local step's own noise, used twice, would be a bias.
+                    states[position]["step"] = self._steps[position].fill_(now % 2**30 - 2**30)
+        self._updater.step(weights.groups, values, states, weights.store, weights.controls)
