@@ -58,7 +58,7 @@ def _prepare(program: Program, stage: Pass, out: Function) -> None:
 
 
 class _Body:
-    """The loop over `count` elements, rounded up to whole vectors."""
+    """The loop over `count` elements: whole vectors, or else a single one whose last lanes are padding."""
 
     def __init__(self, program: Program, stage: Pass, out: Function) -> None:
         self.out, self.lanes = out, lanes_of(program)
@@ -70,6 +70,7 @@ class _Body:
         count = out.splat(out.emit("trunc i64 %count to i32", "i32"), lanes)
         first = out.splat(out.emit("trunc i64 %first to i32", "i32"), lanes)
         ramp = f"<{', '.join(f'i32 {lane}' for lane in range(lanes))}>"
+        self.valid = out.binary("icmp slt", Register(ramp, "i32", lanes), count)
         out.lines += ["  br label %loop", "loop:", "  %i = phi i64 [0, %entry], [%next, %loop]"]
         out.lines.append(f"  %offsets = phi <{lanes} x i32> [{ramp}, %entry], [%later, %loop]")
         starts = [literal(-np.inf if r.op == "max" else 0.0, "double", lanes) for r in stage.reductions]
@@ -78,7 +79,6 @@ class _Body:
             for k, s in enumerate(starts)
         ]
         offsets = Register("%offsets", "i32", lanes)
-        self.valid = out.binary("icmp slt", offsets, count)
         self.index = out.binary("add", offsets, first)
         self.block = out.emit(f"udiv i64 %i, {BLOCK}", "i64")
         for current in stage.body:
@@ -94,7 +94,9 @@ class _Body:
         out.lines += ["  br i1 %more, label %loop, label %end", "end:"]
         for k, reduction in enumerate(stage.reductions):
             place = out.place("%partials", "double", k)
-            total = self._fold(reduction.op, Register(f"%r{k}", "double", lanes))
+            # Masking inside the loop would give masked loads, which defeat AMD's prefetcher (4 times slower).
+            total = out.select(self.valid, Register(f"%r{k}", "double", lanes), starts[k])
+            total = self._fold(reduction.op, total)
             out.store(self._combine(reduction.op, out.load(place, "double"), total), place)
 
     def _spread(self, scalar: Node, stage: Pass) -> Register:
@@ -108,16 +110,13 @@ class _Body:
         index = self.block.name if slot.per == "block" else "%i"
         return self.out.place(self.bases[slot].name, _TYPES[slot.dtype], index)
 
-    def _masked(self, value: Register, fill: float) -> Register:
-        return self.out.select(self.valid, value, literal(fill, value.item, self.lanes))
-
     def _element(self, current: Node) -> Register:
         out = self.out
         if current.op == "index":
             return self.index
         if current.op == "block_max":
             # Non-negative floats order as their bits do, with NaN above them all.
-            value = self._masked(out.values[current.args[0]], 0.0)
+            value = out.select(self.valid, out.values[current.args[0]], literal(0.0, out.real, self.lanes))
             words = out.cast("bitcast", value, "i32" if out.real == "float" else "i64")
             largest = out.intrinsic("vector.reduce.smax", words, reduces=True)
             return out.splat(out.cast("bitcast", largest, "real"), self.lanes)
@@ -149,8 +148,7 @@ class _Body:
 
     def _accumulate(self, reduction: Node, total: Register) -> Register:
         out = self.out
-        value = self._masked(out.values[reduction.args[0]], -np.inf if reduction.op == "max" else 0.0)
-        wide = out.cast("resize", value, "double")
+        wide = out.cast("resize", out.values[reduction.args[0]], "double")
         return self._combine(
             reduction.op, total, out.binary("fmul", wide, wide) if reduction.op == "sumsq" else wide
         )
