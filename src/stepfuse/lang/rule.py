@@ -33,6 +33,13 @@ class State:
     scalar: bool = False
 
 
+@dataclass(frozen=True, kw_only=True)
+class Shaped(State):
+    """State with a shape of its own, which starts at zero and which only `outside` functions use."""
+
+    shape: Callable[[tuple[int, ...]], tuple[int, ...]]
+
+
 @dataclass(frozen=True, eq=False)
 class Trace:
     """What one set of branches through a rule computes."""

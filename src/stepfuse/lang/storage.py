@@ -11,7 +11,7 @@ import zlib
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from stepfuse.lang import bits, quantize
+from stepfuse.lang import bits, outside, quantize
 from stepfuse.lang.dtypes import SIXTEEN_BIT, compute_dtype
 from stepfuse.lang.expr import Expr, apply, leaf
 from stepfuse.lang.functions import minimum, where
@@ -210,6 +210,7 @@ class Recipe:
         stores = dict(zip(stores, substitute(list(stores.values()), leaves)))
         self.reads_group_norm = "@group_norm" in attributes(stores.values(), "arg")
         enabled = (leaf("arg", "@skip") == 0).node if treatment.skip else ALWAYS
+        self.excursions, stores = outside.cut(stores, self.compute)
         self.program = Program(stores, self.compute, enabled)
 
 

@@ -4,11 +4,13 @@ from stepfuse.bridge.extras import require_torch
 
 require_torch("stepfuse.optim")
 
+from stepfuse.optim.adafactor import Adafactor
 from stepfuse.optim.adaptive import Adadelta, Adagrad, RMSprop
 from stepfuse.optim.custom import from_rule
 from stepfuse.optim.descent import ASGD, SGD
 from stepfuse.optim.layerwise import LAMB, LARS
 from stepfuse.optim.moments import Adam, Adamax, AdamW, NAdam, RAdam
+from stepfuse.optim.muon import Muon, MuonAdamW
 from stepfuse.optim.signs import Lion, PowerSign, Rprop
 from stepfuse.optim.sparse_adam import SparseAdam
 
@@ -18,11 +20,14 @@ __all__ = [
     "LARS",
     "SGD",
     "Adadelta",
+    "Adafactor",
     "Adagrad",
     "Adam",
     "AdamW",
     "Adamax",
     "Lion",
+    "Muon",
+    "MuonAdamW",
     "NAdam",
     "PowerSign",
     "RAdam",

@@ -15,7 +15,7 @@ from torch.optim.optimizer import ParamsT
 from stepfuse.bridge.tensors.adapter import TORCH
 from stepfuse.lang.dtypes import dtype_name
 from stepfuse.lang.rule import Rule
-from stepfuse.optim import averaging, checkpoint, ranges
+from stepfuse.optim import averaging, checkpoint, graph, ranges
 from stepfuse.runtime.keywords import NAMES, PER_GROUP, Keywords, separate
 from stepfuse.runtime.request import Controls, Group
 from stepfuse.runtime.updater import Updater
@@ -68,6 +68,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _restart(self) -> None:
         self._updater = Updater(TORCH)
         self._averaging = False
+        self._capture = graph.Capture(self)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), **{n: vars(self)[n] for n in self._persistent if n in vars(self)}}
@@ -76,7 +77,10 @@ class FusedOptimizer(torch.optim.Optimizer):
         super().__setstate__(state)
         if "_updater" not in vars(self):
             self._restart()
+            for group in self.param_groups:
+                self._capture.add(group)
 
+    @graph.untraced
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Adds a group. It may have its own `lazy`, `ema_decay`, `state_dtype` and rounding keywords."""
         super().add_param_group(param_group)
@@ -85,6 +89,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         except BaseException:
             self.param_groups.pop()
             raise
+        self._capture.add(self.param_groups[-1])
 
     def _check_group(self, group: dict[str, Any]) -> None:
         """Refuses what cannot work. Subclasses add their own reasons."""
@@ -170,20 +175,33 @@ class FusedOptimizer(torch.optim.Optimizer):
         states = list(map(self.state.get, params, repeat(_NO_STATE)))
         self._updater.step(groups, grads, states, store, self._controls())
 
+    @graph.unwrapped_by_schedulers
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates every parameter that has a gradient, after calling `closure` if there is one."""
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._update()
+        if torch.compiler.is_compiling():
+            graph.traced_step(self)
+        else:
+            graph.run(self)
         return loss
 
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drops every gradient, or fills it with zeros."""
+        if torch.compiler.is_compiling():
+            graph.traced_zero_grad(self, set_to_none)
+        else:
+            super().zero_grad(set_to_none)
+
+    @graph.untraced
     def state_dict(self) -> dict[str, Any]:
         """torch's layout. Step keywords are left out: they belong to the constructor."""
         with self.register_state_dict_post_hook(checkpoint.export, prepend=True):
             return super().state_dict()
 
+    @graph.untraced
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Loads a checkpoint of ours or torch's. State is copied, and converted to this storage."""
         loader = checkpoint.Loader()
@@ -193,6 +211,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             super().load_state_dict(state_dict)
 
     @property
+    @graph.untraced
     def grad_norm(self) -> torch.Tensor | None:
         """The last step's gradient norm, unscaled and before clipping, if a keyword needed it measured."""
         norm = self._updater.verdict.norm
@@ -202,6 +221,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         return norm.clone() if wide else norm.float()
 
     @property
+    @graph.untraced
     def skipped(self) -> bool:
         """Whether the last step was skipped for an inf or NaN gradient. On a GPU, reading it waits."""
         return bool(self._updater.verdict.skip)
@@ -212,6 +232,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         return self._keywords.max_grad_norm
 
     @max_grad_norm.setter
+    @graph.untraced
     def max_grad_norm(self, value: Any) -> None:
         self._keywords = replace(self._keywords, max_grad_norm=value)
 
@@ -221,6 +242,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         return self._keywords.loss_scale
 
     @loss_scale.setter
+    @graph.untraced
     def loss_scale(self, value: Any) -> None:
         self._keywords = replace(self._keywords, loss_scale=value)
 

@@ -49,6 +49,12 @@ class Binding:
             if name != "grad"
         ]
 
+    @property
+    def needs_host_decision(self) -> bool:
+        """Whether the host does part of the update, and so must know if the step is skipped."""
+        grows = self.state is not None and self.state.generations is not None
+        return self.state_changed or grows or bool(self.recipe.excursions)
+
     def without_arrays(self) -> Binding:
         """A copy to keep between steps. Holding arrays would keep replaced tensors in memory."""
         buffers = {name: buffer._replace(array=None) for name, buffer in self.task.buffers.items()}
@@ -79,6 +85,12 @@ def bind(
     values, rows = describe_gradient(adapter, adapter.aligned(grad, param), state.param, name, lazy, grows)
     dtypes = (state.param.dtype, values.dtype, state.cell_dtype)
     chosen = recipe(setting.trace, state.storage, controls.treatment, dtypes)
+    if chosen.excursions and (controls.offload or state.param.shard or (rows is not None and rows.lazy)):
+        raise ValueError(
+            f"The rule {group.rule.__name__} needs all of {state.name} in one place, so the parameter "
+            "cannot be "
+            "sharded, offloaded or updated lazily. Drop that option, or use an element-wise rule."
+        )
     if rows is not None and rows.lazy:
         if chosen.program.blocked and (rows.dims != 1 or len(shape) < 2):
             raise ValueError(
@@ -92,7 +104,8 @@ def bind(
         v is not old_state[k] for k, v in state.arrays.items()
     )
     backend = "eager" if group.differentiable else backends.choose(state.param.device)
-    reusable = not (changed or grows or controls.offload or rows is not None or backend == "eager")
+    holds_arrays = grows or controls.offload or chosen.excursions or backend == "eager"
+    reusable = not (changed or holds_arrays or rows is not None)
     task = Task(shape, buffers, state.facts, setting.number, rows)
     binding = Binding(position, chosen, backend, task, state, changed, reusable)
     for label, buffer in binding.written:

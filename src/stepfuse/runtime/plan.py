@@ -91,8 +91,11 @@ class Plan:
 
     @functools.cached_property
     def updates(self) -> list[Batch]:
-        """The jobs that run the rules."""
-        return self._batches(self._make, ((b.recipe.program, b, b.task) for b in self.bindings))
+        """The jobs that run the rules, apart from rules that call the array library."""
+        fused = (binding for binding in self.bindings if not binding.recipe.excursions)
+        return self._batches(
+            self._make, ((binding.recipe.program, binding, binding.task) for binding in fused)
+        )
 
     @functools.cached_property
     def measurements(self) -> list[Batch]:

@@ -16,7 +16,17 @@ from stepfuse.backends.work import Buffer, Rows, Task
 from stepfuse.lang.dtypes import compute_dtype
 from stepfuse.lang.graph import Node, Slot
 from stepfuse.lang.quantize import scales_shape
-from stepfuse.lang.storage import Cell, Quantized, Recipe, Stored, assignment, stored_param, stored_state
+from stepfuse.lang.rule import Shaped
+from stepfuse.lang.storage import (
+    Cell,
+    Quantized,
+    Recipe,
+    Storage,
+    Stored,
+    assignment,
+    stored_param,
+    stored_state,
+)
 from stepfuse.runtime.adapter import Adapter
 from stepfuse.runtime.gradients import describe_floats
 from stepfuse.runtime.launch import launch
@@ -71,6 +81,10 @@ class ParamState:
             self.storage = self.storage._replace(state_dtype="float32")
         origin, whole = (buffer.shard.origin, buffer.shard.shape) if buffer.shard else (0, buffer.shape)
         self.facts: dict[str, float] = {"position": position, "origin": origin, "size": math.prod(whole)}
+        self.facts["rows"] = math.prod(whole[:1])
+        self._shapes = {
+            name: spec.shape for name, spec in group.rule._state.items() if isinstance(spec, Shaped)
+        }
         self.arrays = dict(state)
         self.buffers: dict[str, Buffer] = {}
         self._conform(group)
@@ -87,8 +101,11 @@ class ParamState:
         self.cell_dtype = compute_dtype(wanted, *(cell.dtype for cell in found if cell is not None))
         for name, cell in zip(cells, found):
             self._conform_cell(Slot(name, self.cell_dtype, "tensor"), cell)
-        for name in [n for n in declared if not declared[n].scalar] + ["ema"] * self.storage.ema:
-            self._conform_shaped(stored_state(name, self.param.dtype, self.storage))
+        for name in self._shapes.keys() & self.arrays.keys():
+            self._conform_own_shape(name)
+        elementwise = [name for name, spec in declared.items() if not (spec.scalar or name in self._shapes)]
+        for name in elementwise + ["ema"] * self.storage.ema:
+            self._conform_elementwise(stored_state(name, self.param.dtype, self.storage))
         extras = stored_param(self.param.dtype, self.storage).slots[1:]
         for slot in (*extras, *[GENERATIONS] * (self.generations is not None)):
             if slot.name in self.arrays:
@@ -118,6 +135,8 @@ class ParamState:
     def _shape(self, slot: Slot) -> tuple[int, ...]:
         if slot is GENERATIONS:
             return self.param.shape[:1]
+        if slot.name in self._shapes:
+            return self._shapes[slot.name](self.param.shape)
         return scales_shape(self.param.shape) if slot.per == "block" else self.param.shape
 
     def _describe(self, slot: Slot, exact: bool) -> Buffer:
@@ -137,7 +156,7 @@ class ParamState:
         return buffer
 
     def _allocate(self, slot: Slot) -> Buffer:
-        if slot is GENERATIONS:
+        if slot is GENERATIONS or slot.name in self._shapes:
             array = self._adapter.zeros(self._shape(slot), slot.dtype, self.device)
         else:
             array = self._adapter.allocate(self._param, slot, self.device)
@@ -149,7 +168,8 @@ class ParamState:
         """Keeps an array, or copies it if it belongs to a checkpoint, another device or a smaller table."""
         shape, axes = self._shape(slot), tuple(range(len(found.shape)))
         scattered = slot.per == "block" and strided_map(found.shape, found.strides, axes)
-        if not (self._loading or scattered) and (found.device, found.shape) == (self.device, shape):
+        fits = (found.device, found.shape, found.dtype) == (self.device, shape, slot.dtype)
+        if fits and not (self._loading or scattered):
             self.buffers[slot.name] = found
             return found
         if self._loading and found.shape > shape:  # the table may be loaded after its optimizer
@@ -161,7 +181,16 @@ class ParamState:
         target.array[shared] = found.array[shared]
         return target
 
-    def _conform_shaped(self, wanted: Stored) -> None:
+    def _own_shape_slot(self, name: str) -> Slot:
+        """Such state is small, so any storage option keeps it in full precision."""
+        plain = self.storage._replace(ema=False) == Storage()
+        return Slot(name, self.param.dtype if plain else compute_dtype(self.param.dtype))
+
+    def _conform_own_shape(self, name: str) -> None:
+        slot = self._own_shape_slot(name)
+        self._adopt(slot, self._describe(slot, exact=False))
+
+    def _conform_elementwise(self, wanted: Stored) -> None:
         found: Stored = Quantized(wanted.name, "int8")
         if wanted.name in self.arrays:
             buffers = [self._describe(Slot(wanted.name, ""), exact=False)]
@@ -213,6 +242,9 @@ class ParamState:
         for slot in (*recipe.param.slots[1:], *[GENERATIONS] * (self.generations is not None)):
             if slot.name not in self.buffers:
                 self._allocate(slot)
+        for name in (name for excursion in recipe.excursions for name in excursion.state):
+            if name not in self.buffers:
+                self._allocate(self._own_shape_slot(name))
         for name, form in recipe.state.items():
             fresh = self.facts[f"fresh:{name}"] = form.slots[0].name not in self.buffers
             if fresh:

@@ -16,7 +16,7 @@ import numpy as np
 from stepfuse import backends
 from stepfuse.lang.storage import recipe
 from stepfuse.lang.tracing import split
-from stepfuse.runtime import phases
+from stepfuse.runtime import excursions, phases
 from stepfuse.runtime.adapter import ABSENT, UNSEEN, Adapter
 from stepfuse.runtime.binding import Binding, Setting, bind
 from stepfuse.runtime.offload import Buckets
@@ -100,7 +100,7 @@ class Updater:
         verdict = self.verdict = phases.decide(adapter, measurements, len(params), controls, shared)
         pending = [(binding, binding.state) for binding in brief if binding.state is not None]
         # On a device the kernels skip by themselves. The host waits only if it has work to hold back.
-        waits = any(binding.state_changed or state.generations is not None for binding, state in pending)
+        waits = any(binding.needs_host_decision for binding in brief)
         if (verdict.device == "cpu" or controls.offload or waits) and verdict.skip:
             return
         shared.update({"@norm": verdict.norm, "@skip": verdict.skip})
@@ -119,6 +119,7 @@ class Updater:
                 store(binding.position, state.arrays)
         for batch in updates:
             batch.run(len(batch.job.program.passes) - 1, numbers)
+        excursions.run(adapter, [binding for binding in brief if binding.recipe.excursions], numbers)
 
     def _new_plan(self, bindings: Sequence[Binding], controls: Controls) -> Plan:
         make: JobMaker = self._buckets.job if controls.offload else backends.bind

@@ -1,0 +1,139 @@
+"""Muon, alone and with AdamW for the parameters that are not matrices."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, ClassVar
+
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from stepfuse import rules
+from stepfuse.optim import ranges
+from stepfuse.optim.base import own_arguments
+from stepfuse.optim.matrices import MatrixOptimizer
+from stepfuse.optim.ranges import ANY, COMMON, Range, Ranges
+from stepfuse.rules.matrices import muon
+from stepfuse.runtime.request import Group
+
+_COEFFICIENTS = (3.4445, -4.775, 2.0315)
+_SCALINGS = (None, "original", "match_rms_adamw")
+_ITERATION: Ranges = {
+    "ns_coefficients": [ANY, ANY, ANY],
+    "ns_steps": Range(0, 100, "[)", "Number of steps must be less than 100, but ns_steps is"),
+}
+
+
+def _check_iteration(group: dict[str, Any]) -> None:
+    ranges.check(group, _ITERATION)
+    if group["adjust_lr_fn"] not in _SCALINGS:
+        raise ValueError(
+            f"Adjust learning rate function {group['adjust_lr_fn']} is not supported. "
+            f"Give adjust_lr_fn one of {_SCALINGS}."
+        )
+
+
+class Muon(MatrixOptimizer):
+    """Muon (Jordan et al., 2024): momentum, orthogonalized by a Newton-Schulz iteration in bfloat16.
+
+    `m = momentum * m + (1 - momentum) * g`; `w = w * (1 - lr * weight_decay) - lr * scale * orthogonal(m)`.
+    Arguments and checkpoints are those of `torch.optim.Muon`, plus the step keywords.
+
+    Example:
+        >>> optimizer = Muon([torch.nn.Linear(4, 2).weight], lr=0.02)
+    """
+
+    _rule = muon
+    _ranges: ClassVar[Ranges] = {
+        "lr": Range(complaint="Learning rate should be >= 0 but is"),
+        "momentum": Range(complaint="momentum should be >= 0 but is"),
+        "weight_decay": Range(complaint="weight decay should be >= 0 but is"),
+        "eps": ANY,
+    }
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        weight_decay: float = 0.1,
+        momentum: float = 0.95,
+        nesterov: bool = True,
+        ns_coefficients: tuple[float, float, float] = _COEFFICIENTS,
+        eps: float = 1e-7,
+        ns_steps: int = 5,
+        adjust_lr_fn: str | None = None,
+        **keywords: Any,
+    ) -> None:
+        defaults = own_arguments(locals())
+        super().__init__(params, defaults, keywords)
+
+    def _check_group(self, group: dict[str, Any]) -> None:
+        _check_iteration(group)
+        for param in group["params"]:
+            if param.ndim != 2:
+                raise ValueError(
+                    f"Muon only supports 2D parameters, but one has shape {tuple(param.shape)}. "
+                    "Use MuonAdamW, which gives the others to AdamW."
+                )
+        super()._check_group(group)
+
+
+class MuonAdamW(MatrixOptimizer):
+    """Muon on the matrices and AdamW on the rest, as one optimizer with one global clip.
+
+    The default scaling matches the size of Muon's steps to AdamW's (Liu et al., 2025), so one rate and one
+    decay serve both. Embeddings and the output layer usually train better with AdamW: give them a group with
+    `"use_muon": False`.
+
+    Args:
+        momentum, nesterov, ns_coefficients, ns_steps, adjust_lr_fn: Muon's. `ns_eps` is its `eps`.
+        betas, eps: AdamW's.
+
+    Example:
+        >>> optimizer = MuonAdamW(torch.nn.Linear(4, 2).parameters(), lr=3e-4, max_grad_norm=1.0)
+    """
+
+    _rule = muon
+    _ranges: ClassVar[Ranges] = {**COMMON, "ns_eps": ANY}
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        weight_decay: float = 0.1,
+        *,
+        momentum: float = 0.95,
+        nesterov: bool = True,
+        ns_coefficients: tuple[float, float, float] = _COEFFICIENTS,
+        ns_eps: float = 1e-7,
+        ns_steps: int = 5,
+        adjust_lr_fn: str | None = "match_rms_adamw",
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        use_muon: bool = True,
+        **keywords: Any,
+    ) -> None:
+        defaults = own_arguments(locals())
+        super().__init__(params, defaults, keywords)
+
+    @staticmethod
+    def _takes_muon(group: dict[str, Any], param: Tensor) -> bool:
+        return bool(group["use_muon"]) and param.ndim == 2
+
+    def _matrices(self, group: dict[str, Any]) -> list[Tensor]:
+        return [param for param in group["params"] if self._takes_muon(group, param)]
+
+    def _check_group(self, group: dict[str, Any]) -> None:
+        _check_iteration(group)
+        super()._check_group(group)
+
+    def _groups(self) -> list[Group]:
+        groups = []
+        for group in self.param_groups:
+            adamw = rules.adamw._complete(
+                {name: group[name] for name in ("lr", "betas", "eps", "weight_decay")}
+            )
+            for is_matrix, params in self._runs(group["params"], functools.partial(self._takes_muon, group)):
+                run = self._group(group, params, {**self._hypers(group), "eps": group["ns_eps"]})
+                groups.append(run if is_matrix else run._replace(rule=rules.adamw, hypers=adamw))
+        return groups
