@@ -8,17 +8,17 @@ import sys
 from collections.abc import Sequence
 
 import stepfuse
-from stepfuse.cli import demo
-from stepfuse.cli.arguments import UsageError
+from stepfuse.cli import bench, demo, explain, info
+from stepfuse.cli.arguments import UsageError, check_environment
 
 __all__ = ["main"]
 
 # Each module has a one-line docstring, `add_arguments(parser)` and `run(arguments)`.
-_COMMANDS = {"demo": demo}
+_COMMANDS = {"demo": demo, "bench": bench, "explain": explain, "info": info}
 _TORCH_EXTRA = ("torch", "tqdm", "safetensors")
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parse(words: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="stepfuse", description="Deep-learning optimizers, compiled into fused, in-place kernels."
     )
@@ -26,14 +26,20 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, module in _COMMANDS.items():
         module.add_arguments(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
-    return parser
+    if words and words[0] in _COMMANDS:
+        # Lets names follow options, which argparse cannot do through a subparser.
+        return commands.choices[words[0]].parse_intermixed_args(
+            words[1:], argparse.Namespace(command=words[0])
+        )
+    return parser.parse_args(words)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command. The result is 0, or 2 for bad arguments, or 1 if the `torch` extra is missing."""
-    arguments = _parser().parse_args(argv)
+    arguments = _parse(list(sys.argv[1:] if argv is None else argv))
     name = f"stepfuse {arguments.command}"
     try:
+        check_environment()
         _COMMANDS[arguments.command].run(arguments)
         sys.stdout.flush()
     except UsageError as error:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 
 from stepfuse.bridge.extras import require_torch
-from stepfuse.cli.arguments import check_environment, positive_int
+from stepfuse.cli.arguments import positive_int
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,7 +16,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    check_environment()
     require_torch("stepfuse demo")
     from stepfuse.cli.demo.comparison import compare
 

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-VOCABULARY = 256
 CONTEXT = 64
 
 
@@ -38,6 +37,7 @@ class ByteTransformer(nn.Module):
         heads: Attention heads per block.
         context: The longest sequence.
         seed: Fixes the initial weights. torch's global generator is left as it was.
+        vocabulary: The number of tokens, for inputs other than bytes.
 
     Example:
         >>> import torch
@@ -46,16 +46,22 @@ class ByteTransformer(nn.Module):
     """
 
     def __init__(
-        self, width: int = 192, depth: int = 3, heads: int = 4, context: int = CONTEXT, seed: int = 0
+        self,
+        width: int = 192,
+        depth: int = 3,
+        heads: int = 4,
+        context: int = CONTEXT,
+        seed: int = 0,
+        vocabulary: int = 256,
     ) -> None:
         super().__init__()
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
-            self.tokens = nn.Embedding(VOCABULARY, width)
+            self.tokens = nn.Embedding(vocabulary, width)
             self.positions = nn.Embedding(context, width)
             self.blocks = nn.Sequential(*(_Block(width, heads) for _ in range(depth)))
             self.norm = nn.LayerNorm(width)
-            self.head = nn.Linear(width, VOCABULARY, bias=False)
+            self.head = nn.Linear(width, vocabulary, bias=False)
 
     def forward(self, tokens: Tensor) -> Tensor:
         x = self.tokens(tokens) + self.positions(torch.arange(tokens.shape[1], device=tokens.device))

@@ -1,0 +1,120 @@
+"""The optimizers, suites and peers that the benchmark knows by name."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from stepfuse.cli.arguments import UsageError
+from stepfuse.cli.rule_names import find_rule, folded
+from stepfuse.explanation import programs
+from stepfuse.lang.expr import Expr, Value
+from stepfuse.lang.functions import sqrt
+from stepfuse.lang.rule import Rule, rule
+
+
+@rule(state=("mean", "variance"))
+def adabelief(
+    param: Expr,
+    grad: Expr,
+    state: Any,
+    *,
+    lr: Value = 1e-3,
+    betas: tuple[Value, Value] = (0.9, 0.999),
+    eps: Value = 1e-8,
+) -> Expr:
+    """AdaBelief (Zhuang et al., 2020). It stands for a user's own rule: the library does not have it."""
+    b1, b2 = betas
+    state.mean = b1 * state.mean + (1 - b1) * grad
+    surprise = grad - state.mean
+    state.variance = b2 * state.variance + (1 - b2) * surprise * surprise + eps
+    mean, variance = state.mean / (1 - b1**state.step), state.variance / (1 - b2**state.step)
+    return param - lr * mean / (sqrt(variance) + eps)
+
+
+CUSTOM = "custom"
+DENSE = (
+    *("SGD", "Adam", "AdamW", "Adamax", "ASGD", "Adagrad", "Adadelta", "RMSprop", "NAdam", "RAdam", "Rprop"),
+    *("Lion", "LAMB", "LARS", "PowerSign", CUSTOM),
+)
+MATRIX = ("Adafactor", "Muon")
+NOT_DENSE = (*MATRIX, "SparseAdam")
+PEERS = ("torch.compile", "deepspeed", "heavyball", "torchao", "pytorch-optimizer")
+
+
+def _is_dense(name: str) -> bool:
+    return name not in NOT_DENSE
+
+
+class Suite(NamedTuple):
+    """A module of `suites`, and which optimizers may be named for it."""
+
+    summary: str
+    takes: Callable[[str], bool] = lambda name: False
+
+
+SUITES = {
+    "dense": Suite("each optimizer against torch's and against the memory limit", _is_dense),
+    "mixed": Suite("clipping, masters, rounding and 8-bit state: time, and bytes per parameter"),
+    "small": Suite("1,000 tensors of 256 elements", _is_dense),
+    "startup": Suite("compile time, time to the first step, and what a warm step allocates", _is_dense),
+    "compat": Suite("MindSpore's and Paddle's optimizers against the memory limit"),
+    "sparse": Suite("lazy Adam and HashEmbedding", lambda name: name == "SparseAdam"),
+    "layers": Suite("the compiled activations and losses, forward and backward"),
+    "matrix": Suite("Adafactor and Muon", lambda name: name in MATRIX),
+    "peers": Suite(", ".join(PEERS)),
+    "scaling": Suite("one thread and two, a tenth of the size, ten times the tensors", _is_dense),
+    "training": Suite("the share of a whole training step that is saved"),
+}
+
+
+def rule_of(name: str) -> Rule:
+    """The rule of a dense optimizer."""
+    return adabelief if name == CUSTOM else find_rule(name)
+
+
+def hypers_of(name: str) -> dict[str, Any]:
+    """The arguments that an optimizer is timed with, besides its defaults."""
+    return {"momentum": 0.9} if name == "SGD" else {}
+
+
+def bytes_per_element(name: str, dtype: str) -> float:
+    """What a dense optimizer's passes read and write."""
+    _, measuring, update = programs(rule_of(name), dtype, hypers_of(name))
+    return sum(
+        stage.bytes_per_element for stage in (*(measuring.passes if measuring else ()), *update.passes)
+    )
+
+
+def canonical(text: str) -> str:
+    """An optimizer's name as the tables spell it. `module:name` is kept, once its rule has been traced."""
+    if ":" in text:
+        users = find_rule(text)
+        try:
+            programs(users, "float32", {})
+        except Exception as error:  # tracing runs the user's function
+            raise UsageError(f"{text} cannot be compiled with its defaults: {error}") from None
+        return text
+    for name in (*DENSE, *NOT_DENSE):
+        if folded(name) == folded(text):
+            return name
+    known = ", ".join((*DENSE, *NOT_DENSE))
+    raise UsageError(f"{text!r} is not an optimizer. Give module:name, or one of: {known}.")
+
+
+def choose_suites(asked: Sequence[str], optimizers: Sequence[str], names_peers: bool) -> list[str]:
+    """The suites that were asked for or, failing that, those of the named optimizers and peers."""
+    suites = []
+    for word in (word.strip().lower() for words in asked for word in words.split(",")):
+        if word != "all" and word not in SUITES:
+            raise UsageError(f"--suite {word!r} is not a suite. Give `all`, or some of: {', '.join(SUITES)}.")
+        suites += list(SUITES) if word == "all" else [word]
+    for name in optimizers:
+        homes = [key for key, suite in SUITES.items() if suite.takes(name)]
+        if not asked:
+            suites.append(homes[0])
+        elif not set(homes) & set(suites):
+            raise UsageError(f"{name} cannot be named for these suites. Drop it, or use: {', '.join(homes)}.")
+    if names_peers:
+        suites.append("peers")
+    return list(dict.fromkeys(suites)) or ["dense"]

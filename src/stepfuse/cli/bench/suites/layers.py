@@ -1,0 +1,75 @@
+"""The compiled activations and losses against torch's, forward plus backward."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stepfuse import nn
+from stepfuse.cli.bench import columns
+from stepfuse.cli.bench.report import Table
+from stepfuse.cli.bench.settings import Settings
+from stepfuse.cli.bench.timing import Work, medians, progress
+from stepfuse.lang.expr import Expr
+from stepfuse.lang.functions import exp
+
+Layer = Callable[..., Tensor]
+
+_LARGE, _SMALL = 4 << 20, 1024
+_ACTIVATIONS = (
+    *("ReLU", "SELU", "GELU", "SiLU", "Mish", "LogSigmoid"),
+    *("Softshrink", "Hardshrink", "Hardsigmoid", "Hardswish"),
+)
+_LOSSES = ("L1Loss", "MSELoss", "BCEWithLogitsLoss")
+_TARGETS = {"Mish": (0.4,), "BCEWithLogitsLoss": (0.5,), "SELU": (0.8,), "LogSigmoid": (0.8,)}
+_SWIGLU = "SwiGLU, by pointwise"
+
+
+def _swiglu(gate: Expr, value: Expr) -> Expr:
+    return gate / (1 + exp(-gate)) * value
+
+
+def _torch_swiglu(gate: Tensor, value: Tensor) -> Tensor:
+    return torch.nn.functional.silu(gate) * value
+
+
+def _pairs() -> Iterator[tuple[str, Layer, Layer]]:
+    for name in (*_ACTIVATIONS, *_LOSSES):
+        yield name, getattr(nn, name)(), getattr(torch.nn, name)()
+        if name == "GELU":
+            yield "GELU, tanh", nn.GELU(approximate="tanh"), torch.nn.GELU(approximate="tanh")
+    yield _SWIGLU, nn.pointwise(_swiglu), _torch_swiglu
+
+
+def _both_ways(layer: Layer, inputs: Sequence[Tensor], upstream: Tensor | None) -> Work:
+    leaves = [tensor for tensor in inputs if tensor.requires_grad]
+    return lambda: torch.autograd.grad(layer(*inputs), leaves, upstream)
+
+
+def _table(key: str, size: int, settings: Settings, targets: dict[str, tuple[float, ...]]) -> Table:
+    progress(f"  {size:,} elements")
+    title = f"Milliseconds, forward plus backward: {size:,} elements, {settings.dtype}"
+    table = Table(key, title, columns.PAIR)
+    generator = torch.Generator(settings.device).manual_seed(0)
+    like: dict[str, Any] = {"dtype": getattr(torch, settings.dtype), "device": settings.device}
+    x, value, upstream = (torch.randn(size, generator=generator, **like) for _ in range(3))
+    target = torch.rand(size, generator=generator, **like)
+    x.requires_grad_()
+    value.requires_grad_()
+    for name, ours, theirs in _pairs():
+        inputs = [x, target] if name in _LOSSES else [x, value] if name == _SWIGLU else [x]
+        seed = None if name in _LOSSES else upstream
+        work = {"ours": _both_ways(ours, inputs, seed), "torch": _both_ways(theirs, inputs, seed)}
+        times = medians(work, settings)
+        table.add(name, targets.get(name, columns.NO_SLOWER), **columns.pair(times["ours"], times["torch"]))
+    return table
+
+
+def run(settings: Settings) -> list[Table]:
+    return [
+        _table("layers", settings.scaled(_LARGE), settings, _TARGETS),
+        _table("layers_small", _SMALL, settings, {}),
+    ]

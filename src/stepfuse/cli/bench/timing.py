@@ -1,0 +1,81 @@
+"""Medians of interleaved samples."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import math
+import random
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+
+import torch
+
+from stepfuse.cli.bench.settings import Settings
+
+Work = Callable[[], object]
+
+# A sample of quick work is the mean of enough calls to fill this time.
+_SAMPLE_MS = 5.0
+# Work that would use more than this in all sits out some rounds, but never has fewer than three samples.
+_BUDGET_MS = 1500.0
+
+
+def progress(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def using_threads(count: int | None) -> Iterator[None]:
+    """Sets torch's thread count, which stepfuse follows, for the length of a block."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(count or before)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def milliseconds(work: Work, settings: Settings) -> float:
+    """The wall-clock time of one call. A GPU is idle at its start and at its end."""
+    on_gpu = settings.on_gpu
+    if on_gpu:
+        torch.cuda.synchronize(settings.device)
+    start = time.perf_counter()
+    work()
+    if on_gpu:
+        torch.cuda.synchronize(settings.device)
+    return 1e3 * (time.perf_counter() - start)
+
+
+def medians(
+    contenders: Mapping[str, Work], settings: Settings, before: Work | None = None
+) -> dict[str, float]:
+    """Each contender's median time in milliseconds. They take turns, so a busy spell hits all alike.
+
+    `before` runs ahead of every call, and is not timed.
+    """
+
+    def sample(name: str, calls: int) -> float:
+        total = 0.0
+        for _ in range(calls):
+            if before is not None:
+                before()
+            total += milliseconds(contenders[name], settings)
+        return total / calls
+
+    gc.collect(1)
+    for name in contenders:
+        sample(name, 1)  # allocates state, and compiles
+    estimates = {name: max(sample(name, 1), 1e-3) for name in contenders}
+    rounds, order, shuffler = settings.repeats, list(contenders), random.Random(0)
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    for index in range(rounds):
+        shuffler.shuffle(order)  # so that none always inherits the same neighbour's caches
+        for name in order:
+            period = max(1, min(math.ceil(rounds * estimates[name] / _BUDGET_MS), rounds // 3))
+            if index % period == 0:
+                samples[name].append(sample(name, math.ceil(settings.scale * _SAMPLE_MS / estimates[name])))
+    return {name: statistics.median(times) for name, times in samples.items()}
