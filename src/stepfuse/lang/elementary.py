@@ -9,15 +9,24 @@ import math
 from collections.abc import Callable, Sequence
 
 from stepfuse.lang.bits import bits, from_bits
-from stepfuse.lang.expr import Expr, apply
+from stepfuse.lang.expr import Expr, Value, apply
 from stepfuse.lang.functions import abs, clip, where
+from stepfuse.lang.graph import node
 
 # ln 2 in two parts. The first has 12 significant bits, so its product with an exponent is exact.
 _LN2_HIGH = round(math.log(2) * 4096) / 4096
 _LN2_LOW = math.log(2) - _LN2_HIGH
 # Adding this leaves the nearest integer in the low bits of a float32.
-_ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
+_ROUNDER = 1.5 * 2**23
 _SQRT_HALF_BITS = 0x3F3504F3
+# Marks a value that is NaN or lies in [0, 1].
+_UNIT = "unit"
+
+# Fits with the least relative error, lowest power first: (exp(x) - 1 - x) / x**2 for |x| <= ln(2) / 2, and
+# (2 atanh(s) - 2 s) / s**3 in s**2, for |s| <= 0.172 and for |s| <= 1 / 3.
+_EXP = (0.499999982, 0.166665437, 0.0416671997, 0.00836651516, 0.00138825222)
+_ATANH_NARROW = (0.666667761, 0.399775739, 0.298709393)
+_ATANH_WIDE = (0.666664163, 0.400215272, 0.280018057, 0.28011985)
 
 # Chebyshev interpolants, lowest power first: erf(x) / x - 1 in x**2 on [0, 1], and
 # log(erfc(x)) in x - 1 on [1, 4]. Each puts erf within 2e-9.
@@ -37,9 +46,12 @@ _ERF_FAR = (
 
 
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
-    total = x * coefficients[-1] + coefficients[-2]
-    for coefficient in reversed(coefficients[:-2]):
-        total = total * x + coefficient
+    """Horner's rule in x**2, over pairs of terms: half the latency, which is what limits these kernels."""
+    pairs: list[Value] = [low + high * x for low, high in zip(coefficients[::2], coefficients[1::2])]
+    *lower, total = [*pairs, *coefficients[2 * len(pairs) :]]
+    for pair in reversed(lower):
+        total = total * (x * x) + pair
+    assert isinstance(total, Expr)
     return total
 
 
@@ -47,27 +59,44 @@ def _with_sign(size: Expr, source: Expr) -> Expr:
     return from_bits(bits(size) | (bits(source) & 0x80000000))
 
 
-def _reduce(x: Expr) -> tuple[Expr, Expr]:
-    """The word n and the real p for which exp(x) = 2**n * (1 + p), with p small."""
-    shifted = x * (1 / math.log(2)) + _ROUNDER
-    whole = shifted - _ROUNDER
+def _reduce(x: Expr, bias: int) -> tuple[Expr, Expr]:
+    """For exp(x) = 2**n * (1 + p), with p small: a word whose low bits hold n + bias, and p."""
+    shifted = x * (1 / math.log(2)) + (_ROUNDER + bias)
+    whole = shifted - (_ROUNDER + bias)
     rest = x - whole * _LN2_HIGH - whole * _LN2_LOW
-    series = _polynomial(rest, [1 / math.factorial(power) for power in range(2, 8)])
-    return bits(shifted) - _ROUNDER_BITS, rest + rest * rest * series
+    return bits(shifted), rest + rest * rest * _polynomial(rest, _EXP)
+
+
+def _is_never_positive(x: Expr) -> bool:
+    """Whether `x` is -|y|, in either of the spellings that sigmoids and softplus use."""
+    op, args = x.node.op, x.node.args
+    if op == "where":
+        return x.node is where(Expr(args[1]) < 0, Expr(args[1]), -Expr(args[1])).node
+    return op == "neg" and args[0].op == "abs"
 
 
 def exp(x: Expr) -> Expr:
-    exponent, fraction = _reduce(clip(x, -104.0, 89.0))
     # Two factors, since 2**n alone may be out of range where the result is not.
-    biased = exponent + 254
-    half = biased >> 1
-    return (1 + fraction) * from_bits(half << 23) * from_bits((biased - half) << 23)
+    if _is_never_positive(x):
+        exponent, fraction = _reduce(clip(x, min=-104.0), 127 + 32)
+        scaled = (1 + fraction) * from_bits(exponent << 23) * 2.0**-32
+        return Expr(node("mul", *scaled.node.args, attr=_UNIT))
+    exponent, fraction = _reduce(clip(x, -104.0, 89.0), 2 * 127)
+    half = exponent >> 1
+    return (1 + fraction) * from_bits(half << 23) * from_bits((exponent - half) << 23)
 
 
 def expm1(x: Expr) -> Expr:
-    exponent, fraction = _reduce(clip(x, -30.0, 89.0))
-    half = from_bits((exponent + 126) << 23)
+    exponent, fraction = _reduce(clip(x, -30.0, 89.0), 127 - 1)
+    half = from_bits(exponent << 23)
     return where(abs(x) < 2.0**-25, x, 2 * (half * fraction + (half - 0.5)))
+
+
+def _shortfall(offset: Expr, coefficients: Sequence[float]) -> Expr:
+    """f - log(1 + f), from log(1 + f) = 2 atanh(s) for s = f / (2 + f), and 2 s = f - s f."""
+    ratio = offset / (2 + offset)
+    square = ratio * ratio
+    return ratio * (offset - square * _polynomial(square, coefficients))
 
 
 def log(x: Expr) -> Expr:
@@ -75,15 +104,13 @@ def log(x: Expr) -> Expr:
     word = bits(where(subnormal, x * 2.0**24, x)) + (0x3F800000 - _SQRT_HALF_BITS)
     exponent = apply("to_real", word >> 23) - where(subnormal, 151.0, 127.0)
     offset = from_bits((word & 0x7FFFFF) + _SQRT_HALF_BITS) - 1
-    # log(1 + f) = 2 atanh(s) for s = f / (2 + f), and 2 s = f - s f.
-    ratio = offset / (2 + offset)
-    square = ratio * ratio
-    series = square * _polynomial(square, [2 / 3, 2 / 5, 2 / 7, 2 / 9])
-    result = exponent * _LN2_HIGH + (offset - (ratio * (offset - series) - exponent * _LN2_LOW))
+    result = exponent * _LN2_HIGH + (offset - (_shortfall(offset, _ATANH_NARROW) - exponent * _LN2_LOW))
     return where(x > 0, where(x < math.inf, result, x), where(x == 0, -math.inf, math.nan))
 
 
 def log1p(x: Expr) -> Expr:
+    if x.node.attr == _UNIT:
+        return x - _shortfall(x, _ATANH_WIDE)
     rounded = 1 + x
     lost = (x - (rounded - 1)) / rounded
     return log(rounded) + where(lost == lost, lost, 0.0)

@@ -1,0 +1,138 @@
+"""Symbolic derivatives, in reverse mode, with torch's conventions at kinks.
+
+Each derivative carries the condition under which it counts. Where that fails it is dropped, not multiplied by
+zero, so an infinity or a NaN on the side of a `where` that was not taken never reaches a gradient.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from stepfuse.lang.expr import Expr, apply
+from stepfuse.lang.functions import exp, log, sign, where
+from stepfuse.lang.graph import Node, const, node, walk
+
+
+class _Term(NamedTuple):
+    """A part of a derivative. It is zero where it is not live; None means live everywhere."""
+
+    value: Expr
+    live: Expr | None = None
+
+    def settled(self) -> Expr:
+        return self.value if self.live is None else where(self.live, self.value, 0.0)
+
+
+def _quotient(grad: Expr, result: Expr, _: Expr, divisor: Expr) -> Sequence[Expr]:
+    return grad / divisor, -(grad / divisor * result)
+
+
+def _power(grad: Expr, result: Expr, base: Expr, exponent: Expr) -> Sequence[_Term]:
+    return (
+        _Term(grad * (exponent * base ** (exponent - 1)), exponent != 0),
+        _Term(grad * (result * log(base)), ~((base == 0) & (exponent >= 0))),
+    )
+
+
+def _extremum(grad: Expr, result: Expr, a: Expr, b: Expr) -> Sequence[_Term]:
+    low, high = (b, a) if result.node.op == "maximum" else (a, b)  # `a` is chosen where low < high
+    if result.node.attr == "clip":
+        return _Term(grad, low <= high), _Term(grad, low > high)
+    shared = where(a == b, 0.5 * grad, grad)
+    return _Term(shared, ~(low > high)), _Term(shared, ~(low < high))
+
+
+def _largest(grad: Expr, result: Expr, x: Expr) -> Sequence[_Term]:
+    tied = (x == result) | (x != x)
+    return [_Term(grad / apply("sum", tied), tied)]
+
+
+def _root(grad: Expr, result: Expr, x: Expr) -> Sequence[_Term]:
+    # The norm of zeros has a zero gradient in torch, though the root's is infinite.
+    is_norm = any(below.op == "sumsq" for below in (x.node, *x.node.args[: x.node.op == "mul"]))
+    return [_Term(grad / (2 * result), x != 0 if is_norm else None)]
+
+
+# From the result's gradient, the result and the arguments: each argument's part.
+_RULES: dict[str, Callable[..., Sequence[Expr | _Term | None]]] = {
+    "add": lambda grad, result, a, b: [grad, grad],
+    "sub": lambda grad, result, a, b: [grad, -grad],
+    "mul": lambda grad, result, a, b: [grad * b, grad * a],
+    "div": _quotient,
+    "pow": _power,
+    "neg": lambda grad, result, x: [-grad],
+    "abs": lambda grad, result, x: [grad * sign(x)],
+    "sqrt": _root,
+    "floor": lambda grad, result, x: [None],
+    "exp": lambda grad, result, x: [grad * result],
+    "expm1": lambda grad, result, x: [grad * exp(x)],
+    "log": lambda grad, result, x: [grad / x],
+    "log1p": lambda grad, result, x: [grad / (1 + x)],
+    "tanh": lambda grad, result, x: [grad * (1 - result * result)],
+    "erf": lambda grad, result, x: [grad * (2 / math.sqrt(math.pi) * exp(-(x * x)))],
+    "minimum": _extremum,
+    "maximum": _extremum,
+    "where": lambda grad, result, condition, a, b: [None, _Term(grad, condition), _Term(grad, ~condition)],
+    "sum": lambda grad, result, x: [grad],
+    "sumsq": lambda grad, result, x: [2 * grad * x],
+    "max": _largest,
+}
+
+
+def _both(a: Expr | None, b: Expr | None) -> Expr | None:
+    return b if a is None else a if b is None else a & b
+
+
+def _join(terms: Sequence[_Term]) -> _Term:
+    """The sum of some terms, which is live where any of them is."""
+    by_condition: dict[Node | None, Expr] = {}
+    for value, live in terms:
+        key = None if live is None else live.node
+        by_condition[key] = by_condition[key] + value if key in by_condition else value
+    merged = [_Term(value, None if key is None else Expr(key)) for key, value in by_condition.items()]
+    if len(merged) == 1:
+        return merged[0]
+    conditions = [key for key in by_condition if key is not None]
+    total = functools.reduce(operator.add, [term.settled() for term in merged])
+    if None in by_condition or any(node("not", key) in by_condition for key in conditions):
+        return _Term(total)
+    return _Term(total, functools.reduce(operator.or_, map(Expr, conditions)))
+
+
+def _parts(current: Node, grad: _Term) -> list[_Term | None]:
+    """What a node's gradient adds to that of each argument."""
+    if current.op == "spread":
+        live = grad.live
+        if live is not None and live.node.element:
+            live = apply("sum", live) > 0
+        return [_Term(apply("sum", Expr(node("spread", grad.settled().node))), live)]
+    parts = _RULES[current.op](grad.value, Expr(current), *map(Expr, current.args))
+    terms = [_Term(part) if isinstance(part, Expr) else part for part in parts]
+    return [None if term is None else _Term(term.value, _both(grad.live, term.live)) for term in terms]
+
+
+def gradients(outputs: Sequence[Node], seeds: Sequence[Node], leaves: Sequence[Node]) -> list[Node]:
+    """For each leaf, the derivative of the sum over all outputs and elements of `seed * output`.
+
+    The seeds are held constant. The results are graphs like any other, so they have derivatives too.
+    """
+    order = walk(outputs)
+    varying = set(leaves)
+    for current in order:
+        if current.kind == "real" and not varying.isdisjoint(current.args):
+            varying.add(current)
+    terms: dict[Node, list[_Term]] = defaultdict(list)
+    for output, seed in zip(outputs, seeds):
+        terms[output].append(_Term(Expr(seed)))
+    for current in reversed(order):
+        if current.args and current in varying and terms[current]:
+            for arg, part in zip(current.args, _parts(current, _join(terms[current]))):
+                if part is not None and arg in varying:
+                    terms[arg].append(part)
+    found = [_join(terms[leaf]).settled().node if terms[leaf] else const(0.0) for leaf in leaves]
+    return [node("spread", value) if leaf.element else value for leaf, value in zip(leaves, found)]

@@ -1,0 +1,66 @@
+"""`pointwise`: your own formula as a fused, differentiable function."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from stepfuse.lang.formula import Formula
+from stepfuse.nn.function import evaluate
+
+
+class PointwiseFunction:
+    """What `pointwise` returns. Call it like the function it wraps."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._function = function
+        formula, signature = Formula(function), inspect.signature(function)
+
+        def pointwise_call(*args: Any, **kwargs: Any) -> Any:
+            given = signature.bind(*args, **kwargs)
+            given.apply_defaults()
+            return evaluate(formula, given.arguments)
+
+        # Dynamo cannot read our tracer. It records the call, and the next stage sees torch's operators.
+        self._call = torch.compiler.allow_in_graph(pointwise_call)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._call(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...] | str:
+        # As a decorator this object has taken the function's name, under which pickle would look for that.
+        name: str = getattr(self, "__qualname__", "")
+        module = sys.modules.get(self.__module__)
+        found = functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), module)
+        return name if found is self else (pointwise, (self._function,))
+
+
+def pointwise(fn: Callable[..., Any]) -> PointwiseFunction:
+    """Turns a formula into an autograd function with one fused kernel forward and one backward.
+
+    The gradient is derived from the formula, and only the inputs are saved for it. Tensors broadcast and
+    their types promote as in torch. Numbers are read at each call, and an `if` on one picks the kernel.
+
+    Args:
+        fn: A function of named arguments, written with operators and `sf.exp`, `sf.where` and their kin. It
+            returns a value or a tuple of values.
+
+    Example:
+        >>> import torch, stepfuse as sf
+        >>> @sf.nn.pointwise
+        ... def swiglu(gate, up):
+        ...     return gate * (0.5 + 0.5 * sf.tanh(gate / 2)) * up
+        >>> gate = torch.zeros(2, requires_grad=True)
+        >>> swiglu(gate, torch.tensor([1.0, 4.0])).sum().backward()
+        >>> gate.grad.tolist()
+        [0.5, 2.0]
+    """
+    if not callable(fn):
+        raise TypeError(f"fn={fn!r} is not a function. Give a formula, such as lambda x: x * sf.tanh(x).")
+    return PointwiseFunction(fn)

@@ -1,0 +1,92 @@
+"""torch's losses, each summed in the kernel that computes it. Errors and warnings are left to torch."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from stepfuse.nn import fused
+from stepfuse.nn.routing import Route, Scriptable
+from stepfuse.rules import layers
+
+_L1 = Route(layers.l1_loss, float32=500_000, bfloat16=500_000, float16=500_000, float64=500_000)
+_MSE = Route(layers.mse_loss, float32=2_000_000, bfloat16=500_000, float16=500_000, float64=1_000_000)
+_BCE = Route(layers.bce_with_logits, float32=120_000, bfloat16=120_000, float16=120_000)
+
+
+def _stretches_to(weight: Tensor, input: Tensor) -> bool:
+    pairs = zip(reversed(weight.shape), reversed(input.shape))
+    return weight.ndim <= input.ndim and all(size in (1, full) for size, full in pairs)
+
+
+def _fused_dtype(
+    reduction: str, input: Tensor, target: Tensor, *optional: Tensor | None
+) -> torch.dtype | None:
+    """The dtype of the loss, or None if these arguments are for torch's kernel."""
+    weights = [weight for weight in optional if weight is not None]
+    tensors = [input, target, *weights]
+    if not (
+        reduction in ("none", "mean", "sum")
+        and fused.accepts(tensors)
+        and all(tensor.device == input.device and tensor.dtype in fused.FLOATS for tensor in tensors)
+        and (target.shape, target.stride()) == (input.shape, input.stride())
+        and all(_stretches_to(weight, input) and not weight.requires_grad for weight in weights)
+    ):
+        return None
+    dtypes = {tensor.dtype for tensor in tensors}
+    if torch.is_autocast_enabled(input.device.type):
+        dtypes = {torch.promote_types(dtype, torch.float32) for dtype in dtypes}
+    return dtypes.pop() if len(dtypes) == 1 else None
+
+
+class L1Loss(Scriptable, nn.L1Loss):
+    """`|input - target|`, with `reduction` "mean", "sum" or "none".
+
+    Example:
+        >>> L1Loss()(torch.tensor([1.0, 5.0]), torch.tensor([2.0, 2.0]))
+        tensor(2.)
+    """
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        if _L1.takes(input) and (dtype := _fused_dtype(self.reduction, input, target)):
+            return _L1.run(input, dtype, target=target, reduction=self.reduction)
+        return functional.l1_loss(input, target, reduction=self.reduction)
+
+
+class MSELoss(Scriptable, nn.MSELoss):
+    """`(input - target) ** 2`, with `reduction` "mean", "sum" or "none".
+
+    Example:
+        >>> MSELoss()(torch.tensor([1.0, 5.0]), torch.tensor([2.0, 2.0]))
+        tensor(5.)
+    """
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        if _MSE.takes(input) and (dtype := _fused_dtype(self.reduction, input, target)):
+            return _MSE.run(input, dtype, target=target, reduction=self.reduction)
+        return functional.mse_loss(input, target, reduction=self.reduction)
+
+
+class BCEWithLogitsLoss(Scriptable, nn.BCEWithLogitsLoss):
+    """`-weight * (pos_weight * target * log(p) + (1 - target) * log(1 - p))`, for `p = sigmoid(input)`.
+
+    Args:
+        weight: Scales each element's loss. It broadcasts to the input's shape.
+        reduction: "mean", "sum" or "none".
+        pos_weight: Scales the loss of positive targets. It broadcasts likewise.
+
+    Example:
+        >>> BCEWithLogitsLoss(pos_weight=torch.tensor(3.0))(torch.zeros(2), torch.tensor([0.0, 1.0]))
+        tensor(1.3863)
+    """
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        weight, pos_weight, reduction = self.weight, self.pos_weight, self.reduction
+        if _BCE.takes(input) and (dtype := _fused_dtype(reduction, input, target, weight, pos_weight)):
+            return _BCE.run(
+                input, dtype, target=target, weight=weight, pos_weight=pos_weight, reduction=reduction
+            )
+        return functional.binary_cross_entropy_with_logits(
+            input, target, weight, pos_weight=pos_weight, reduction=reduction
+        )

@@ -1,0 +1,75 @@
+"""Chooses, at each call of a layer, between its compiled formula and torch's kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _is_tracing
+from torch.compiler import is_dynamo_compiling
+
+from stepfuse import backends
+from stepfuse.lang.formula import Formula
+from stepfuse.nn import fused
+from stepfuse.nn.function import evaluate
+
+
+class Route:
+    """A layer's formula, and the sizes from which it beats torch's kernel on a CPU.
+
+    Args:
+        inplace: Whether it still wins when its result has to be copied into the input.
+        sizes: Elements per thread, by dtype. torch is as fast at any size for a dtype that is left out.
+    """
+
+    def __init__(self, function: Callable[..., Any], *, inplace: bool = False, **sizes: int) -> None:
+        self._formula = Formula(function)
+        self._inplace = inplace
+        self._sizes = {getattr(torch, name): size for name, size in sizes.items()}
+        self._smallest = min(sizes.values(), default=0)
+        # The environment is read once: that alone would add a fifth to a small layer's time.
+        self.forced = bool(backends.forced())
+
+    def takes(self, input: Tensor, inplace: bool = False) -> bool:
+        """Whether to run the formula. Tracers get torch's operator, and with it no guard on the size."""
+        if not (self._sizes or self.forced) or is_dynamo_compiling() or type(input) not in fused.PLAIN:
+            return False
+        if _is_tracing() or (input.numel() < self._smallest and not self.forced):
+            return False
+        if not (input.dtype in fused.FLOATS and fused.accepts([input])):
+            return False
+        if torch._C._are_functorch_transforms_active():
+            return False
+        return self.forced or (
+            input.is_cpu
+            and input.dtype in self._sizes
+            and input.numel() >= self._sizes[input.dtype] * torch.get_num_threads()
+            and (self._inplace or not inplace)
+        )
+
+    def run(self, x: Tensor, dtype: torch.dtype | None = None, **others: Any) -> Tensor:
+        return evaluate(self._formula, {"x": x, **others}, dtype)
+
+    def activate(self, x: Tensor, inplace: bool) -> Tensor:
+        """The formula of `x` alone. `copy_` refuses what torch's in-place operators refuse."""
+        if not inplace:
+            return self.run(x)
+        # The gradient needs the values that are about to be overwritten.
+        return x.copy_(self.run(x.clone() if x.requires_grad and torch.is_grad_enabled() else x))
+
+
+class Scriptable:
+    """Lets `torch.jit.script` compile a layer as the torch class that it extends."""
+
+    forward: Callable[..., Any]
+
+    def __prepare_scriptable__(self) -> Any:
+        bases = type(self).__mro__
+        position = bases.index(Scriptable)
+        if type(self).forward is not vars(bases[position - 1])["forward"]:
+            return self  # a user's subclass with a forward of its own
+        twin: Any = object.__new__(bases[position + 1])
+        twin.__dict__.update(self.__dict__)
+        return twin
