@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test lint test-slow demo
+.PHONY: test lint test-slow demo gpu-check
 
 test: lint
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist worksteal
@@ -14,6 +14,10 @@ lint: .venv/ready
 
 test-slow: .venv/ready
 	$(BIN)/pytest -m slow
+
+# Uses $(PYTHON) as it is, since that is where a CUDA build of torch is.
+gpu-check:
+	PYTHON=$(PYTHON) scripts/gpu_check.sh
 
 demo: .venv-demo/ready
 	.venv-demo/bin/stepfuse demo

@@ -69,10 +69,11 @@ def maximum(a: Value, b: Value) -> Expr:
 def clip(x: Value, min: Value | None = None, max: Value | None = None) -> Expr:
     """`x` limited to [min, max]. Either bound may be None."""
     x = Expr(as_node(x))
+    # The attribute tells derivatives that a tie goes to `x`, where `maximum` and `minimum` share it.
     if min is not None:
-        x = maximum(x, min)
+        x = Expr(node("maximum", x.node, as_node(min), attr="clip"))
     if max is not None:
-        x = minimum(x, max)
+        x = Expr(node("minimum", x.node, as_node(max), attr="clip"))
     return x
 
 

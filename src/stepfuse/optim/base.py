@@ -149,7 +149,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         # GradScaler sets these for the length of a step, if `_step_supports_amp_scaling` asks it to.
         scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
         if scale is not None:
-            controls = controls._replace(loss_scale=scale.double() * (controls.loss_scale or 1.0))
+            own = 1.0 if controls.loss_scale is None else controls.loss_scale
+            controls = controls._replace(loss_scale=scale.double() * own)
         return controls if found_inf is None else controls._replace(found_inf=found_inf)
 
     def _update(self, given: Mapping[int, tuple[torch.Tensor, torch.Tensor | None]] | None = None) -> None:

@@ -1,7 +1,7 @@
 """The step under `torch.compile`, and everything else in `optim` that relies on torch's private names.
 
 A traced step is one custom operator. It finds the optimizer by a handle, and reads hyper-parameters and state
-when it runs, so a schedule never compiles the graph again. tests/optim/test_graph.py checks each private name.
+when it runs, so a schedule never compiles the graph again. A test checks each private name.
 """
 
 from __future__ import annotations
@@ -50,7 +50,7 @@ def _all_params(optimizer: FusedOptimizer) -> list[Tensor]:
 
 
 class Capture:
-    """All that traced code reads of an optimizer. Reading `param_groups` would make Dynamo guard every rate."""
+    """All that traced code reads of an optimizer. Dynamo would guard every rate in `param_groups`."""
 
     def __init__(self, optimizer: FusedOptimizer) -> None:
         number = next(_numbers)
@@ -103,7 +103,7 @@ torch.library.custom_op(
 
 
 def _flush_changed_rates(context: Any) -> None:
-    """Ends the graph if traced code has changed a hyper-parameter, since the operator would not see it yet."""
+    """Ends the graph if traced code has changed a hyper-parameter, which the operator would not see."""
     effects = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output.side_effects
     optimizer = context.get_local("optimizer")._i_will_not_complain_if_bc_breaks_VariableTracker().value
     values = [value for group in optimizer.param_groups for name, value in group.items() if name != "params"]

@@ -36,7 +36,7 @@ def _check_number(name: str, value: Any) -> None:
     is_array = hasattr(value, "shape") and math.prod(value.shape) == 1
     if isinstance(value, bool) or not (isinstance(value, Real) or is_array):
         raise TypeError(f"{name}={value!r} is not a number. Give {wanted}.")
-    if not holds(value):
+    if not getattr(value, "is_cuda", False) and not holds(value):  # reading a GPU's value would wait
         raise ValueError(f"{name}={value!r} is out of range. Give {wanted}.")
 
 

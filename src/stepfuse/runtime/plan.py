@@ -42,9 +42,12 @@ class Batch:
 
     def indices(self, device: str) -> Any:
         """The positions, as an array on a device."""
-        if device not in self._indices:
-            self._indices[device] = self._adapter.convert(self.positions, "int64", device)
-        return self._indices[device]
+        found = self._indices.get(device)
+        if found is None:
+            found = self._adapter.convert(self.positions, "int64", device)
+            if not self._adapter.capturing():  # only a replay would fill it
+                self._indices[device] = found
+        return found
 
     def repoint(self, addresses: np.ndarray, active: np.ndarray) -> None:
         self.active = active[self.positions]

@@ -16,7 +16,7 @@ import numpy as np
 from stepfuse import backends
 from stepfuse.lang.storage import recipe
 from stepfuse.lang.tracing import split
-from stepfuse.runtime import excursions, phases
+from stepfuse.runtime import capture, excursions, phases
 from stepfuse.runtime.adapter import ABSENT, UNSEEN, Adapter
 from stepfuse.runtime.binding import Binding, Setting, bind
 from stepfuse.runtime.offload import Buckets
@@ -55,6 +55,7 @@ class Updater:
         self._adapter = adapter
         self._buckets = Buckets(adapter)
         self._turn = threading.Lock()
+        self._captured: set[Plan] = set()  # a CUDA graph reads their tables for as long as it is replayed
         self.verdict = phases.Verdict()
         self._forget(None, 0)
 
@@ -89,8 +90,14 @@ class Updater:
         given = {"loss_scale": controls.loss_scale, "max_norm": controls.max_grad_norm}
         shared = {f"@{name}": value for name, value in split(given, adapter.number)[1].items()}
         params = list(chain.from_iterable(group.params for group in groups))
+        capturing = adapter.capturing()
+        if capturing:
+            capture.require_dense(adapter, grads, controls)
         try:
             active, plans, brief = self._check(settings, params, grads, states, controls)
+            if capturing:
+                capture.require_warm(brief, controls)
+                self._captured.add(plans[0])
             measurements = [batch for plan in plans for batch in plan.measurements if batch.active.any()]
             updates = [batch for plan in plans for batch in plan.updates if batch.active.any()]
         except BaseException:
