@@ -39,7 +39,7 @@ class KeyIndex:
 
     def __init__(self, keys: np.ndarray, generations: np.ndarray, free: int) -> None:
         """Takes over arrays laid out as `routines` describes, after checking them."""
-        self.keys, self.generations = _words(keys), np.require(generations, np.int32, "CA")
+        self.keys, self.generations = _words(keys), np.require(generations, np.int32, ("C", "A"))
         # In memory that native code updates, so that no interrupt can come between the list and its head.
         self._free = np.array([free], np.int64)
         self.columns: dict[str, np.ndarray] = {}

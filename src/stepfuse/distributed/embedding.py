@@ -1,0 +1,156 @@
+"""A hashed table whose rows live on their owner ranks: a parameter server's job, with no server."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from stepfuse.distributed import embedding_files
+from stepfuse.distributed.embedding_exchange import Fetch, Peers, Route
+from stepfuse.distributed.embedding_shards import Partition, recut_table
+from stepfuse.nn.embedding import HashEmbedding, exports, snapshot
+from stepfuse.nn.embedding.arguments import flat_keys, flat_rows
+from stepfuse.nn.embedding.store import Store
+
+__all__ = ["ShardedEmbedding"]
+
+
+class ShardedEmbedding(HashEmbedding):
+    """A `HashEmbedding` in which each key's row lives on one rank, and is updated by that rank's optimizer.
+
+    A row's gradient is `sum(rank's gradient for rank in group) / len(group)`, as under DDP. All ranks call
+    the constructor, lookups and their backward passes, `get`, `put`, `erase`, `state_dict` and the methods
+    for files together, each with keys of its own or none. `len`, `in` and listings cover this rank's rows.
+
+    Args:
+        embedding_dim: The length of a row.
+        group: The ranks that share the table. By default the world, which may be a world of one.
+        options: The keywords of `HashEmbedding`. The first rank's `seed` counts.
+
+    Example:
+        >>> table = ShardedEmbedding(4)
+        >>> table(torch.tensor([3, 2**40, 3])).shape
+        torch.Size([3, 4])
+    """
+
+    # Under these two names, torch.distributed.checkpoint carries contents of a size that it cannot foresee.
+    _saved_names = ("weight", "_extra_state")
+    _ddp_remedy = "Call ShardedEmbedding.exclude_from_ddp(model) before wrapping, or keep the table outside."
+
+    def __init__(self, embedding_dim: int, group: dist.ProcessGroup | None = None, **options: Any) -> None:
+        super().__init__(embedding_dim, **options)
+        self._peers, store = Peers(group), self._store
+        settings = (self.embedding_dim, self.weight.dtype, store.admit_after, store.evict_after)
+        seeds = self._peers.gather(f"ShardedEmbedding{settings}", lambda: store.initializer.seed)
+        store.initializer = replace(store.initializer, seed=seeds[0])
+        self._mark()
+
+    def _mark(self) -> None:
+        vars(self.weight)["_stepfuse_partition"] = Partition(self, self._peers)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._mark()
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        super()._apply(fn, recurse)
+        self._mark()
+        return self
+
+    def _load_from_state_dict(self, *arguments: Any, **keywords: Any) -> None:
+        super()._load_from_state_dict(*arguments, **keywords)
+        self._mark()
+
+    @staticmethod
+    def exclude_from_ddp(model: torch.nn.Module) -> None:
+        """Tells DistributedDataParallel to leave a model's sharded tables alone. Call it before wrapping."""
+        modules = model.named_modules(remove_duplicate=False)
+        names = [f"{name}.weight" for name, module in modules if isinstance(module, ShardedEmbedding)]
+        ignored = [*getattr(model, "_ddp_params_and_buffers_to_ignore", ()), *names]
+        DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ignored)
+
+    def _lookup(self, keys: np.ndarray, insert: bool, repeats: np.ndarray | None = None) -> torch.Tensor:
+        tracked = torch.is_grad_enabled() and self.weight.requires_grad
+        call = f"a lookup (inserting: {insert}, with gradient: {tracked}, rows: {self._row_type})"
+        route = Route(self._peers, call, keys)
+        return Fetch.apply(super()._lookup(route.keys, insert, route.repeats), route)
+
+    @property
+    def _row_type(self) -> str:
+        return f"{self.embedding_dim} of {self.weight.dtype}"
+
+    def put(self, keys: Any, values: Any) -> None:
+        """Inserts or overwrites rows. Where ranks give the same key, the last rank's row counts."""
+        flat, shape = flat_keys(keys)
+        rows = flat_rows("values", values, shape, self.weight)
+        route = Route(self._peers, f"put() (rows: {self._row_type})", flat)
+        super().put(route.keys, route.to_owners(route.last_of(rows)))
+
+    def erase(self, keys: Any) -> None:
+        """Forgets the keys that any rank gives."""
+        super().erase(Route(self._peers, "erase()", flat_keys(keys)[0]).keys)
+
+    def global_len(self) -> int:
+        """The number of rows on all ranks. All call it together."""
+        return sum(self._peers.announce("global_len()", [len(self)] * self._peers.size))
+
+    def _settings(self) -> dict[str, Any]:
+        return {**super()._settings(), "group": self._peers.group}
+
+    def _saved(self, store: Store, keep_vars: bool) -> dict[str, Any]:
+        def own() -> dict[str, torch.Tensor]:
+            return {"weight": self.weight.detach().to("cpu", copy=True), **snapshot.take(store)}
+
+        weight = self.weight if keep_vars else self.weight.new_empty(0, self.embedding_dim)
+        return {"weight": weight, "_extra_state": tuple(self._peers.gather("state_dict()", own))}
+
+    def _checked(self, saved: Mapping[str, Any]) -> snapshot.Snapshot:
+        shards, peers = saved["_extra_state"], self._peers
+        if not (isinstance(shards, tuple | list) and shards and all(isinstance(s, Mapping) for s in shards)):
+            raise ValueError("The checkpoint holds no shards. Load a ShardedEmbedding's state_dict().")
+        if len(shards) == peers.size:
+            return snapshot.check(shards[peers.rank], self.embedding_dim)
+        return recut_table(peers, (snapshot.check(shard, self.embedding_dim) for shard in shards))
+
+    def save(self, directory: str | os.PathLike[str], optimizer: torch.optim.Optimizer | None = None) -> None:
+        """Replaces the checkpoint in a shared directory, atomically. Each rank writes its own rows."""
+        with self._open() as store:
+            embedding_files.save(Path(directory), self._peers, store, optimizer)
+
+    def load(self, directory: str | os.PathLike[str], optimizer: torch.optim.Optimizer | None = None) -> None:
+        """Loads what `save` wrote, at any world size. On an error, no rank changes anything."""
+        with self._open() as store:
+            embedding_files.load(Path(directory), self._peers, store, optimizer)
+
+    def export_file(self, path: str | os.PathLike[str], incremental: bool = False) -> None:
+        """Has the first rank write one file for the whole table, which a `HashEmbedding` can import."""
+        call = f"export_file(incremental={bool(incremental)})"
+        with self._open() as store:
+            own, digests = exports.collect(store, incremental)
+            parts = self._peers.gather(call, lambda: own)
+            whole = replace(
+                own,
+                keys=np.concatenate([part.keys for part in parts]),
+                values=torch.cat([part.values for part in parts]),
+                erased=np.concatenate([part.erased for part in parts]),
+            )
+            ids = self._peers.gather(call, lambda: 0 if self._peers.rank else exports.write(path, whole))
+            exports.confirm(store, own, digests, ids[0])
+
+    def import_file(self, path: str | os.PathLike[str]) -> None:
+        """Imports any table's export. Each rank reads the file, and keeps its own keys."""
+        with self._open() as store:
+            found = []
+            self._peers.gather("import_file()", lambda: found.append(exports.read(path, store)))
+            ((export, export_id),) = found
+            own = self._peers.owns(export.keys)
+            values = export.values[torch.from_numpy(own)]
+            exports.apply(store, replace(export, keys=export.keys[own], values=values), export_id)

@@ -1,0 +1,108 @@
+"""A sharded table's checkpoint as a directory, for tables that no single rank could hold.
+
+Each rank writes a file under a new name. Replacing the manifest, which lists them, then commits them all.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+import secrets
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from stepfuse.distributed.embedding_exchange import Peers
+from stepfuse.distributed.embedding_shards import State, by_rows, recut_state, recut_table
+from stepfuse.nn.embedding import files, snapshot
+from stepfuse.nn.embedding.store import Store
+
+_MANIFEST, _MANIFEST_KIND, _SHARD_KIND = "manifest.safetensors", "sharded table", "table shard"
+_SHARD_NAME = re.compile(r"shard-\d+-[0-9a-f]{16}\.safetensors")
+_STATE = "optimizer."
+
+
+def _kind_of(optimizer: torch.optim.Optimizer | None, weight: torch.Tensor) -> str:
+    if optimizer is None:
+        return ""
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise TypeError(f"optimizer={optimizer!r} is not an optimizer. Give the one that trains the table.")
+    if not any(param is weight for group in optimizer.param_groups for param in group["params"]):
+        raise ValueError(
+            f"optimizer ({type(optimizer).__name__}) lacks the table's weight. Give the one that trains it."
+        )
+    return type(optimizer).__name__
+
+
+def save(directory: Path, peers: Peers, store: Store, optimizer: torch.optim.Optimizer | None) -> None:
+    kind = _kind_of(optimizer, store.weight)
+
+    def write_shard() -> tuple[str, str]:
+        state = {} if optimizer is None else optimizer.state.get(store.weight, {})
+        tensors = {_STATE + name: torch.as_tensor(value) for name, value in state.items()}
+        tensors.update(snapshot.take(store), weight=store.weight)
+        directory.mkdir(parents=True, exist_ok=True)
+        name = f"shard-{peers.rank}-{secrets.token_hex(8)}.safetensors"
+        return name, files.write(directory / name, _SHARD_KIND, tensors)
+
+    shards = dict(peers.gather("save()", write_shard))
+
+    def commit() -> None:
+        if peers.rank:
+            return
+        if missing := [name for name in shards if not (directory / name).exists()]:
+            raise FileNotFoundError(f"Rank 0 cannot see {missing} in {directory}. Give a shared directory.")
+        files.write(directory / _MANIFEST, _MANIFEST_KIND, {}, shards=json.dumps(shards), optimizer=kind)
+        for path in directory.iterdir():
+            if _SHARD_NAME.fullmatch(path.name) and path.name not in shards:
+                path.unlink()
+
+    peers.gather("save()", commit)
+
+
+def _read_shard(path: Path, checksum: str) -> tuple[files.Tensors, State]:
+    tensors, facts = files.read(path, _SHARD_KIND)
+    if facts["sha256"] != checksum:
+        raise ValueError(f"{path} belongs to another checkpoint. Nothing was loaded. Use another copy.")
+    return tensors, {k.removeprefix(_STATE): v for k, v in tensors.items() if k.startswith(_STATE)}
+
+
+def _read(
+    directory: Path, peers: Peers, store: Store, optimizer: torch.optim.Optimizer | None
+) -> tuple[snapshot.Snapshot, State]:
+    kind, width = _kind_of(optimizer, store.weight), store.weight.shape[1]
+    _, facts = files.read(directory / _MANIFEST, _MANIFEST_KIND)
+    if kind not in ("", facts["optimizer"]):
+        raise ValueError(
+            f"{directory} holds the state of {facts['optimizer'] or 'no optimizer'}, not of {kind}. "
+            "Give the optimizer that it was saved with, or none."
+        )
+    listed = [(directory / name, checksum) for name, checksum in json.loads(facts["shards"]).items()]
+    if len(listed) == peers.size:
+        tensors, state = _read_shard(*listed[peers.rank])
+        return snapshot.check(tensors, width), state
+    scalars: State = {}
+    states = []
+
+    def tables() -> Iterator[snapshot.Snapshot]:
+        for path, checksum in listed:
+            tensors, state = _read_shard(path, checksum)
+            rows = by_rows(state)
+            scalars.update({name: value for name, value in state.items() if name not in rows})
+            states.append((tensors["keys"], tensors["generations"], rows))  # mapped from the file, not copied
+            yield snapshot.check(tensors, width)
+
+    table = recut_table(peers, tables())
+    return table, {**scalars, **recut_state(peers, states)} if kind else {}
+
+
+def load(directory: Path, peers: Peers, store: Store, optimizer: torch.optim.Optimizer | None) -> None:
+    found = []
+    # No rank changes anything until all have read their part.
+    peers.gather("load()", lambda: found.append(_read(directory, peers, store, optimizer)))
+    ((table, state),) = found
+    table.install(store, store.weight)
+    if optimizer is not None:
+        # The next step checks these, and converts them to the optimizer's storage.
+        optimizer.state[store.weight] = {k: v.to(store.weight.device, copy=True) for k, v in state.items()}
