@@ -109,7 +109,7 @@ def log(x: Expr) -> Expr:
 
 
 def log1p(x: Expr) -> Expr:
-    if x.node.attr == _UNIT:
+    if (x.node.op, x.node.attr) == ("mul", _UNIT):
         return x - _shortfall(x, _ATANH_WIDE)
     rounded = 1 + x
     lost = (x - (rounded - 1)) / rounded

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from stepfuse.lang.expr import Expr
-from stepfuse.lang.functions import abs, erf, exp, expm1, log1p, mean, sum, where
+from stepfuse.lang.functions import abs, clip, erf, exp, expm1, log1p, mean, sum, where
 
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
@@ -29,7 +29,8 @@ def relu(x: Expr) -> Expr:
 
 
 def selu(x: Expr) -> Expr:
-    return where(x > 0, _SELU_SCALE * x, _SELU_SCALE * _SELU_ALPHA * expm1(x))
+    # At zero torch takes the slope from the left, and the curvature from the right.
+    return where(x > 0, _SELU_SCALE * x, _SELU_SCALE * _SELU_ALPHA * where(x == 0, x, expm1(x)))
 
 
 def gelu(x: Expr) -> Expr:
@@ -47,7 +48,8 @@ def silu(x: Expr) -> Expr:
 
 def mish(x: Expr) -> Expr:
     # tanh(log(1 + e)) is n / (n + 2) for n = e (e + 2). Above 20 that is 1, even in float64.
-    grown = exp(x)
+    # The clip keeps a huge x, times a huge gradient, from meeting the zero that exp gives there.
+    grown = exp(clip(x, min=-750.0))
     ratio = grown * (grown + 2)
     return where(x > 20, x, x * (ratio / (ratio + 2)))
 
