@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from numbers import Integral
 from typing import Any, overload
 
 from stepfuse.bridge import adapter_for
+from stepfuse.bridge.arrays import NUMPY
 from stepfuse.lang.formula import Formula
-from stepfuse.runtime.call import Call, is_array, require_independent
+from stepfuse.runtime.call import Call, Request, require_independent
 from stepfuse.runtime.launch import launch
 
 
@@ -56,32 +58,44 @@ class Kernel:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         given = self._signature.bind(*args, **kwargs)
         given.apply_defaults()
-        return self._map([given.arguments])[0]
+        return run_together([self._request(given.arguments)])[0]
+
+    def _request(
+        self, values: Mapping[str, Any], alike: Collection[str] = (), labels: Mapping[str, str] | None = None
+    ) -> Request:
+        """One call, for `run_together`."""
+        return Request(
+            self._formula, values, self._bound, self._scalars, alike, self._mixed_dtypes, labels or {}
+        )
 
     def _map(self, calls: Sequence[Mapping[str, Any]], label: str = "{name}") -> list[Any]:
-        """Checks every call, then runs calls of one kind together. `label` may use `{name}` and `{index}`."""
-        adapter = adapter_for(value for call in calls for value in call.values() if is_array(value))
-        checked = [
-            Call(
-                adapter,
-                self._formula,
-                call,
-                self._bound,
-                self._scalars,
-                self._mixed_dtypes,
-                {name: label.format(name=name, index=index) for name in call},
-            )
-            for index, call in enumerate(calls)
-        ]
-        require_independent(checked)
-        kinds = defaultdict(list)
-        for call in checked:
-            kinds[call.program, call.task.lead.device].append(call)
-        adapter.mark_written([call[name] for call in calls for name in self._bound.values()])
-        for (program, _), members in kinds.items():
-            tasks = [replace(call.task, group=number) for number, call in enumerate(members)]
-            launch(adapter, program, tasks, [call.numbers for call in members])
-        return [call.finish() for call in checked]
+        """Runs many calls together. `label` names arguments in errors, and may use `{name}` and `{index}`."""
+        labels = [{name: label.format(name=name, index=i) for name in call} for i, call in enumerate(calls)]
+        return run_together([self._request(call, labels=names) for call, names in zip(calls, labels)])
+
+
+def _run(requests: Sequence[Request]) -> list[Any]:
+    written = [request.values[name] for request in requests for name in request.bound.values()]
+    # torch's adapter takes other libraries' arrays too, and it alone tells torch's autograd of a write.
+    leading = [value for value in written if adapter_for([value]) is not NUMPY] or written
+    adapter = adapter_for(leading or (value for request in requests for value in request.arrays.values()))
+    calls = [Call(adapter, request) for request in requests]
+    require_independent(calls)
+    kinds = defaultdict(list)
+    for call in calls:
+        kinds[call.program, call.task.lead.device].append(call)
+    adapter.mark_written(written)
+    for (program, _), members in kinds.items():
+        tasks = [replace(call.task, group=number) for number, call in enumerate(members)]
+        launch(adapter, program, tasks, [call.numbers for call in members])
+    return [call.finish() for call in calls]
+
+
+def run_together(requests: Sequence[Request]) -> list[Any]:
+    """Checks every call, and only then runs them, with one launch for all calls of a kind."""
+    if "torch._dynamo" in sys.modules:  # torch.compile may be tracing, and must not follow raw addresses
+        return sys.modules["torch"].compiler.disable(_run)(requests)
+    return _run(requests)
 
 
 @overload

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -36,42 +36,62 @@ def _program(graph: Graph, inputs: tuple[Slot, ...], outputs: tuple[Slot, ...]) 
     return Program(stores, compute_dtype(*(slot.dtype for slot in inputs)))
 
 
+class Request(NamedTuple):
+    """What one call is given."""
+
+    formula: Formula
+    values: Mapping[str, Any]
+    bound: Mapping[int, str]  # for each output that is written in place, the name of its input
+    scalars: Collection[str]  # the arguments that must be numbers
+    alike: Collection[str]  # the arguments that must be arrays of one shape
+    mixed_dtypes: bool
+    labels: Mapping[str, str]  # how errors refer to an argument, if not by its name
+
+    @property
+    def arrays(self) -> dict[str, Any]:
+        """The arguments that may be swept."""
+        return {name: v for name, v in self.values.items() if is_array(v) and name not in self.scalars}
+
+    def label(self, name: str) -> str:
+        return self.labels.get(name, name)
+
+    def swept(self) -> list[str]:
+        """The arguments that are read element by element. The rest are scalars."""
+        if self.alike:
+            return list(self.alike)
+        arrays = self.arrays
+        if not arrays:
+            raise TypeError(f"{self.formula.name} was given no array. Pass at least one.")
+        larger = [name for name, array in arrays.items() if math.prod(array.shape) != 1]
+        if larger:
+            return larger
+        # Every array could be a scalar. Those that look like the main one are taken for arrays.
+        looks = {name: (tuple(v.shape), str(getattr(v, "dtype", "")).lower()) for name, v in arrays.items()}
+        main = max(
+            self.bound.values() or arrays, key=lambda name: ("float" in looks[name][1], len(looks[name][0]))
+        )
+        return [name for name in arrays if looks[name] == looks[main]]
+
+
 class Call:
-    """Checked arguments, with the program and task that compute the outputs.
+    """Checked arguments, with the program and task that compute the outputs."""
 
-    Args:
-        bound: For each output that is written in place, the name of its input.
-        scalars: The arguments that must be numbers.
-        labels: How errors refer to each argument.
-    """
-
-    def __init__(
-        self,
-        adapter: Adapter,
-        formula: Formula,
-        values: Mapping[str, Any],
-        bound: Mapping[int, str],
-        scalars: Collection[str],
-        mixed_dtypes: bool,
-        labels: Mapping[str, str],
-    ) -> None:
-        self._adapter, self._values, self._bound, self._labels = adapter, values, bound, labels
+    def __init__(self, adapter: Adapter, request: Request) -> None:
+        self._adapter, self._request = adapter, request
+        formula, bound, label = request.formula, request.bound, request.label
+        self._label = label
         self.destinations = {name: self._describe(name, write=True) for name in bound.values()}
-        shapes = {n: tuple(v.shape) for n, v in values.items() if is_array(v) and n not in scalars}
-        if not shapes:
-            raise TypeError(f"{formula.name} was given no array. Pass at least one.")
-        swept = [name for name, shape in shapes.items() if math.prod(shape) != 1]
-        swept = swept or list(self.destinations) or list(shapes)
+        swept = request.swept()
         self.inputs = {
             name: self.destinations.get(name) or self._describe(name, write=False) for name in swept
         }
-        self._require_alike(mixed_dtypes)
-        shape = self._common_shape({name: shapes[name] for name in (swept if bound else shapes)})
+        self._require_alike()
+        # A scalar's rank counts towards a new array's shape, as in NumPy, but never widens a destination.
+        shaping = self.inputs if bound else request.arrays
+        shape = self._common_shape({name: tuple(array.shape) for name, array in shaping.items()})
 
-        others = {name: value for name, value in values.items() if name not in self.inputs}
-        arguments, self.numbers = split(
-            others, lambda name, value: adapter.number(labels.get(name, name), value)
-        )
+        others = {name: value for name, value in request.values.items() if name not in self.inputs}
+        arguments, self.numbers = split(others, lambda name, value: adapter.number(label(name), value))
         self._graph = formula.trace(tuple(swept), arguments, self.numbers)
         if max(bound, default=0) >= len(self._graph.outputs):
             raise ValueError(
@@ -91,7 +111,9 @@ class Call:
         self.task = Task(shape, buffers, {fact: self._fact(fact, shape) for fact in self.program.facts})
 
     def _describe(self, name: str, write: bool) -> Buffer:
-        value, label = self._values[name], self._labels[name]
+        value, label = self._request.values[name], self._label(name)
+        if not is_array(value):
+            raise TypeError(f"{label} is a {type(value).__name__}, where an array is needed. Give an array.")
         buffer = describe_floats(self._adapter, value, label, write)
         if buffer.shard is not None or len(buffer.shape) != len(value.shape):
             raise TypeError(f"{label} is complex or sharded. Give its real view, or its local part.")
@@ -99,21 +121,22 @@ class Call:
             require_distinct_elements(buffer, label)
         return buffer
 
-    def _require_alike(self, mixed_dtypes: bool) -> None:
+    def _require_alike(self) -> None:
         (first, lead), *rest = self.inputs.items()
-        for what in ("device",) if mixed_dtypes else ("device", "dtype"):
+        shared = {"device": True, "shape": bool(self._request.alike), "dtype": not self._request.mixed_dtypes}
+        for what in filter(shared.get, shared):
             for name, buffer in rest:
                 if getattr(buffer, what) != getattr(lead, what):
                     raise (TypeError if what == "dtype" else ValueError)(
-                        f"{self._labels[name]} has {what} {getattr(buffer, what)}, but {self._labels[first]} "
-                        f"has {getattr(lead, what)}. Convert one of them."
+                        f"{self._label(name)} has {what} {getattr(buffer, what)}, but {self._label(first)} "
+                        f"has {getattr(lead, what)}. Make them agree."
                     )
 
     def _common_shape(self, shapes: Mapping[str, tuple[int, ...]]) -> tuple[int, ...]:
         try:
             return np.broadcast_shapes(*shapes.values())
         except ValueError:
-            listed = ", ".join(f"{self._labels[name]} {shape}" for name, shape in shapes.items())
+            listed = ", ".join(f"{self._label(name)} {shape}" for name, shape in shapes.items())
             raise ValueError(
                 f"The shapes of {listed} do not broadcast together. Reshape one of them."
             ) from None
@@ -127,7 +150,7 @@ class Call:
         return math.prod(own) / max(1, math.prod(shape))
 
     def _output(self, index: int, shape: tuple[int, ...]) -> tuple[Slot, Buffer]:
-        adapter, lead, name = self._adapter, next(iter(self.inputs.values())), self._bound.get(index)
+        adapter, lead, name = self._adapter, next(iter(self.inputs.values())), self._request.bound.get(index)
         key = f"output {index}"
         if not self._graph.outputs[index].element and name not in self.inputs:
             return Slot(key, "float64", "tensor"), adapter.describe(
@@ -140,25 +163,25 @@ class Call:
         buffer = self.destinations[name]
         if buffer.shape != shape:
             raise ValueError(
-                f"{self._labels[name]} has shape {buffer.shape} and is written in place, so it cannot "
+                f"{self._label(name)} has shape {buffer.shape} and is written in place, so it cannot "
                 f"broadcast to {shape}. Give it that shape, or reduce the other arguments."
             )
         return Slot(key, buffer.dtype), buffer
 
     def named(self, buffers: Mapping[str, Buffer]) -> list[tuple[str, Buffer]]:
-        return [(self._labels[name], buffer) for name, buffer in buffers.items()]
+        return [(self._label(name), buffer) for name, buffer in buffers.items()]
 
     def finish(self) -> Any:
         """What the call returns, once its program has run."""
         results = []
         for index, (slot, buffer) in enumerate(self._outputs):
-            name, result = self._bound.get(index), buffer.array
+            name, result = self._request.bound.get(index), buffer.array
             if slot.per == "tensor" and name is None:
                 result = self._adapter.convert(result, self._dtype, buffer.device)
             elif slot.per == "tensor" and name is not None:
                 with self._adapter.recording(False):
                     self.destinations[name].array[...] = result
-            results.append(result if name is None else self._values[name])
+            results.append(result if name is None else self._request.values[name])
         return tuple(results) if self._graph.is_tuple else results[0]
 
 

@@ -1,0 +1,111 @@
+"""What ported optimizers share: named parameters, and groups whose members are not all treated alike."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from stepfuse.optim.base import FusedOptimizer
+from stepfuse.optim.graph import untraced
+from stepfuse.runtime.keywords import NAMES
+from stepfuse.runtime.request import Group
+from stepfuse.runtime.state import FORMAT
+
+
+class Named(NamedTuple):
+    """A parameter, and its name if it came with one."""
+
+    name: str | None
+    param: torch.Tensor
+
+
+def _is_pair(item: Any) -> bool:
+    return isinstance(item, (tuple, list)) and len(item) == 2 and isinstance(item[0], str)
+
+
+def named(params: Any, label: str) -> list[Named]:
+    """Reads a collection of parameters or `(name, parameter)` pairs, or a single one."""
+    if isinstance(params, torch.Tensor) or _is_pair(params):
+        params = [params]
+    if isinstance(params, (set, frozenset, Mapping, str)) or not isinstance(params, Iterable):
+        raise TypeError(f"{label} is a {type(params).__name__}. Give a list, so that the order is fixed.")
+    found = [Named(*item) if _is_pair(item) else Named(None, item) for item in params]
+    for index, (_, param) in enumerate(found):
+        if not isinstance(param, torch.Tensor):
+            raise TypeError(
+                f"{label}[{index}] is a {type(param).__name__}. Give only torch parameters or "
+                "(name, parameter) pairs, or only groups."
+            )
+    return found
+
+
+class Extras(NamedTuple):
+    """What a group holds besides plain numbers. It comes from the constructor, never from a checkpoint."""
+
+    size: int
+    parts: dict[Any, list[int]]  # for each trait, the positions of the parameters that have it
+    objects: dict[str, Any]  # schedules and clips
+
+
+class PortedOptimizer(FusedOptimizer):
+    """An optimizer whose parameters have traits, such as being exempt from decay."""
+
+    _persistent = (*FusedOptimizer._persistent, "_extras")
+
+    def __init__(self, groups: list[Any], defaults: dict[str, Any], keywords: Mapping[str, Any]) -> None:
+        self._require_step_keywords(keywords)
+        self._extras: list[Extras] = []
+        super().__init__(groups, defaults, keywords)
+
+    def _require_step_keywords(self, keywords: Mapping[str, Any]) -> None:
+        for name in (name for name in keywords if name not in NAMES):
+            raise TypeError(
+                f"{type(self).__name__} has no argument {name!r} (given {keywords[name]!r}). Use the "
+                f"framework's own names, or the step keywords: {', '.join(NAMES)}."
+            )
+
+    def _add(
+        self,
+        settings: Mapping[str, Any],
+        members: Sequence[Named],
+        traits: Iterable[Hashable],
+        objects: dict[str, Any],
+    ) -> None:
+        parts = defaultdict(list)
+        for position, trait in enumerate(traits):
+            parts[trait].append(position)
+        super().add_param_group({**settings, "params": [member.param for member in members]})
+        self._extras.append(Extras(len(members), dict(parts), objects))
+
+    def _part(self, number: int, params: list[torch.Tensor], trait: Any) -> Group:
+        """The parameters of group `number` that share a trait, as the runtime takes them."""
+        raise NotImplementedError
+
+    def _groups(self) -> list[Group]:
+        sizes = [len(group["params"]) for group in self.param_groups]
+        if sizes != [extras.size for extras in self._extras]:
+            raise RuntimeError(
+                f"param_groups now hold {sizes} parameters, which is not what was given, so their names are "
+                "unknown. Use add_param_group(), or make a new optimizer."
+            )
+        return [
+            self._part(number, list(map(group["params"].__getitem__, positions)), trait)
+            for number, (group, extras) in enumerate(zip(self.param_groups, self._extras))
+            for trait, positions in extras.parts.items()
+        ]
+
+    def _parameters(self) -> list[torch.Tensor]:
+        if torch.compiler.is_compiling():
+            return self._capture.params
+        return [param for group in self.param_groups for param in group["params"]]
+
+    @untraced
+    def state_dict(self) -> dict[str, Any]:
+        """torch's layout, holding only tensors and plain values."""
+        saved = super().state_dict()
+        for group in saved["param_groups"]:
+            group["stepfuse_format"] = FORMAT
+        return saved
