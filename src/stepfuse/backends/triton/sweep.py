@@ -20,25 +20,27 @@ THREADS = 128
 _ALIGNMENT = 16
 
 
-def _tile(stage: Pass) -> int:
-    """Eight elements a thread fill 128 bits of a 16-bit type. A light pass needs more loads in flight."""
-    return THREADS * (16 if stage.bytes_per_element <= 4 else 8)
+def _tiles(stage: Pass) -> tuple[int, int]:
+    """The elements in a whole tile, and in a masked one."""
+    # Eight elements a thread fill 128 bits of a 16-bit type. A light pass needs more loads in flight.
+    whole = THREADS * (16 if stage.bytes_per_element <= 4 else 8)
+    # Each masked element has an address of its own, and the kernel's registers would go to holding those.
+    # Reductions pay that price, so that their order of addition does not depend on alignment.
+    return whole, whole if stage.reductions else THREADS * 2
 
 
 class _Sweep:
     def __init__(self, name: str, program: Program, stage: Pass) -> None:
         self.out = Function(name, program.compute)
         self.stage, self.columns, self.blocked = stage, Columns(program), program.blocked
-        self.tile = tile = _tile(stage)
-        self.shape = f"[{tile // BLOCK}, {BLOCK}]" if self.blocked else f"[{tile}]"
-        # Spread scalars are as narrow as can be, so that what depends on a block alone stays one per block.
-        self.narrow = f"[{tile // BLOCK}, 1]" if self.blocked else self.shape
+        self.whole, self.masked = _tiles(stage)
         self.addresses: dict[Slot, str] = {}
+        self.uniforms: dict[Node, str] = {}
         self.sums: list[str] = []
 
     def begin(self, prepared: bool) -> None:
         """Finds the chunk's task, and reads what all its tiles share."""
-        out, tile = self.out, self.tile
+        out = self.out
         enabled = "tl.load(uniforms + task)" if prepared else f"tl.load(row + {ACTIVE} * tasks)"
         out.write(f"""
             chunk = tl.program_id(0).to(tl.int64)
@@ -52,56 +54,67 @@ class _Sweep:
             width = tl.load(row + {WIDTH} * tasks)
             pitch = tl.load(row + {PITCH} * tasks)
             line_count = tl.load(row + {LINE_COUNT} * tasks)
-            tile = (chunk - tl.load(firsts + task)) * {CHUNK // tile}
-            stop = tl.minimum(tile + {CHUNK // tile}, (line_count * pitch + {tile - 1}) // {tile})
-            stop = tl.where({enabled} != 0, stop, tile)
+            start = (chunk - tl.load(firsts + task)) * {CHUNK}
+            stop = tl.where({enabled} != 0, tl.minimum(start + {CHUNK}, line_count * pitch), start)
+            tile = start // {self.whole}
         """)
-        if self.blocked:
-            out.write(f"blocks = tl.expand_dims(tl.arange(0, {tile // BLOCK}), 1)")
-            out.write(f"within = tl.expand_dims(tl.arange(0, {BLOCK}), 0)")
-        out.write(f"ramp = blocks * {BLOCK} + within" if self.blocked else f"ramp = tl.arange(0, {tile})")
         for slot in self.stage.slots:
             self.addresses[slot] = out.emit(f"tl.load(row + {self.columns.address[slot]} * tasks)")
+        for index, scalar in enumerate(self.stage.uniforms, 1):
+            dtype = out.real if scalar.kind == "real" else "uint32"
+            self.uniforms[scalar] = out.emit(f"tl.load(uniforms + {index} * tasks + task).to(tl.{dtype})")
+        shape = f"[{self.whole // BLOCK}, {BLOCK}]" if self.blocked else f"[{self.whole}]"
+        self.sums = [out.emit(literal(identity(r), "float64", shape)) for r in self.stage.reductions]
+
+    def _shape_tiles(self, size: int) -> None:
+        """Defines the positions within a tile, and spreads the scalars over it."""
+        out = self.out
+        if self.blocked:
+            out.write(f"blocks = tl.expand_dims(tl.arange(0, {size // BLOCK}), 1)")
+            out.write(f"within = tl.expand_dims(tl.arange(0, {BLOCK}), 0)")
+        out.write(f"ramp = blocks * {BLOCK} + within" if self.blocked else f"ramp = tl.arange(0, {size})")
+        # As narrow as can be, so that what depends on a block alone stays one value for each block.
+        shape = f"[{size // BLOCK}, 1]" if self.blocked else f"[{size}]"
         for current in self.stage.body:
             if current.op == "spread":
-                out.values[current] = out.emit(self._spread(current.args[0]))
-        self.sums = [out.emit(literal(identity(r), "float64", self.shape)) for r in self.stage.reductions]
+                out.values[current] = out.emit(self._spread(current.args[0], shape))
 
-    def _spread(self, scalar: Node) -> str:
+    def _spread(self, scalar: Node, shape: str) -> str:
         if scalar.op == "const":
-            return literal(scalar.attr, self.out.real, self.narrow)
-        value = f"tl.load(uniforms + {self.stage.uniforms.index(scalar) + 1} * tasks + task)"
-        dtype = self.out.real if scalar.kind == "real" else "uint32"
-        spread = f"tl.broadcast_to({value}.to(tl.{dtype}), {self.narrow})"
+            return literal(scalar.attr, self.out.real, shape)
+        spread = f"tl.broadcast_to({self.uniforms[scalar]}, {shape})"
         return f"{spread} != 0" if scalar.kind == "bool" else spread
 
     def whole_tiles(self, mapped: bool) -> None:
-        out = self.out
+        out, size = self.out, self.whole
         swept = [address for slot, address in self.addresses.items() if slot.per == "element"]
         odd = [f"(({' | '.join(swept)}) & {_ALIGNMENT - 1})"] if swept else []
         odd.append("(line_count - 1)")
         if mapped:
             odd += [f"tl.load(row + {column} * tasks)" for column in (MAPPED, LINES)]
-        out.write(f"whole = tl.where(({' | '.join(odd)}) == 0, tl.minimum(stop, width // {self.tile}), tile)")
+        out.write(f"whole = tl.where(({' | '.join(odd)}) == 0, tl.minimum(stop, width) // {size}, tile)")
+        self._shape_tiles(size)
 
         def place(slot: Slot) -> Place:
             base = pointer(self.addresses[slot], slot.dtype)
             if slot.per == "block":
-                return Place(out.emit(f"{base} + tile * {self.tile // BLOCK} + blocks"))
-            return Place(out.emit(f"tl.multiple_of({base}, {_ALIGNMENT}) + tile * {self.tile} + ramp"))
+                return Place(out.emit(f"{base} + tile * {size // BLOCK} + blocks"))
+            return Place(out.emit(f"tl.multiple_of({base}, {_ALIGNMENT}) + tile * {size} + ramp"))
 
         with out.block("while tile < whole"):
-            self._body(place, f"(tile * {self.tile} + ramp)", masked=False)
+            self._body(place, f"(tile * {size} + ramp)", masked=False)
 
     def other_tiles(self, mapped: bool) -> None:
-        out = self.out
+        out, size = self.out, self.masked
+        out.write(f"tile *= {self.whole // size}")
+        self._shape_tiles(size)
 
         def place(slot: Slot) -> Place:
             offset, mask = addressing.offset(out, slot, self.columns.map[slot] if mapped else None)
             return Place(out.emit(f"{pointer(self.addresses[slot], slot.dtype)} + {offset}"), mask)
 
-        with out.block("while tile < stop"):
-            addressing.locate(out, self.tile, self.blocked, mapped)
+        with out.block(f"while tile * {size} < stop"):
+            addressing.locate(out, size, self.blocked, mapped)
             self._body(place, "element", masked=True)
 
     def _body(self, place: Callable[[Slot], Place], index: str, masked: bool) -> None:
@@ -143,10 +156,9 @@ class _Sweep:
     def end(self) -> None:
         out = self.out
         for k, (reduction, total) in enumerate(zip(self.stage.reductions, self.sums)):
-            lanes = out.emit(f"tl.reshape({total}, [{self.tile}])") if self.blocked else total
-            out.write(
-                f"tl.store(partials + chunk * {len(self.sums)} + {k}, {out.collapse(reduction, lanes)})"
-            )
+            lanes = out.emit(f"tl.reshape({total}, [{self.whole}])") if self.blocked else total
+            part = out.collapse(reduction, lanes)
+            out.write(f"tl.store(partials + chunk * {len(self.sums)} + {k}, {part})")
 
 
 def render_sweep(name: str, program: Program, stage: Pass, mapped: bool, prepared: bool) -> str:

@@ -1,0 +1,177 @@
+"""Steps in CUDA graphs. In the interpreter, a recorder stands in for the graph."""
+
+import contextlib
+import gc
+import weakref
+
+import pytest
+import torch
+from support.gpu import assert_identical, give_gradients, snapshot, tensors
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import stepfuse as sf
+from stepfuse.bridge.tensors import queues
+from stepfuse.bridge.tensors.adapter import TorchAdapter
+
+SHAPES = [(1100,), (3, 5), (7,)]
+
+
+class Recorder(TorchDispatchMode):
+    """Like a CUDA graph: launches wait for a replay, and torch's operators repeat on the same memory."""
+
+    recording = None
+
+    def __init__(self):
+        super().__init__()
+        self.work = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        assert operator is not torch.ops.aten._local_scalar_dense.default, "a capture cannot read the device"
+        result = operator(*args, **(kwargs or {}))
+        if operator is torch.ops.aten.empty.memory_format:
+            self.work.append(lambda: result.fill_(0))  # a graph's pool keeps nothing between replays
+        elif isinstance(result, torch.Tensor) and not operator.is_view:
+            self.work.append(lambda: result.copy_(operator(*args, **(kwargs or {}))))
+        return result
+
+    def replay(self):
+        for work in self.work:
+            work()
+
+
+@pytest.fixture
+def capture(device, monkeypatch):
+    """A context manager that yields something with `replay()`."""
+
+    @contextlib.contextmanager
+    def on_cuda():
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            yield graph
+
+    if device == "cuda":
+        return on_cuda
+    from stepfuse.backends.triton import job, launch
+
+    load, upload, begin = launch.launcher, queues.TorchQueue.upload, queues.TorchQueue.__init__
+
+    def deferring(source, device):
+        def run(*args):
+            if Recorder.recording is None:
+                load(source, device)(*args)
+            else:
+                Recorder.recording.work.append(lambda: load(source, device)(*args))
+
+        return run
+
+    def begin_queue(queue, *args):
+        begin(queue, *args)
+        queue.capturing = Recorder.recording is not None
+
+    def plain_upload(queue, *args):
+        assert not queue.capturing, "a replay would read staging memory that is long gone"
+        upload(queue, *args)
+
+    monkeypatch.setattr(job, "launcher", deferring)
+    monkeypatch.setattr(launch, "launcher", deferring)
+    monkeypatch.setattr(queues.TorchQueue, "__init__", begin_queue)
+    monkeypatch.setattr(queues.TorchQueue, "upload", plain_upload)
+    monkeypatch.setattr(TorchAdapter, "capturing", lambda self: Recorder.recording is not None)
+
+    @contextlib.contextmanager
+    def on_cpu():
+        with monkeypatch.context() as patch, Recorder() as recorder:
+            patch.setattr(Recorder, "recording", recorder)
+            yield recorder
+
+    return on_cpu
+
+
+def started(device, warm_steps, name="LAMB"):
+    params = tensors(SHAPES, 0, device=device)
+    optimizer = getattr(sf.optim, name)(params, lr=0.1, max_grad_norm=1.0, capturable=True)
+    for step in range(warm_steps):
+        give_gradients(params, step)
+        optimizer.step()
+    return params, optimizer
+
+
+@pytest.mark.parametrize("warm_steps", [1, 2], ids=["table made in the capture", "table made before"])
+@pytest.mark.parametrize("name", ["AdamW", "LAMB"])
+def test_replays_and_plain_steps_take_turns(device, capture, name, warm_steps):
+    params, optimizer = started(device, warm_steps, name)
+    twins, plain = started(device, warm_steps, name)
+    give_gradients(params, 50)
+    static = [param.grad for param in params]
+    with capture() as graph:
+        optimizer.step()
+    assert_identical(snapshot(optimizer), snapshot(plain))
+    for step, replay in enumerate([False, True, True, False, True], 10):
+        give_gradients(twins, step)
+        give_gradients(params, step)
+        if replay:
+            for target, twin in zip(static, twins):
+                target.copy_(twin.grad)
+            give_gradients(params, 99)  # which the graph must not read
+            graph.replay()
+        else:
+            params[1].grad = twins[1].grad = None
+            optimizer.param_groups[0]["lr"] = 0.3
+            optimizer.step()
+        plain.param_groups[0]["lr"] = 0.1 if replay else 0.3
+        plain.step()
+        assert_identical(snapshot(optimizer), snapshot(plain))
+
+
+def test_a_captured_table_outlives_its_plan(device, capture):
+    params, optimizer = started(device, 2)
+    table = weakref.ref(optimizer._updater._plan.updates[0].job)
+    with capture():
+        optimizer.step()
+    optimizer.max_grad_norm = None  # needs other kernels, and so another plan
+    optimizer.step()
+    gc.collect()
+    assert table() is not None
+    del params, optimizer
+    gc.collect()
+    assert table() is None
+
+
+def test_an_operator_can_be_captured(device, capture):
+    scale = sf.kernel(inplace=((0, 0),))(lambda x: 2 * x + sf.max(x))
+    x = torch.ones(1100, device=device)
+    with capture() as graph:
+        scale(x)
+    for _ in range(2):
+        graph.replay()
+    assert x.unique().tolist() == [9.0]
+
+
+def test_more_words_than_one_launch_carries(device, capture):
+    params = tensors([(2,)] * 20, 0, device=device)
+    expected = [param - 1 for param in params]
+    stepper, grads = sf.Stepper(sf.rules.sgd, params, lr=0.5), [torch.full_like(p, 2) for p in params]
+    with capture() as graph:
+        stepper.step(grads)
+    graph.replay()
+    assert_identical(params, expected)
+
+
+def test_a_step_that_creates_state_is_refused(device, capture):
+    params, optimizer = started(device, 0)
+    give_gradients(params, 0)
+    with pytest.raises(RuntimeError, match="Take one ordinary step first"), capture():
+        optimizer.step()
+    assert not optimizer.state
+    optimizer.step()
+    assert_identical(snapshot(optimizer), snapshot(started(device, 1)[1]))
+
+
+@pytest.mark.parametrize("reason", ["sparse", "offload"])
+def test_steps_that_need_the_host_are_refused(device, capture, reason):
+    param = torch.ones(4, 3, device=device)
+    optimizer = sf.optim.Adam([param], offload="cpu" if reason == "offload" else None)
+    param.grad = torch.ones_like(param).to_sparse(1) if reason == "sparse" else torch.ones_like(param)
+    optimizer.step()
+    with pytest.raises(RuntimeError, match=f"{reason}.*cannot be captured"), capture():
+        optimizer.step()

@@ -1,0 +1,106 @@
+"""Compiles the kernels for GPUs that are not here, and reads their assembly."""
+
+import re
+
+import pytest
+
+import stepfuse as sf
+from stepfuse.explanation import programs
+from stepfuse.lang.dtypes import ITEMSIZE
+
+pytest.importorskip("triton")
+
+from triton.backends.compiler import GPUTarget
+
+from stepfuse.backends.triton.compiler import compile_kernel
+from stepfuse.backends.triton.job import sources
+from stepfuse.backends.triton.launch import carrier
+
+TARGETS = {
+    "sm_80": GPUTarget("cuda", 80, 32),
+    "sm_90": GPUTarget("cuda", 90, 32),
+    "gfx942": GPUTarget("hip", "gfx942", 64),
+}
+STORAGE = {
+    "float32": ("float32", {}),
+    "masters": ("bfloat16", {"master_weights": True, "max_grad_norm": 1.0, "skip_nonfinite": True}),
+    "int8": ("float16", {"stochastic_rounding": True, "state_dtype": "int8"}),
+    "float64": ("float64", {"skip_nonfinite": True, "ema_decay": 0.9}),
+}
+WIDE_PTX = r"\b{}\.global\S*\.(?:v4\.[bfu]32|v2\.[bfu]64)"
+WIDE_AMD = r"\b(?:global|buffer)_{}_dwordx4"
+
+
+@pytest.fixture(autouse=True)
+def _own_cache(monkeypatch, tmp_path_factory):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "triton"))
+
+
+def wide_moves(slots):
+    """The 128-bit moves that a thread's eight elements need. Eight bytes make only 64 bits."""
+    return sum(ITEMSIZE[slot.dtype] // 2 for slot in slots if slot.per == "element")
+
+
+def check(rule, storage, target, mapped):
+    dtype, options = STORAGE[storage]
+    for program in filter(None, programs(getattr(sf.rules, rule), dtype, options)[1:]):
+        for stage, kernels in zip(program.passes, sources(program, mapped), strict=True):
+            built = {source.kind: compile_kernel(source, TARGETS[target]).asm for source in kernels}
+            assert all(asm.get("cubin") or asm["hsaco"] for asm in built.values())
+            if target == "gfx942":
+                text, load, store = (
+                    built["sweep"]["amdgcn"],
+                    WIDE_AMD.format("load"),
+                    WIDE_AMD.format("store"),
+                )
+            else:
+                text, load, store = built["sweep"]["ptx"], WIDE_PTX.format("ld"), WIDE_PTX.format("st")
+                assert not re.findall(r"\b(?:fma\.\S+|\w+\S*\.(?:ftz|approx|full)\S*)\s+%", text)
+            assert len(re.findall(load, text)) >= wide_moves(stage.reads) > 0
+            assert len(re.findall(store, text)) >= wide_moves(stage.stores)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(
+    ("rule", "storage", "mapped"),
+    [
+        ("adamw", "float32", True),
+        ("lamb", "masters", False),
+        ("lion", "int8", False),
+        ("sgd", "float64", False),
+    ],
+)
+def test_aligned_tiles_move_128_bits_in_strict_arithmetic(rule, storage, mapped, target):
+    check(rule, storage, target, mapped)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_the_carrier_compiles(target):
+    asm = compile_kernel(carrier(), TARGETS[target]).asm
+    assert asm.get("cubin") or asm["hsaco"]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_every_float64_function_is_in_the_device_library(target):
+    @sf.rule()
+    def everything(param, grad, state):
+        return (
+            sf.exp(grad)
+            + sf.expm1(grad)
+            + sf.log(grad)
+            + sf.log1p(grad)
+            + sf.tanh(grad) ** sf.erf(sf.max(param))
+        )
+
+    for kernels in sources(programs(everything, "float64", {})[2], False):
+        for source in kernels:
+            asm = compile_kernel(source, TARGETS[target]).asm
+            assert asm.get("cubin") or asm["hsaco"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("storage", STORAGE)
+@pytest.mark.parametrize("rule", sf.rules.__all__)
+def test_every_rule_compiles(rule, storage, target):
+    check(rule, storage, target, mapped=storage in ("int8", "float64"))
