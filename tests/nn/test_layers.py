@@ -159,18 +159,19 @@ def test_second_derivatives(forced, name, options):
         ("SELU", {}, 1 << 18),
         ("LogSigmoid", {}, 1 << 18),
         ("GELU", {"approximate": "tanh"}, 1 << 17),
-        ("L1Loss", {}, 1 << 19),
-        ("MSELoss", {}, 1 << 21),
-        ("BCEWithLogitsLoss", {}, 1 << 17),
+        ("L1Loss", {"reduction": "sum"}, 1 << 19),
+        ("MSELoss", {"reduction": "sum"}, 1 << 21),
+        ("BCEWithLogitsLoss", {"reduction": "none"}, 1 << 17),
+        ("BCEWithLogitsLoss", {"pos_weight": torch.arange(64.0)}, 1 << 17),
     ],
-    ids=str,
 )
 def test_size_picks_the_kernel(one_thread, kernels, name, options, size):
-    ours, theirs = pair(name, **options, **({"reduction": "none"} if name in LOSSES else {}))
+    ours, theirs = pair(name, **options)
     x = torch.randn(size) * 3
-    x[:5] = torch.tensor([0.0, 1e30, -1e30, math.nan, -0.0])
-    inputs = (x, torch.rand(size)) if name in LOSSES else (x,)
-    results(ours, *(tensor[:1000] for tensor in inputs))
+    if getattr(ours, "reduction", "none") == "none":
+        x[:5] = torch.tensor([0.0, 1e30, -1e30, math.nan, -0.0])
+    inputs = [tensor.view(-1, 64) for tensor in ((x, torch.rand(size)) if name in LOSSES else (x,))]
+    results(ours, *(tensor[:16] for tensor in inputs))
     assert not kernels
     assert_close(results(ours, *inputs), results(theirs, *inputs), equal_nan=True)
     assert len(kernels) == 2

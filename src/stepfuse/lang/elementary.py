@@ -48,7 +48,8 @@ _ERF_FAR = (
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     """Horner's rule in x**2, over pairs of terms: half the latency, which is what limits these kernels."""
     pairs: list[Value] = [low + high * x for low, high in zip(coefficients[::2], coefficients[1::2])]
-    *lower, total = [*pairs, *coefficients[2 * len(pairs) :]]
+    pairs += coefficients[2 * len(pairs) :]
+    *lower, total = pairs
     for pair in reversed(lower):
         total = total * (x * x) + pair
     assert isinstance(total, Expr)

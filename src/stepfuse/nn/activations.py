@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor, nn
+from torch._C import _nn as _native  # what `functional` calls; going there directly pays for our own test
 from torch.nn import functional
 
 from stepfuse.nn.routing import Route, Scriptable
@@ -14,7 +15,7 @@ _SELU = Route(layers.selu, float32=200_000, bfloat16=400_000, float16=400_000)
 _GELU = Route(layers.gelu)
 _GELU_TANH = Route(layers.gelu_tanh, float32=100_000, bfloat16=100_000, float16=100_000)
 _SILU = Route(layers.silu)
-_MISH = Route(layers.mish, inplace=True, float32=30_000, bfloat16=30_000, float16=30_000, float64=30_000)
+_MISH = Route(layers.mish, decisive=True, float32=30_000, bfloat16=30_000, float16=30_000, float64=30_000)
 _LOG_SIGMOID = Route(layers.log_sigmoid, float32=200_000, bfloat16=400_000, float16=400_000)
 _SOFTSHRINK = Route(layers.softshrink)
 _HARDSHRINK = Route(layers.hardshrink)
@@ -87,7 +88,7 @@ class SiLU(Scriptable, nn.SiLU):
     def forward(self, input: Tensor) -> Tensor:
         if _SILU.takes(input, self.inplace):
             return _SILU.activate(input, self.inplace)
-        return torch._C._nn.silu_(input) if self.inplace else torch._C._nn.silu(input)
+        return _native.silu_(input) if self.inplace else _native.silu(input)
 
 
 class Mish(Scriptable, nn.Mish):
@@ -101,7 +102,7 @@ class Mish(Scriptable, nn.Mish):
     def forward(self, input: Tensor) -> Tensor:
         if _MISH.takes(input, self.inplace):
             return _MISH.activate(input, self.inplace)
-        return torch._C._nn.mish_(input) if self.inplace else torch._C._nn.mish(input)
+        return _native.mish_(input) if self.inplace else _native.mish(input)
 
 
 class LogSigmoid(Scriptable, nn.LogSigmoid):
@@ -157,7 +158,7 @@ class Hardsigmoid(Scriptable, nn.Hardsigmoid):
     def forward(self, input: Tensor) -> Tensor:
         if _HARDSIGMOID.takes(input, self.inplace):
             return _HARDSIGMOID.activate(input, self.inplace)
-        return torch._C._nn.hardsigmoid_(input) if self.inplace else torch._C._nn.hardsigmoid(input)
+        return _native.hardsigmoid_(input) if self.inplace else _native.hardsigmoid(input)
 
 
 class Hardswish(Scriptable, nn.Hardswish):

@@ -60,7 +60,7 @@ class _Transformable(Pointwise):
     """The form that `torch.func` needs, which costs more to call."""
 
     generate_vmap_rule = True
-    forward = staticmethod(_run)
+    forward = staticmethod(_run)  # type: ignore[assignment]
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:

@@ -6,18 +6,29 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from stepfuse.backends.table import strided_map
 from stepfuse.nn import fused
 from stepfuse.nn.routing import Route, Scriptable
 from stepfuse.rules import layers
 
 _L1 = Route(layers.l1_loss, float32=500_000, bfloat16=500_000, float16=500_000, float64=500_000)
 _MSE = Route(layers.mse_loss, float32=2_000_000, bfloat16=500_000, float16=500_000, float64=1_000_000)
+# With no sum to fuse, torch's kernels for these two are as fast.
+_L1_ELEMENTS, _MSE_ELEMENTS = Route(layers.l1_loss), Route(layers.mse_loss)
 _BCE = Route(layers.bce_with_logits, float32=120_000, bfloat16=120_000, float16=120_000)
 
 
-def _stretches_to(weight: Tensor, input: Tensor) -> bool:
+# A broadcast weight is gathered one run at a time, which is slower than torch below this length.
+_SHORTEST_RUN = 32
+
+
+def _is_usable(weight: Tensor, input: Tensor) -> bool:
     pairs = zip(reversed(weight.shape), reversed(input.shape))
-    return weight.ndim <= input.ndim and all(size in (1, full) for size, full in pairs)
+    if weight.requires_grad or weight.ndim > input.ndim or any(size not in (1, full) for size, full in pairs):
+        return False
+    axes = tuple(sorted(range(input.ndim), key=input.stride, reverse=True))
+    runs = strided_map(tuple(input.shape), weight.expand_as(input).stride(), axes)
+    return _BCE.forced or not runs or runs[0] >= _SHORTEST_RUN
 
 
 def _fused_dtype(
@@ -31,7 +42,7 @@ def _fused_dtype(
         and fused.accepts(tensors)
         and all(tensor.device == input.device and tensor.dtype in fused.FLOATS for tensor in tensors)
         and (target.shape, target.stride()) == (input.shape, input.stride())
-        and all(_stretches_to(weight, input) and not weight.requires_grad for weight in weights)
+        and all(_is_usable(weight, input) for weight in weights)
     ):
         return None
     dtypes = {tensor.dtype for tensor in tensors}
@@ -49,8 +60,9 @@ class L1Loss(Scriptable, nn.L1Loss):
     """
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        if _L1.takes(input) and (dtype := _fused_dtype(self.reduction, input, target)):
-            return _L1.run(input, dtype, target=target, reduction=self.reduction)
+        route = _L1_ELEMENTS if self.reduction == "none" else _L1
+        if route.takes(input) and (dtype := _fused_dtype(self.reduction, input, target)):
+            return route.run(input, dtype, target=target, reduction=self.reduction)
         return functional.l1_loss(input, target, reduction=self.reduction)
 
 
@@ -63,8 +75,9 @@ class MSELoss(Scriptable, nn.MSELoss):
     """
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        if _MSE.takes(input) and (dtype := _fused_dtype(self.reduction, input, target)):
-            return _MSE.run(input, dtype, target=target, reduction=self.reduction)
+        route = _MSE_ELEMENTS if self.reduction == "none" else _MSE
+        if route.takes(input) and (dtype := _fused_dtype(self.reduction, input, target)):
+            return route.run(input, dtype, target=target, reduction=self.reduction)
         return functional.mse_loss(input, target, reduction=self.reduction)
 
 

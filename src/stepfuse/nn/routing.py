@@ -12,21 +12,22 @@ from torch.compiler import is_dynamo_compiling
 
 from stepfuse import backends
 from stepfuse.lang.formula import Formula
-from stepfuse.nn import fused
 from stepfuse.nn.function import evaluate
+from stepfuse.nn.fused import FLOATS, PLAIN, accepts
 
 
 class Route:
     """A layer's formula, and the sizes from which it beats torch's kernel on a CPU.
 
     Args:
-        inplace: Whether it still wins when its result has to be copied into the input.
+        decisive: Whether it wins by enough to pay for a copy: of the result into the input, or of an input
+            that has gaps between its elements.
         sizes: Elements per thread, by dtype. torch is as fast at any size for a dtype that is left out.
     """
 
-    def __init__(self, function: Callable[..., Any], *, inplace: bool = False, **sizes: int) -> None:
+    def __init__(self, function: Callable[..., Any], *, decisive: bool = False, **sizes: int) -> None:
         self._formula = Formula(function)
-        self._inplace = inplace
+        self._decisive = decisive
         self._sizes = {getattr(torch, name): size for name, size in sizes.items()}
         self._smallest = min(sizes.values(), default=0)
         # The environment is read once: that alone would add a fifth to a small layer's time.
@@ -34,11 +35,11 @@ class Route:
 
     def takes(self, input: Tensor, inplace: bool = False) -> bool:
         """Whether to run the formula. Tracers get torch's operator, and with it no guard on the size."""
-        if not (self._sizes or self.forced) or is_dynamo_compiling() or type(input) not in fused.PLAIN:
+        if not (self._sizes or self.forced) or is_dynamo_compiling() or type(input) not in PLAIN:
             return False
         if _is_tracing() or (input.numel() < self._smallest and not self.forced):
             return False
-        if not (input.dtype in fused.FLOATS and fused.accepts([input])):
+        if not (input.dtype in FLOATS and accepts([input])):
             return False
         if torch._C._are_functorch_transforms_active():
             return False
@@ -46,7 +47,7 @@ class Route:
             input.is_cpu
             and input.dtype in self._sizes
             and input.numel() >= self._sizes[input.dtype] * torch.get_num_threads()
-            and (self._inplace or not inplace)
+            and (self._decisive or (not inplace and torch.ops.aten.is_non_overlapping_and_dense(input)))
         )
 
     def run(self, x: Tensor, dtype: torch.dtype | None = None, **others: Any) -> Tensor:
