@@ -8,8 +8,9 @@ Each block of up to 64 elements in one row has a float32 scale, whose size is th
 | holds none | positive or zero | c in 0..255 | `scale * (c / 255) ** 4` |
 
 The second form spans the square of the first one's range, as a second moment does against a first.
-Rounding is stochastic and unbiased, with one exception: a positive value in the second form never
-becomes zero, because rules divide by such state.
+Rounding is stochastic and unbiased, except below the first code, where it errs toward a smaller step. Rules
+divide by state of the second form, so a positive value there never becomes zero. They multiply by state of
+the first form, so a value there that would more than double becomes zero.
 """
 
 from __future__ import annotations
@@ -57,6 +58,7 @@ def encode(x: Expr, noise: Expr) -> tuple[Expr, Expr]:
     top = where(signed, 127.0, 255.0)
     below = apply("to_real", apply("to_word", where(signed, root, sqrt(root)) * top))
     low, high = _fraction(below, signed), _fraction(below + 1, signed)
-    up = (low + uniform(noise) * (high - low) < fraction) | (~signed & (x > 0) & (below == 0))
+    up = low + uniform(noise) * (high - low) < fraction
+    up = where(below > 0, up, where(signed, up & (2 * fraction >= high), x > 0))
     level = where(up & (below < top), below + 1, below)
     return apply("to_word", where(x < 0, -level, level)), where(signed, -largest, largest)
