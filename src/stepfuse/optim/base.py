@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 import torch
 from torch.optim.optimizer import ParamsT
 
+from stepfuse.bridge.tensors import shards
 from stepfuse.bridge.tensors.adapter import TORCH
 from stepfuse.lang.dtypes import dtype_name
 from stepfuse.lang.rule import Rule
@@ -90,6 +91,10 @@ class FusedOptimizer(torch.optim.Optimizer):
             self.param_groups.pop()
             raise
         self._capture.add(self.param_groups[-1])
+        if "norm_group" in self.param_groups[-1]:
+            # ZeRO copies its keywords into the groups, copies them back from here, and saves them. A process
+            # group can be neither pickled nor copied, and the constructor has it already.
+            self.param_groups[-1]["norm_group"] = None
 
     def _check_group(self, group: dict[str, Any]) -> None:
         """Refuses what cannot work. Subclasses add their own reasons."""
@@ -109,6 +114,9 @@ class FusedOptimizer(torch.optim.Optimizer):
                 "through the step keywords. Drop one of them."
             )
         for param in group["params"]:
+            shards.check_param(
+                param, keywords.norm_group, bool(keywords.offload), bool(group.get("differentiable"))
+            )
             keywords.check_param(
                 param.is_complex(), dtype_name(param.dtype), TORCH.generations(param) is not None
             )

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from stepfuse.bridge.tensors import shards
 from stepfuse.bridge.tensors.adapter import TORCH
 from stepfuse.lang.storage import Storage
 from stepfuse.runtime.keywords import NAMES
-from stepfuse.runtime.state import FORMAT, ParamState, require_known_format
+from stepfuse.runtime.state import FORMAT, ParamState, partition, require_known_format
 
 if TYPE_CHECKING:
     from stepfuse.optim.base import FusedOptimizer
@@ -35,6 +36,13 @@ def export(optimizer: Any, state_dict: dict[str, Any]) -> None:
         tables = any(TORCH.generations(param) is not None for param in group["params"])
         if tables or optimizer._keywords_of(group).storage != Storage():
             saved[_FORMAT_KEY] = FORMAT
+        for key, param in zip(saved["params"], group["params"]):
+            table = partition(param)
+            if table is not None and (state := table.gather(state_dict["state"].get(key, {}))):
+                state_dict["state"][key] = state
+    for key, state in state_dict["state"].items():
+        if isinstance(state, dict) and "master_bits" in state:
+            state_dict["state"][key] = {**state, "master_bits": shards.sendable(state["master_bits"])}
 
 
 def _merged_group(
@@ -78,7 +86,11 @@ class Loader:
         for position, (group, param) in enumerate(owned):
             saved = states.pop(keys[param], None)
             if saved is not None:
+                if (table := partition(param)) is not None:
+                    saved = table.scatter(saved)
                 present = {name: value for name, value in saved.items() if value is not None}
+                if getattr(present.get("master_bits"), "dtype", None) is torch.int32:  # saved from shards
+                    present["master_bits"] = present["master_bits"].to(torch.int16)
                 with torch.no_grad():
                     loaded = (
                         present

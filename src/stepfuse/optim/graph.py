@@ -14,6 +14,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 from torch._dynamo.comptime import comptime
+from torch._dynamo.variables import ConstantVariable
 
 from stepfuse.bridge.tensors.adapter import TORCH
 
@@ -102,10 +103,28 @@ torch.library.custom_op(
 ).register_fake(lambda params, grads, handle, scaler: None)
 
 
+def _side_effects(context: Any) -> Any:
+    return context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output.side_effects
+
+
+def _variable(context: Any, name: str) -> Any:
+    return context.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker().realize()
+
+
+def _unshare_none(context: Any) -> None:
+    _side_effects(context).store_attr(_variable(context, "param"), "grad", ConstantVariable(None))
+
+
+def _drop_grad(param: Tensor) -> None:
+    param.grad = None
+    # Dynamo has one object for None, and reading it back from `.grad` relabels it as that gradient. In
+    # torch 2.13 that leaves stale gradients behind, and breaks later compilations.
+    comptime(_unshare_none)
+
+
 def _flush_changed_rates(context: Any) -> None:
     """Ends the graph if traced code has changed a hyper-parameter, which the operator would not see."""
-    effects = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output.side_effects
-    optimizer = context.get_local("optimizer")._i_will_not_complain_if_bc_breaks_VariableTracker().value
+    effects, optimizer = _side_effects(context), _variable(context, "optimizer").value
     values = [value for group in optimizer.param_groups for name, value in group.items() if name != "params"]
     values += [item for value in values if isinstance(value, (tuple, list)) for item in value]
     values += vars(optimizer._keywords).values()
@@ -124,13 +143,17 @@ def traced_step(optimizer: FusedOptimizer) -> None:
         return
     comptime(_flush_changed_rates)
     scaler = [getattr(optimizer, name, None) for name in _SCALER_INPUTS]
-    torch.ops.stepfuse.step(capture.params, [param.grad for param in capture.params], capture.handle, scaler)
+    grads = [param.grad for param in capture.params]
+    torch.ops.stepfuse.step(capture.params, grads, capture.handle, scaler)
+    for param, grad in zip(capture.params, grads):
+        if grad is None:
+            _drop_grad(param)
 
 
 def traced_zero_grad(optimizer: FusedOptimizer, set_to_none: bool) -> None:
     """`zero_grad`, as Dynamo sees it."""
     for param in optimizer._capture.params:
         if set_to_none:
-            param.grad = None
+            _drop_grad(param)
         elif param.grad is not None:
             param.grad.zero_()

@@ -98,6 +98,9 @@ def bind(
                 "rows. Give this parameter a group with state_dtype=None or lazy=False."
             )
         state.facts["size"] = values.size
+        if state.param.shard is not None and "size" in chosen.program.facts:  # a mean over all ranks' rows
+            size = adapter.convert(values.size, "float64", "cpu")
+            state.facts["size"] = float(adapter.all_reduce(size, "sum", state.param.shard.groups))
     state.complete(chosen, setting.numbers)
     buffers = {"param": state.param, "grad": values, **state.buffers}
     changed = state.arrays.keys() != old_state.keys() or any(

@@ -1,4 +1,4 @@
-"""What a step must not do while it is recorded into a CUDA graph, whose replays repeat only the device's work."""
+"""What a step must not do inside a CUDA graph, whose replays repeat only the device's work."""
 
 from __future__ import annotations
 

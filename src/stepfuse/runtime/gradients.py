@@ -47,7 +47,7 @@ def describe_gradient(
         return buffer, None
     indices, values, shape = parts
     dims = len(indices)
-    if param.shard is not None:
+    if param.shard is not None and not grows:
         raise ValueError(f"{name} is sparse, but its parameter is sharded. Use dense gradients for it.")
     if not 0 < dims <= len(param.shape):
         raise ValueError(f"{name} has {dims} index dimensions for shape {param.shape}. Index whole rows.")

@@ -11,12 +11,17 @@ from stepfuse.lang.program import Program
 
 
 def launch(
-    library: Library, program: Program, tasks: Sequence[Task], numbers: Sequence[Mapping[str, Any]]
+    library: Library,
+    program: Program,
+    tasks: Sequence[Task],
+    numbers: Sequence[Mapping[str, Any]],
+    differentiable: bool = False,
 ) -> Job:
     """Runs every pass. `numbers` holds the arguments by name, for each group of tasks."""
-    job = backends.bind(backends.choose(tasks[0].lead.device), program, tasks, library)
+    backend = "eager" if differentiable else backends.choose(tasks[0].lead.device)
+    job = backends.bind(backend, program, tasks, library)
     arguments = [[row[name] for name in job.program.arguments] for row in numbers]
-    with library.recording(False):
+    with library.recording(differentiable):
         for index in range(len(job.program.passes)):
             job.run(index, arguments)
     return job

@@ -12,7 +12,7 @@ from numbers import Real
 from typing import Any
 
 from stepfuse.backends.table import strided_map
-from stepfuse.backends.work import Buffer, Rows, Task
+from stepfuse.backends.work import Buffer, Rows, Shard, Task
 from stepfuse.lang.dtypes import compute_dtype
 from stepfuse.lang.graph import Node, Slot
 from stepfuse.lang.quantize import scales_shape
@@ -46,6 +46,11 @@ def require_known_format(version: Any) -> None:
         )
 
 
+def partition(param: Any) -> Any:
+    """How a table's rows are spread over ranks (`distributed.embedding_shards.Partition`), or None."""
+    return getattr(param, "_stepfuse_partition", None)
+
+
 def _is_zero(start: Node) -> bool:
     value = start.args[0] if start.op == "spread" else start
     return value.op == "const" and repr(value.attr) == "0.0"
@@ -69,10 +74,13 @@ class ParamState:
         loading: bool = False,
     ) -> None:
         self._adapter, self._param, self._loading = adapter, param, loading
+        self._differentiable = group.differentiable and not loading
         self.name = f"parameter {position}"
         self.param = buffer = describe_floats(adapter, param, self.name, write=not loading)
         if offload and buffer.shard is not None:
             raise ValueError(f"offload='cpu' cannot hold sharded {self.name}. Use FSDP's own CPU offload.")
+        if (table := partition(param)) is not None and table.groups:
+            self.param = buffer = buffer._replace(shard=Shard(table.groups, buffer.shape, 0, whole_rows=True))
         self.device = "cpu" if offload else buffer.device
         self.generations = adapter.generations(param)
         self.storage = group.storage
@@ -227,7 +235,8 @@ class ParamState:
                 f"{self._label(form.name)} starts from a reduction, which a shard cannot compute alone. "
                 f"Compute it in the rule, under state.fresh({form.name!r})."
             )
-        launch(self._adapter, program, [Task(self.param.shape, buffers, self.facts, rows=rows)], [numbers])
+        task = Task(self.param.shape, buffers, self.facts, rows=rows)
+        launch(self._adapter, program, [task], [numbers], self._differentiable)
 
     def _create(
         self, form: Stored, start: Node, sources: Mapping[str, Buffer], numbers: Mapping[str, Any]
