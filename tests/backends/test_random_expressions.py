@@ -1,0 +1,93 @@
+"""Seeded random rules: LLVM against the eager back end, and both against NumPy in float64."""
+
+import math
+import random
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import stepfuse as sf
+
+NUMPY = SimpleNamespace(
+    **{name: getattr(np, name) for name in sf.__all__ if hasattr(np, name)},
+    erf=np.vectorize(math.erf),
+    rsqrt=lambda x: x**-0.5,
+    norm=np.linalg.norm,
+)
+# Each keeps values moderate, and has a moderate slope or branches on an input, so float32 stays comparable.
+FORMS = [
+    lambda f, a, b, p: a + b,
+    lambda f, a, b, p: a - 0.5 * b,
+    lambda f, a, b, p: f.tanh(a) * b,
+    lambda f, a, b, p: a / (1 + b**2),
+    lambda f, a, b, p: -f.abs(a) + f.sign(p) * b,
+    lambda f, a, b, p: f.sqrt(1 + a * a) - f.rsqrt(2 + f.abs(b)),
+    lambda f, a, b, p: f.exp(-f.abs(a)) + f.expm1(f.tanh(b)),
+    lambda f, a, b, p: f.log(1.5 + f.erf(a)) * f.log1p(f.abs(b)),
+    lambda f, a, b, p: (1 + f.abs(a)) ** f.tanh(b),
+    lambda f, a, b, p: f.minimum(a, b) + f.maximum(a, 0.25),
+    lambda f, a, b, p: f.clip(a, -0.5, 1 + f.abs(b)),
+    lambda f, a, b, p: f.where((p > 0.25) | ~(p >= -1), a, b),
+    lambda f, a, b, p: f.where((p != 0) & (p <= 0.5), 2.0, a),
+    lambda f, a, b, p: a - f.mean(b * p),
+    lambda f, a, b, p: a / (1 + f.norm(b)) + f.tanh(f.sum(p * p * f.abs(b))),
+    lambda f, a, b, p: f.max(a) - b,
+]
+
+
+def expression(seed, functions, leaves):
+    generator, values = random.Random(seed), list(leaves)
+    for _ in range(7):
+        form = generator.choice(FORMS)
+        values.append(form(functions, generator.choice(values[-2:]), generator.choice(values), leaves[0]))
+    return values[-1], values[-3]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_rules_agree(seed, monkeypatch):
+    @sf.rule(state={"memory": sf.State(0.5)})
+    def rule(param, grad, state, *, rate):
+        result, state.memory = expression(seed, sf, (param, rate, state.step, state.memory, grad))
+        return result
+
+    generator = np.random.default_rng(seed)
+    size = generator.choice([1, 15, 16, 17, 100, 1031])
+    start, grad = generator.normal(size=(2, size)).astype(np.float32)
+    leaves = (start.astype(float), 0.3, 1.0, np.full(size, 0.5), grad.astype(float))
+    expected = [np.broadcast_to(value, size) for value in expression(seed, NUMPY, leaves)]
+    for backend, dtype, tolerance in (("eager", "f8", 1e-12), ("llvm", "f8", 1e-12), ("llvm", "f4", 1e-5)):
+        monkeypatch.setenv("STEPFUSE_BACKEND", backend)
+        stepper = sf.Stepper(rule, [start.astype(dtype)], rate=0.3)
+        stepper.step([grad.astype(dtype)])
+        found = stepper.params[0], stepper.state[0]["memory"]
+        np.testing.assert_allclose(found, expected, rtol=tolerance, atol=tolerance)
+
+
+EDGES = np.array(
+    [0.0, -0.0, 1e-40, 1e-30, 0.5, 1, -1, 2, -2, -2.5, 3, 88, 89, -100, 1e30, -1e30, np.inf, -np.inf, np.nan]
+)
+
+
+@pytest.mark.parametrize(
+    "name", ["exp", "expm1", "log", "log1p", "tanh", "erf", "sqrt", "minimum", "maximum", "pow"]
+)
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_functions_at_their_edges(name, dtype):
+    arity = 2 if name in ("minimum", "maximum", "pow") else 1
+    ours, theirs = (pow, np.power) if name == "pow" else (getattr(sf, name), getattr(NUMPY, name))
+    x, y = (grid.astype(dtype) for grid in np.meshgrid(EDGES, EDGES))
+    with np.errstate(all="ignore"):
+        expected = theirs(*(x.astype(float), y.astype(float))[:arity]).astype(dtype)
+    sf.Stepper(sf.rule(lambda param, grad, state: ours(*(param, grad)[:arity])), [x]).step([y])
+    # A power's error grows with its exponent times the logarithm of its base.
+    np.testing.assert_allclose(x, expected, rtol=1e-5 if name == "pow" else 3e-7, atol=3e-45)
+
+
+@pytest.mark.parametrize("size", [1, 17, 70_000])
+def test_a_maximum_ignores_padding_and_keeps_nan(size):
+    rule = sf.rule(lambda param, grad, state: sf.max(grad))
+    params, grads = np.zeros((2, size)), np.full((2, size), -3.0)
+    grads[1, size // 2] = np.nan
+    sf.Stepper(rule, list(params)).step(list(grads))
+    np.testing.assert_array_equal(params[:, -1], [-3, np.nan])

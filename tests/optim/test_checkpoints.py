@@ -1,0 +1,205 @@
+"""Saving, loading, copying, and exchanging checkpoints with torch."""
+
+import copy
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+from support.optimizers import (
+    ADAMW,
+    BY_NAME,
+    CASES,
+    STORAGE,
+    assert_near,
+    assert_same,
+    each,
+    each_storage,
+    parameters,
+    snapshot,
+    through_a_file,
+    train,
+    trained,
+)
+
+import stepfuse as sf
+
+SAVED = Path(__file__).parents[1] / "data" / "optimizer-format-1.pt"
+
+
+def resumed(case, dtype, first, second, steps=5):
+    """Trains with `first`, then carries the checkpoint and the weights over to `second`."""
+    params = parameters(case.shapes, dtype)
+    optimizer = first(params)
+    train(optimizer, params, steps)
+    params = [torch.nn.Parameter(param.detach().clone()) for param in params]
+    successor = second(params)
+    successor.load_state_dict(through_a_file(optimizer.state_dict()))
+    return successor, params
+
+
+def assert_resumes(case, dtype, storage):
+    def make(params):
+        return case.ours(params, **storage)
+
+    optimizer, params = resumed(case, dtype, make, make)
+    train(optimizer, params, range(5, 10))
+    straight = parameters(case.shapes, dtype)
+    train(reference := make(straight), straight, 10)
+    assert_same(snapshot(optimizer), snapshot(reference))
+
+
+@each()
+@pytest.mark.parametrize("storage", ["plain", "master-int8-ema"])
+def test_every_optimizer_resumes_bit_for_bit(case, storage):
+    assert_resumes(case, torch.bfloat16, STORAGE[storage])
+
+
+@each_storage
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize("name", ["SGD", "AdamW"])
+def test_every_storage_resumes_bit_for_bit(name, dtype, storage):
+    assert_resumes(BY_NAME[name], dtype, {**storage, "max_grad_norm": 3.0})
+
+
+@each([case for case in CASES if hasattr(torch.optim, case.name)])
+def test_checkpoints_cross_to_and_from_torch(case):
+    for first, second in ((case.ours, case.oracle), (case.oracle, case.ours)):
+        optimizer, params = resumed(case, torch.float32, first, second)
+        assert_near(
+            train(optimizer, params, range(5, 9)), trained(case.oracle, case.shapes, 9, torch.float64)
+        )
+
+
+def test_our_keywords_survive_torchs_checkpoint():
+    def make(params):
+        return ADAMW.ours([{"params": params, "ema_decay": 0.5}], max_grad_norm=0.1, master_weights=True)
+
+    optimizer, params = resumed(ADAMW, torch.bfloat16, ADAMW.oracle, make)
+    train(optimizer, params, 1)
+    state = optimizer.state[params[0]]
+    assert optimizer.grad_norm > 0.1 and state["step"] == 6
+    assert state["exp_avg"].dtype == torch.float32 and {"ema", "master_bits"} <= state.keys()
+
+
+STATE_DTYPES = [torch.float32, torch.bfloat16, torch.int8]
+
+
+@pytest.mark.parametrize("saved", STATE_DTYPES)
+@pytest.mark.parametrize("loaded", STATE_DTYPES)
+def test_state_converts_between_dtypes(saved, loaded):
+    first, second = (
+        lambda params, dtype=dtype: ADAMW.ours(params, state_dtype=dtype) for dtype in (saved, loaded)
+    )
+    optimizer, params = resumed(ADAMW, torch.float32, first, second)
+    assert optimizer.state[params[0]]["exp_avg_codes" if loaded is torch.int8 else "exp_avg"].dtype == loaded
+    # Dropping the state would be off by more than 0.1.
+    expected = trained(ADAMW.oracle, ADAMW.shapes, 7)
+    torch.testing.assert_close(train(optimizer, params, range(5, 7)), expected, atol=0.01, rtol=0)
+
+
+def test_torch_cannot_mistake_int8_codes_for_moments():
+    optimizer, params = resumed(
+        ADAMW, torch.float32, lambda p: ADAMW.ours(p, state_dtype=torch.int8), ADAMW.oracle
+    )
+    with pytest.raises(KeyError):
+        train(optimizer, params, 1)
+
+
+@each_storage
+def test_loading_a_live_state_dict_shares_nothing(storage):
+    a, b = parameters(ADAMW.shapes, torch.bfloat16), parameters(ADAMW.shapes, torch.bfloat16)
+    first, second = ADAMW.ours(a, **storage), ADAMW.ours(b, **storage)
+    train(first, a, 3)
+    before = snapshot(first)
+    second.load_state_dict(first.state_dict())
+    train(second, b, 2)
+    assert_same(snapshot(first), before)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+@pytest.mark.parametrize("name", ["AdamW", "from_rule", "Adafactor"])
+@pytest.mark.parametrize("steps", [0, 3])
+def test_copies_are_independent_and_follow_the_same_path(duplicate, name, steps):
+    case = BY_NAME[name]
+    params = parameters(case.shapes, torch.bfloat16)
+    optimizer = case.ours(params, stochastic_rounding=True, max_grad_norm=1.0)
+    train(optimizer, params, steps)
+    twins, twin = duplicate((params, optimizer))
+    before = snapshot(optimizer)
+    train(twin, twins, range(3, 6))
+    assert_same(snapshot(optimizer), before)
+    train(optimizer, params, range(3, 6))
+    assert_same(snapshot(twin), snapshot(optimizer))
+
+
+def test_loaded_state_takes_the_parameters_layout():
+    (source,) = params = parameters([(2, 3, 4, 5)])
+    train(first := ADAMW.oracle(params), params, 3)
+    param = source.detach().contiguous(memory_format=torch.channels_last)
+    optimizer = ADAMW.ours([param])
+    optimizer.load_state_dict(first.state_dict())
+    assert optimizer.state[param]["exp_avg"].stride() == param.stride()
+    assert_near(train(optimizer, [param], range(3, 6)), train(first, params, range(3, 6)))
+
+
+def test_an_old_checkpoint_with_plain_counts_and_fewer_flags_loads():
+    params = parameters(ADAMW.shapes)
+    train(first := ADAMW.oracle(params), params, 3)
+    saved = through_a_file(first.state_dict())
+    del saved["param_groups"][0]["maximize"]
+    for state in saved["state"].values():
+        state["step"] = 3
+    optimizer = ADAMW.ours(params)
+    optimizer.load_state_dict(saved)
+    assert_near(train(optimizer, params, range(3, 6)), trained(ADAMW.oracle, ADAMW.shapes, 6, torch.float64))
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (
+            lambda saved: saved["state"][2].update(exp_avg=torch.zeros(3)),
+            "'exp_avg' of parameter 2 has shape",
+        ),
+        (lambda saved: saved["param_groups"][0].pop("betas"), "no 'betas'"),
+        (lambda saved: saved["param_groups"][0]["params"].pop(), "doesn't match the size"),
+        (lambda saved: saved["param_groups"][0].update(stepfuse_format=99), "99.*Upgrade"),
+    ],
+)
+def test_a_wrong_checkpoint_changes_nothing(damage, message):
+    params = parameters(ADAMW.shapes)
+    optimizer = ADAMW.ours(params)
+    train(optimizer, params, 1)
+    saved = through_a_file(optimizer.state_dict())
+    saved["param_groups"][0]["lr"] = 9.0
+    damage(saved)
+    train(optimizer, params, 2)
+    before = snapshot(optimizer)
+    with pytest.raises(ValueError, match=message):
+        optimizer.load_state_dict(saved)
+    assert_same(snapshot(optimizer), before)
+    assert optimizer.param_groups[0]["lr"] != 9.0
+
+
+def test_the_users_load_hooks_see_the_whole_state():
+    params, seen = parameters(ADAMW.shapes), []
+    optimizer = ADAMW.ours(params)
+    train(optimizer, params, 1)
+    optimizer.register_load_state_dict_pre_hook(lambda _, saved: seen.append(len(saved["state"])))
+    optimizer.register_load_state_dict_post_hook(lambda loaded: seen.append(len(loaded.state)))
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert seen == [3, 3]
+
+
+def format_1_optimizer(params):
+    groups = [{"params": [param], **storage} for param, storage in zip(params, 2 * [*STORAGE.values()])]
+    return sf.optim.AdamW(groups, **ADAMW.options)
+
+
+def test_a_saved_file_of_format_1_still_resumes():
+    saved = torch.load(SAVED, weights_only=True)
+    optimizer = format_1_optimizer(saved["weights"])
+    optimizer.load_state_dict(saved["optimizer"])
+    assert_same(optimizer.state_dict()["state"], saved["optimizer"]["state"])
+    assert_same(train(optimizer, saved["weights"], range(3, 6)), saved["weights three steps later"])

@@ -1,0 +1,83 @@
+"""`offload="cpu"`. With CPU parameters the same buckets and copies run."""
+
+import pytest
+import torch
+from support.optimizers import (
+    ADAMW,
+    BY_NAME,
+    FUSED,
+    assert_same,
+    each,
+    each_storage,
+    parameters,
+    set_grads,
+    snapshot,
+    through_a_file,
+    train,
+    trained,
+)
+
+from stepfuse.backends.llvm.driver import CHUNK
+from stepfuse.bridge.arrays import DirectCourier
+from stepfuse.runtime import offload
+
+SHAPES = [(3,), (301, 7, 70), (0, 2), (), (CHUNK + 5,)]
+
+
+@pytest.fixture(autouse=True)
+def _small_buckets(monkeypatch):
+    monkeypatch.setattr(offload, "BUCKET", CHUNK + 100)
+
+
+@each(FUSED)
+def test_offloading_changes_no_bit(case):
+    assert_same(
+        *(trained(case.ours, SHAPES, 3, max_grad_norm=50.0, offload=where) for where in ("cpu", None))
+    )
+
+
+@each_storage
+def test_offloading_changes_no_bit_in_any_storage_or_layout(storage):
+    results = []
+    for where in ("cpu", None):
+        params = parameters(SHAPES, torch.bfloat16)
+        params[1].data = params[1].data.permute(2, 0, 1)[:, ::2]
+        train(optimizer := BY_NAME["LAMB"].ours(params, offload=where, **storage), params, 3)
+        results.append(snapshot(optimizer))
+    assert_same(*results)
+
+
+def test_copies_may_finish_as_late_as_their_tickets_allow(monkeypatch):
+    """A GPU's copies are asynchronous. This courier holds each back until someone waits for it."""
+    queue, sizes, copy = [], [], DirectCourier.send
+
+    def send(self, pairs):
+        queue.append(pairs)
+        sizes.append(sum(target.numel() for target, _ in pairs))
+        return pairs
+
+    def wait(self, ticket=None):
+        while queue and (ticket is None or any(pairs is ticket for pairs in queue)):
+            copy(self, queue.pop(0))
+
+    for name, method in (("send", send), ("wait", wait), ("finish", wait)):
+        monkeypatch.setattr(DirectCourier, name, method)
+    assert_same(trained(ADAMW.ours, SHAPES, 3, offload="cpu"), trained(ADAMW.ours, SHAPES, 3))
+    assert len(sizes) > 12 and max(sizes) <= 2 * offload.BUCKET
+
+
+def test_it_stays_an_ordinary_optimizer():
+    results = []
+    for where in ("cpu", None):
+        params = parameters([(9, 4), (5,)], torch.bfloat16)
+        optimizer = ADAMW.ours(params, offload=where, master_weights=True, skip_nonfinite=True)
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        for step in range(5):
+            set_grads(params, step)
+            params[1].grad[0] = torch.inf if step == 2 else 1
+            params[0].grad = params[0].grad.relu().to_sparse(1) if step == 3 else params[0].grad
+            optimizer.step()
+            scheduler.step()
+            optimizer.load_state_dict(through_a_file(optimizer.state_dict()))
+        results.append(snapshot(optimizer))
+    assert_same(*results)
