@@ -300,6 +300,20 @@ def test_torch_compile_follows_branches_and_keeps_the_gradients():
         assert_close(results(compiled, x, limit), results(branchy, x, limit))
 
 
+def test_torch_compile_tells_formulas_apart():
+    compiled = torch.compile(lambda function, x: function(x), fullgraph=True, backend="aot_eager")
+    for formula in (square, lambda x: x + 1, lambda x: x - 1):
+        assert compiled(sf.nn.pointwise(formula), torch.tensor([3.0])).item() == formula(3.0)
+
+
+def test_a_compiled_function_can_run_the_backward_of_an_eager_call():
+    finish = torch.compile(lambda y: (y * 2).sum().backward(), backend="aot_eager")
+    x = torch.randn(11, requires_grad=True)
+    finish(sf.nn.pointwise(square)(x))
+    assert_close(x.grad, 4 * x)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
 def test_functional_transforms_and_tracers():
     gate, up = torch.randn(4, 3), torch.randn(3)
     func = torch.func
@@ -310,6 +324,7 @@ def test_functional_transforms_and_tracers():
         func.hessian,
         lambda f: func.jacfwd(func.jacfwd(f)),
         lambda f: make_fx(lambda a, b: f(a, b))(gate * 0, up * 0),
+        lambda f: torch.jit.trace(lambda a, b: f(a, b), (gate[:2], up)),
     ):
         assert_close(transform(swiglu)(gate, up), transform(torch_swiglu)(gate, up))
     assert swiglu(gate.to("meta"), up.to("meta")).shape == (4, 3)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +13,21 @@ from torch import Tensor
 
 from stepfuse.nn import fused, operators, unfused
 from stepfuse.nn.operators import Invocation
+
+
+def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`torch.compiler.disable`, without the second it takes to import Dynamo where nothing else has.
+
+    Dynamo compiles every Python frame that a compiled function reaches, even through `backward()`, and would
+    turn our tables of addresses into tensors.
+    """
+    disabled = torch._disable_dynamo(function)
+
+    @functools.wraps(function)
+    def call(*args: Any) -> Any:
+        return disabled(*args) if "torch._dynamo" in sys.modules else function(*args)
+
+    return call
 
 
 def _run(call: Invocation, *tensors: Tensor) -> tuple[Tensor, ...]:
@@ -37,6 +54,7 @@ class Pointwise(torch.autograd.Function):
         return _run(call, *tensors)
 
     @staticmethod
+    @untraced
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         call, tensors, wanted = ctx.call, ctx.saved_tensors, ctx.needs_input_grad[1:]
         given = tuple([grad is not None for grad in grads])
@@ -69,5 +87,7 @@ class _Transformable(Pointwise):
 
 def apply(call: Invocation, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
     """Runs an operator, and records it for autograd."""
+    if torch._C._is_tracing():  # `torch.jit.trace` can save torch's own operators alone
+        return tuple(unfused.run(call, tensors))
     function = _Transformable if torch._C._are_functorch_transforms_active() else Pointwise
     return function.apply(call, *tensors)

@@ -5,13 +5,29 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
+import uuid
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 
 from stepfuse.lang.formula import Formula
 from stepfuse.nn.function import evaluate
+
+_functions: WeakValueDictionary[str, PointwiseFunction] = WeakValueDictionary()
+
+
+def _call_pointwise(handle: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Dynamo records this call without reading it, and the compiler's next stage sees torch's operators.
+
+    The function comes by handle because Dynamo guards on a string's value, but takes any two closures of
+    the same code for each other.
+    """
+    function = _functions[handle]
+    given = function._signature.bind(*args, **kwargs)
+    given.apply_defaults()
+    return evaluate(function._formula, given.arguments)
 
 
 class PointwiseFunction:
@@ -20,18 +36,14 @@ class PointwiseFunction:
     def __init__(self, function: Callable[..., Any]) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function = function
-        formula, signature = Formula(function), inspect.signature(function)
-
-        def pointwise_call(*args: Any, **kwargs: Any) -> Any:
-            given = signature.bind(*args, **kwargs)
-            given.apply_defaults()
-            return evaluate(formula, given.arguments)
-
-        # Dynamo cannot read our tracer. It records the call, and the next stage sees torch's operators.
-        self._call = torch.compiler.allow_in_graph(pointwise_call)
+        self._formula = Formula(function)
+        self._signature = inspect.signature(function)
+        self._handle = uuid.uuid4().hex
+        _functions[self._handle] = self
+        torch.compiler.allow_in_graph(_call_pointwise)  # not at import, since this loads Dynamo
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._call(*args, **kwargs)
+        return _call_pointwise(self._handle, args, kwargs)
 
     def __reduce__(self) -> tuple[Any, ...] | str:
         # As a decorator this object has taken the function's name, under which pickle would look for that.

@@ -93,6 +93,7 @@ def _wrapped(value: Any) -> Any:
     return _Symbol(value) if isinstance(value, _SYMBOLS) else value
 
 
+@autograd.untraced
 def evaluate(formula: Formula, values: Mapping[str, Any], dtype: torch.dtype | None = None) -> Any:
     """What the formula returns for these arguments, in `dtype` or else in the promoted type."""
     tensors = {name: value for name, value in values.items() if isinstance(value, Tensor)}
