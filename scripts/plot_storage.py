@@ -20,9 +20,11 @@ from stepfuse import optim
 from stepfuse.cli.arguments import positive_int
 from stepfuse.cli.demo.data import batches, load_text
 from stepfuse.cli.demo.model import ByteTransformer
-from stepfuse.cli.demo.training import LEARNING_RATE, evaluate, train
+from stepfuse.cli.demo.training import evaluate, train
 
 TOLERANCE = 0.02
+# Lower than the demo's. At that rate updates are so large that even plain bfloat16 keeps up.
+LEARNING_RATE = 3e-4
 
 
 class Option(NamedTuple):

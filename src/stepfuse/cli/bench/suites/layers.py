@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -49,7 +49,7 @@ def _both_ways(layer: Layer, inputs: Sequence[Tensor], upstream: Tensor | None) 
     return lambda: torch.autograd.grad(layer(*inputs), leaves, upstream)
 
 
-def _table(key: str, size: int, settings: Settings, targets: dict[str, tuple[float, ...]]) -> Table:
+def _table(key: str, size: int, settings: Settings, targets: Mapping[str, tuple[float, ...]]) -> Table:
     progress(f"  {size:,} elements")
     title = f"Milliseconds, forward plus backward: {size:,} elements, {settings.dtype}"
     table = Table(key, title, columns.PAIR)
@@ -64,7 +64,8 @@ def _table(key: str, size: int, settings: Settings, targets: dict[str, tuple[flo
         seed = None if name in _LOSSES else upstream
         work = {"ours": _both_ways(ours, inputs, seed), "torch": _both_ways(theirs, inputs, seed)}
         times = medians(work, settings)
-        table.add(name, targets.get(name, columns.NO_SLOWER), **columns.pair(times["ours"], times["torch"]))
+        bounds = targets.get(name, columns.NO_SLOWER if name != _SWIGLU else ())  # torch has no such layer
+        table.add(name, bounds, **columns.pair(times["ours"], times["torch"]))
     return table
 
 

@@ -64,7 +64,7 @@ class _Case(NamedTuple):
     size_targets: tuple[float, ...] = ()
 
 
-_RECIPES = {
+_RECIPES: dict[Callable[[list[Any]], Work], str] = {
     _fused: "fused",
     _clipped: "clip + fused",
     _mastered: "copy + clip + fused + copy",

@@ -104,7 +104,7 @@ def _training_step(layer: torch.nn.Module, optimizer: torch.optim.Optimizer, set
 def _hashed(rows: int, settings: Settings) -> tuple[dict[str, float], dict[str, float]]:
     """The times of a training step, and the size of the index, with every key already in the table."""
     plain = torch.nn.Embedding(rows, _WIDTH, sparse=True, device=settings.device)
-    hashed = nn.HashEmbedding(_WIDTH).to(settings.device)
+    hashed = nn.HashEmbedding(_WIDTH, device=settings.device)
     hashed.put(torch.arange(rows, device=settings.device), plain.weight.detach())
     steps = {
         "ours": _training_step(hashed, optim.Adam(hashed.parameters(), lazy=True), settings),

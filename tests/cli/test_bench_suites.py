@@ -1,0 +1,125 @@
+"""Every suite runs, at a tiny size. Times are checked for consistency, never for speed."""
+
+import sys
+
+import pytest
+import torch
+
+from stepfuse.cli.bench import catalog
+
+
+def targets(row):
+    return [target["at_most"] for target in row["targets"]]
+
+
+def test_the_default_is_every_dense_optimizer(bench):
+    tables = bench()
+    rows = tables["dense"]
+    assert tuple(rows) == catalog.DENSE
+    moved = {"AdamW": 28, "SGD": 20, "LARS": 28, "LAMB": 44, "custom": 28}
+    assert {name: rows[name]["bytes_per_element"] for name in moved} == moved
+    assert rows["Lion"]["torch_default_ms"] is None
+    adamw = rows["AdamW"]
+    assert (
+        0 < adamw["torch_fastest_ms"] <= min(adamw["torch_default_ms"], tables["fused"]["AdamW"]["torch_ms"])
+    )
+    assert adamw["times_limit"] == pytest.approx(adamw["stepfuse_ms"] / adamw["limit_ms"])
+
+
+def test_names_pick_optimizers_and_their_suites(bench, project):
+    threads = torch.get_num_threads()
+    options = "--shapes", "resnet50", "--dtype", "bfloat16", "--threads", 3
+    tables = bench("rmsPROP", *options, "my_rules:heavy_ball", "MUON", "RMSprop")
+    assert {key: list(rows) for key, rows in tables.items()} == {
+        "dense": ["RMSprop", "my_rules:heavy_ball"],
+        "matrix": ["Muon"],
+    }
+    assert tables["dense"]["my_rules:heavy_ball"]["bytes_per_element"] == 10
+    assert torch.get_num_threads() == threads
+
+
+def test_the_table_goes_to_stdout_and_progress_to_stderr(cli):
+    code, out, err = cli("bench", "lion", "--scale", "0.001", "--repeats", "1")
+    assert code == 0
+    assert "Lion (1 of 1)" in err
+    assert all(words in out for words in ("torch default", "torch fastest", "share", "scaled by 0.001"))
+
+
+def test_mixed_precision_counts_the_bytes_held(bench):
+    sizes = {name: row["bytes_per_parameter"] for name, row in bench("--suite", "mixed")["bytes"].items()}
+    expected = {
+        "float32, clipping": 16,
+        "float32, clipping, average": 20,
+        "bfloat16, masters, clipping": 14,
+        "bfloat16, masters, clipping, int8": 8.125,
+        "bfloat16, stochastic": 8,
+        "bfloat16, stochastic, int8": 6.125,
+    }
+    assert sizes == pytest.approx(expected, abs=0.02)
+
+
+@pytest.mark.parametrize(
+    ("suite", "table", "count", "row", "bounds"),
+    [
+        ("small", "small", 2, "AdamW", [0.75, 0.4]),
+        ("compat", "compat", 11, "paddle.LarsMomentum", [1.2]),
+        ("sparse", "sparse", 2, "lazy Adam step", [0.33]),
+        ("layers", "layers", 15, "Mish", [0.4]),
+        ("matrix", "matrix", 2, "Adafactor", [0.5]),
+        ("training", "training", 2, "128 tokens", []),
+    ],
+)
+def test_suites_give_their_rows_and_targets(bench, suite, table, count, row, bounds):
+    rows = bench("--suite", suite)[table]
+    assert (len(rows), targets(rows[row])) == (count, bounds)
+    assert all(each["stepfuse_ms"] > 0 for each in rows.values())
+
+
+def test_a_table_too_large_for_memory_is_reported(bench, monkeypatch):
+    monkeypatch.setattr("stepfuse.cli.bench.suites.sparse._free_bytes", lambda settings: 0)
+    assert "are free" in bench("sparseadam")["sparse_growth"]["lazy Adam"]["skipped"]
+
+
+def test_startup_finds_that_only_torch_allocates_by_size(bench):
+    tables = bench("--suite", "startup", "adamw")
+    assert targets(tables["compile"]["AdamW"]) == [0.3]
+    assert list(tables["first_step"]) == ["stepfuse", "torch default", "torch fused"]
+    growth = {name: row["growth_kb"] for name, row in tables["allocation"].items()}
+    assert growth.pop("torch's default AdamW") > 100
+    assert max(growth.values()) < 4
+
+
+def test_scaling_sees_the_state_in_peak_memory(bench):
+    tables = bench("--suite", "scaling", "lion", "--scale", "0.1")
+    assert len(tables["scaling"]) == 5
+    peaks = {name: row["stepfuse_mb"] for name, row in tables["peak_memory"].items()}
+    state = 4 * 8.19  # megabytes of momentum at this scale
+    assert peaks["full size"] - peaks["a tenth of the size"] == pytest.approx(0.9 * state, rel=0.3)
+
+
+PEER = """
+import os, torch
+print("a banner")
+Lion = lambda params: torch.optim.SGD(params, lr=0.1)
+Lamb = lambda params, weight_decay: torch.optim.SGD(params, lr=0.0)
+LARS = lambda params, **options: os._exit(3)
+"""
+
+
+def test_peers_that_work_idle_crash_or_are_missing(bench, tmp_path, monkeypatch):
+    (tmp_path / "pytorch_optimizer.py").write_text(PEER)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(sys.modules, "torchao", None)
+    rows = bench("--peer", "pytorch-optimizer", "--peer", "torchao")["peers"]
+    assert len(rows) == 4
+    assert rows["pytorch-optimizer Lion"]["peer_ms"] > 0
+    assert "unchanged" in rows["pytorch-optimizer LAMB"]["skipped"]
+    assert "code 3" in rows["pytorch-optimizer LARS"]["skipped"]
+    assert "not installed" in rows["torchao AdamW8bit"]["skipped"]
+
+
+@pytest.mark.gpu
+def test_the_gpu_has_its_own_targets(bench):
+    tables = bench("--device", "cuda", "--suite", "dense,mixed", "adamw")
+    assert targets(tables["dense"]["AdamW"]) == pytest.approx([1 / 0.85])
+    assert targets(tables["mixed"]["bfloat16, masters, clipping"]) == [0.5]

@@ -1,0 +1,90 @@
+"""Hugging Face's Trainer, on a tiny GPT-2 that is configured here."""
+
+import pytest
+import torch
+from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
+
+import stepfuse as sf
+
+RATE = 1e-2
+
+
+def tiny_gpt2(dtype):
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 50, "n_positions": 8, "n_embd": 16, "n_layer": 1, "n_head": 2}
+    return GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)).to(dtype)
+
+
+def make_trainer(folder, kind, keywords, dtype=torch.float32, **arguments):
+    tokens = torch.randint(50, (24, 8), generator=torch.Generator().manual_seed(1))
+    arguments = {"max_steps": 6, "per_device_train_batch_size": 2, "save_strategy": "no", **arguments}
+    return Trainer(
+        tiny_gpt2(dtype),
+        TrainingArguments(str(folder), use_cpu=True, report_to="none", disable_tqdm=True, **arguments),
+        train_dataset=[{"input_ids": row, "labels": row} for row in tokens],
+        optimizer_cls_and_kwargs=(kind, {"lr": RATE, **keywords}),
+    )
+
+
+def trained(*args, resume=None, **kwargs):
+    trainer = make_trainer(*args, **kwargs)
+    trainer.train(resume_from_checkpoint=resume)
+    return trainer
+
+
+@pytest.mark.parametrize("clips", ["trainer", "optimizer"])
+def test_training_matches_torch(tmp_path, clips):
+    # With so large an epsilon the update follows the gradient's scale, so a wrong clip shows.
+    common = {"weight_decay": 0.1, "warmup_steps": 2, "gradient_accumulation_steps": 2}
+    theirs = trained(
+        tmp_path, torch.optim.AdamW, {"eps": 1e-2, "foreach": False}, max_grad_norm=0.1, **common
+    )
+    inside, outside = (0.1, 0) if clips == "optimizer" else (None, 0.1)
+    ours = trained(
+        tmp_path, sf.optim.AdamW, {"eps": 1e-2, "max_grad_norm": inside}, max_grad_norm=outside, **common
+    )
+    torch.testing.assert_close(ours.model.state_dict(), theirs.model.state_dict(), rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "keywords"),
+    [
+        (torch.float32, {}),
+        (torch.float32, {"state_dtype": torch.int8, "ema_decay": 0.9}),
+        (torch.bfloat16, {"master_weights": True}),
+        (torch.bfloat16, {"master_weights": True, "state_dtype": torch.int8, "max_grad_norm": 0.5}),
+        (torch.bfloat16, {"stochastic_rounding": True}),
+    ],
+    ids=["plain", "int8", "masters", "masters-int8", "stochastic"],
+)
+def test_resuming_is_bit_identical(tmp_path, dtype, keywords):
+    whole = trained(tmp_path / "a", sf.optim.AdamW, keywords, dtype, save_strategy="steps", save_steps=3)
+    resumed = make_trainer(tmp_path / "b", sf.optim.AdamW, keywords, dtype)
+    forwards = []
+    resumed.model.register_forward_hook(lambda *_: forwards.append(1))
+    resumed.train(resume_from_checkpoint=str(tmp_path / "a" / "checkpoint-3"))
+
+    assert len(forwards) == 3
+    assert not torch.equal(whole.model.lm_head.weight, tiny_gpt2(dtype).lm_head.weight)
+    torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict(), rtol=0, atol=0)
+    states = [trainer.optimizer.state_dict()["state"] for trainer in (resumed, whole)]
+    torch.testing.assert_close(*states, rtol=0, atol=0)
+
+
+def test_a_run_with_torch_resumes_with_stepfuse(tmp_path):
+    keywords = {"eps": 1e-2}
+    theirs = trained(tmp_path / "a", torch.optim.AdamW, keywords, save_strategy="steps", save_steps=3)
+    ours = trained(tmp_path / "b", sf.optim.AdamW, keywords, resume=str(tmp_path / "a" / "checkpoint-3"))
+    torch.testing.assert_close(ours.model.state_dict(), theirs.model.state_dict(), rtol=1e-5, atol=1e-6)
+
+
+def test_the_three_caveats_in_the_manual_hold(tmp_path):
+    keywords = {"weight_decay": 0.5, "max_grad_norm": 100.0}
+    arguments = {"max_steps": 1, "learning_rate": 0.25, "weight_decay": 0.125}
+    clipped = trained(tmp_path, sf.optim.AdamW, keywords, **arguments).optimizer.optimizer
+    free = trained(tmp_path, sf.optim.AdamW, keywords, max_grad_norm=0, **arguments).optimizer.optimizer
+
+    assert clipped.grad_norm.item() == pytest.approx(1.0, rel=1e-4)
+    assert free.grad_norm.item() > 1.1
+    assert [group["initial_lr"] for group in free.param_groups] == [RATE, RATE]
+    assert [group["weight_decay"] for group in free.param_groups] == [0.125, 0.0]

@@ -1,0 +1,84 @@
+"""Lightning, which steps through a closure and clips inside it."""
+
+import lightning
+import pytest
+import torch
+from lightning.pytorch.plugins import MixedPrecision
+from lightning.pytorch.plugins.environments import LightningEnvironment
+
+import stepfuse as sf
+
+pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
+
+
+class Regression(lightning.LightningModule):
+    def __init__(self, kind, **keywords):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layers = torch.nn.Sequential(torch.nn.Linear(6, 20), torch.nn.Tanh(), torch.nn.Linear(20, 3))
+        self.kind, self.keywords, self.steps_taken = kind, keywords, 0
+
+    def training_step(self, inputs):
+        self.steps_taken += 1
+        return (self.layers(inputs) - inputs[:, :3]).square().sum()
+
+    def configure_optimizers(self):
+        # With so large an epsilon the update follows the gradient's scale, so a wrong clip shows.
+        optimizer = self.kind(self.parameters(), lr=1e-2, eps=0.1, **self.keywords)
+        return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.7)]
+
+
+def fit(folder, module, epochs=2, resume=None, plugins=(), **arguments):
+    trainer = lightning.Trainer(
+        accelerator="cpu",
+        max_epochs=epochs,
+        default_root_dir=folder,
+        plugins=[LightningEnvironment(), *plugins],
+        logger=False,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+        **arguments,
+    )
+    inputs = torch.randn(12, 6, generator=torch.Generator().manual_seed(1))
+    trainer.fit(module, torch.utils.data.DataLoader(inputs, batch_size=4), ckpt_path=resume)
+    return trainer
+
+
+def weights(*args, **kwargs):
+    return fit(*args, **kwargs).lightning_module.state_dict()
+
+
+@pytest.mark.parametrize(("keywords", "clip"), [({}, 0.5), ({"max_grad_norm": 0.5}, None)])
+def test_clipping_matches_torch(tmp_path, keywords, clip):
+    expected = weights(tmp_path, Regression(torch.optim.AdamW, foreach=False), gradient_clip_val=0.5)
+    unclipped = weights(tmp_path, Regression(sf.optim.AdamW))
+    ours = weights(tmp_path, Regression(sf.optim.AdamW, **keywords), gradient_clip_val=clip)
+    torch.testing.assert_close(ours, expected, rtol=1e-5, atol=1e-6)
+    assert not torch.allclose(unclipped["layers.0.weight"], expected["layers.0.weight"], atol=1e-3)
+
+
+def test_clipping_under_a_gradient_scaler_matches_torch(tmp_path):
+    def scaled(module):
+        precision = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=64.0))
+        return weights(tmp_path, module, plugins=[precision], gradient_clip_val=0.5)
+
+    ours, expected = scaled(Regression(sf.optim.AdamW)), scaled(Regression(torch.optim.AdamW, foreach=False))
+    torch.testing.assert_close(ours, expected, rtol=1e-5, atol=1e-6)
+    assert not torch.equal(ours["layers.0.weight"], Regression(None).layers[0].weight)
+
+
+def test_resuming_with_masters_and_int8_is_bit_identical(tmp_path):
+    def module():
+        return Regression(sf.optim.AdamW, master_weights=True, state_dtype=torch.int8)
+
+    arguments = {"precision": "bf16-true", "gradient_clip_val": 0.5}
+    whole = fit(tmp_path, module(), **arguments)
+    fit(tmp_path, module(), epochs=1, **arguments).save_checkpoint(tmp_path / "half.ckpt")
+    resumed = fit(tmp_path, module(), resume=tmp_path / "half.ckpt", **arguments)
+
+    assert resumed.lightning_module.steps_taken == 3
+    results = [
+        (t.lightning_module.state_dict(), t.optimizers[0].state_dict()["state"]) for t in (resumed, whole)
+    ]
+    torch.testing.assert_close(*results, rtol=0, atol=0)
