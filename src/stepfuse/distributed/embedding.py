@@ -43,7 +43,6 @@ class ShardedEmbedding(HashEmbedding):
 
     # Under these two names, torch.distributed.checkpoint carries contents of a size that it cannot foresee.
     _saved_names = ("weight", "_extra_state")
-    _ddp_remedy = "Call ShardedEmbedding.exclude_from_ddp(model) before wrapping, or keep the table outside."
 
     def __init__(self, embedding_dim: int, group: dist.ProcessGroup | None = None, **options: Any) -> None:
         super().__init__(embedding_dim, **options)
@@ -54,7 +53,7 @@ class ShardedEmbedding(HashEmbedding):
         self._mark()
 
     def _mark(self) -> None:
-        vars(self.weight)["_stepfuse_partition"] = Partition(self, self._peers)
+        vars(self.weight)["_stepfuse_partition"] = Partition(self._store, self._peers)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -71,9 +70,13 @@ class ShardedEmbedding(HashEmbedding):
 
     @staticmethod
     def exclude_from_ddp(model: torch.nn.Module) -> None:
-        """Tells DistributedDataParallel to leave a model's sharded tables alone. Call it before wrapping."""
-        modules = model.named_modules(remove_duplicate=False)
-        names = [f"{name}.weight" for name, module in modules if isinstance(module, ShardedEmbedding)]
+        """Tells DistributedDataParallel to leave sharded and frozen tables alone. Call it before wrapping."""
+        names = [
+            f"{name}.weight"
+            for name, module in model.named_modules(remove_duplicate=False)
+            if isinstance(module, ShardedEmbedding)
+            or (isinstance(module, HashEmbedding) and not module.weight.requires_grad)
+        ]
         ignored = [*getattr(model, "_ddp_params_and_buffers_to_ignore", ()), *names]
         DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ignored)
 
@@ -87,6 +90,7 @@ class ShardedEmbedding(HashEmbedding):
     def _row_type(self) -> str:
         return f"{self.embedding_dim} of {self.weight.dtype}"
 
+    @torch._disable_dynamo
     def put(self, keys: Any, values: Any) -> None:
         """Inserts or overwrites rows. Where ranks give the same key, the last rank's row counts."""
         flat, shape = flat_keys(keys)
@@ -94,6 +98,7 @@ class ShardedEmbedding(HashEmbedding):
         route = Route(self._peers, f"put() (rows: {self._row_type})", flat)
         super().put(route.keys, route.to_owners(route.last_of(rows)))
 
+    @torch._disable_dynamo
     def erase(self, keys: Any) -> None:
         """Forgets the keys that any rank gives."""
         super().erase(Route(self._peers, "erase()", flat_keys(keys)[0]).keys)
@@ -105,12 +110,18 @@ class ShardedEmbedding(HashEmbedding):
     def _settings(self) -> dict[str, Any]:
         return {**super()._settings(), "group": self._peers.group}
 
-    def _saved(self, store: Store, keep_vars: bool) -> dict[str, Any]:
-        def own() -> dict[str, torch.Tensor]:
-            return {"weight": self.weight.detach().to("cpu", copy=True), **snapshot.take(store)}
+    def get_extra_state(self) -> tuple[dict[str, torch.Tensor], ...]:
+        """Every rank's contents, which is what `state_dict` holds."""
+        with self._open() as store:
 
+            def own() -> dict[str, torch.Tensor]:
+                return {"weight": self.weight.detach().to("cpu", copy=True), **snapshot.take(store)}
+
+            return tuple(self._peers.gather("state_dict()", own))
+
+    def _saved(self, store: Store, keep_vars: bool) -> dict[str, Any]:
         weight = self.weight if keep_vars else self.weight.new_empty(0, self.embedding_dim)
-        return {"weight": weight, "_extra_state": tuple(self._peers.gather("state_dict()", own))}
+        return {"weight": weight, "_extra_state": self.get_extra_state()}
 
     def _checked(self, saved: Mapping[str, Any]) -> snapshot.Snapshot:
         shards, peers = saved["_extra_state"], self._peers

@@ -9,7 +9,7 @@ from __future__ import annotations
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,9 +18,7 @@ import torch.distributed as dist
 from stepfuse.distributed.embedding_exchange import Peers
 from stepfuse.nn.embedding.index import KeyIndex
 from stepfuse.nn.embedding.snapshot import Snapshot
-
-if TYPE_CHECKING:
-    from stepfuse.nn.embedding.module import TableModule
+from stepfuse.nn.embedding.store import Store
 
 State = dict[str, Any]
 
@@ -80,8 +78,8 @@ def recut_state(peers: Peers, shards: Iterable[tuple[torch.Tensor, torch.Tensor,
 class Partition:
     """What optimizers find on a sharded table's weight, as `_stepfuse_partition`."""
 
-    def __init__(self, table: TableModule, peers: Peers) -> None:
-        self._table, self._peers = weakref.ref(table), peers
+    def __init__(self, store: Store, peers: Peers) -> None:
+        self._store, self._peers = weakref.ref(store), peers  # a cycle would keep a dropped table in memory
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # an unpickled table marks its weight again
@@ -93,14 +91,14 @@ class Partition:
 
     def gather(self, state: Mapping[str, Any]) -> State:
         """The weight's optimizer state on all ranks, in a form that any one of them can save."""
-        table, rows = self._table(), by_rows(state)
-        if table is None:
+        store, rows = self._store(), by_rows(state)
+        if store is None:
             raise RuntimeError(
                 "The optimizer's ShardedEmbedding has been deleted. Keep it until after saving."
             )
 
         def own() -> tuple[torch.Tensor, torch.Tensor, State]:
-            with table._open() as store:
+            with store.open():
                 keys, generations = map(torch.from_numpy, (store.index.keys, store.index.generations))
                 return keys.clone(), generations.clone(), {k: v.to("cpu", copy=True) for k, v in rows.items()}
 

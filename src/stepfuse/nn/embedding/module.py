@@ -19,7 +19,6 @@ class TableModule(torch.nn.Module):
     weight: torch.nn.Parameter
     _store: Store
     _saved_names: ClassVar[tuple[str, ...]] = snapshot.NAMES
-    _ddp_remedy: ClassVar[str] = "Use stepfuse.distributed.ShardedEmbedding."
 
     @contextlib.contextmanager
     def _open(self) -> Iterator[Store]:
@@ -33,11 +32,11 @@ class TableModule(torch.nn.Module):
 
     def _refuse_ddp(self) -> None:
         wrapper = DistributedDataParallel._get_active_ddp_module()
-        trained = self.weight.requires_grad
-        if wrapper is not None and trained and any(p is self.weight for p in wrapper._module_parameters):
+        if wrapper is not None and any(p is self.weight for p in wrapper._module_parameters):
             raise RuntimeError(
                 f"This {type(self).__name__} is inside DistributedDataParallel, which would mix up rows: a "
-                f"slot holds a different key on each rank. {self._ddp_remedy}"
+                "slot holds a different key on each rank. Use a ShardedEmbedding or a frozen table, and call "
+                "ShardedEmbedding.exclude_from_ddp(model) before wrapping."
             )
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:

@@ -83,18 +83,21 @@ class HashEmbedding(TableModule):
             weight = store.weight
         return lookup.Lookup.apply(weight, store, keys, insert, repeats)
 
+    @torch._disable_dynamo
     def get(self, keys: Any, insert_default_value: bool = True) -> torch.Tensor:
         """A copy of the keys' rows, with no gradient. Without the flag, it acts as in evaluation mode."""
         flat, shape = flat_keys(keys)
         with torch.no_grad():
             return self._lookup(flat, self.training and insert_default_value).view(*shape, self.embedding_dim)
 
+    @torch._disable_dynamo
     def put(self, keys: Any, values: Any) -> None:
         """Inserts or overwrites rows, in either mode and past `admit_after`. A key's last row counts."""
         flat, shape = flat_keys(keys)
         with self._open() as store:
             store.write(flat, flat_rows("values", values, shape, self.weight))
 
+    @torch._disable_dynamo
     def erase(self, keys: Any) -> None:
         """Forgets keys, with their gradients and optimizer state. Unknown keys are ignored."""
         flat, _ = flat_keys(keys)
