@@ -5,11 +5,11 @@ import math
 import pytest
 import torch
 import torch.distributed as dist
+from support import processes
+from support.adasum import assert_identical, drawn, oracle
 
 import stepfuse as sf
 from stepfuse.distributed import AdaSum, buckets, halving
-from support import processes
-from support.adasum import assert_identical, drawn, oracle
 
 SHAPES = [(1,), (), (7,), (4, 0), (33, 5), (2,), (70001,), (3, 4, 5)]
 WORLDS = [2, 3, 4, 5, *(pytest.param(size, marks=pytest.mark.slow) for size in (6, 7, 8, 11))]

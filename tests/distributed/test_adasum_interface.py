@@ -7,14 +7,14 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
+from support import processes
+from support.adasum import assert_identical, drawn, oracle
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import stepfuse as sf
 from stepfuse.distributed import AdaSum
-from support import processes
-from support.adasum import assert_identical, drawn, oracle
 
 
 def weight(value=1.0):

@@ -6,11 +6,11 @@ import math
 import pytest
 import torch
 import torch.distributed as dist
+from support import processes
+from support.adasum import assert_identical, drawn, oracle
 
 import stepfuse as sf
 from stepfuse.distributed import AdaSum
-from support import processes
-from support.adasum import assert_identical, drawn, oracle
 
 SHAPES = [(9, 70), (5,), (3, 3)]
 MODES = ["grad", "delta"]

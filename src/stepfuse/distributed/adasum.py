@@ -17,6 +17,7 @@ from stepfuse.bridge.tensors.adapter import TORCH
 from stepfuse.distributed import census, deltas, gradients
 from stepfuse.distributed.buckets import Bucket, fuse
 from stepfuse.distributed.groups import get_world_size
+from stepfuse.distributed.overflow import Detector
 from stepfuse.optim.base import FusedOptimizer
 from stepfuse.runtime.gradients import describe_floats
 from stepfuse.runtime.phases import Verdict
@@ -93,7 +94,7 @@ class AdaSum(torch.optim.Optimizer):
         [0.75, 0.75]
     """
 
-    # Otherwise a GradScaler would not call `step` on a rank that overflowed, and the others would wait for it.
+    # Otherwise a GradScaler would leave out `step` on a rank that overflowed, and the others would wait.
     _step_supports_amp_scaling = True
 
     def __init__(
@@ -109,7 +110,7 @@ class AdaSum(torch.optim.Optimizer):
         return {name: vars(self)[name] for name in ("optimizer", "mode", "group", "_joined")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, skipped=False, _layout=None, _model=None)
+        vars(self).update(state, skipped=False, _layout=None, _model=None, _detector=Detector())
         self._optimizer_step_pre_hooks = OrderedDict()
         self._optimizer_step_post_hooks = OrderedDict()
         self._patch_step_function()
@@ -117,6 +118,8 @@ class AdaSum(torch.optim.Optimizer):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or "optimizer" not in vars(self):
             raise AttributeError(name)
+        if name == "minimize":  # Paddle's
+            raise AttributeError("minimize() would step each rank alone. Call backward(), then step().")
         return getattr(self.optimizer, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -185,7 +188,8 @@ class AdaSum(torch.optim.Optimizer):
         scale = 1.0 if scale is None else float(scale)
         combines_gradients, combines_deltas = (size > 1 and self.mode == mode for mode in ("grad", "delta"))
         now = deltas.clock(inner) if combines_deltas else 0
-        agreed = census.take(params, found_inf, scale, now, group, size)
+        grads = [param.grad for param in params]
+        agreed = census.take(grads, found_inf or self._detector.overflows(grads), scale, now, group, size)
         self.skipped = agreed.overflow
         if agreed.overflow:
             if isinstance(inner, FusedOptimizer):

@@ -19,9 +19,8 @@ from stepfuse.lang.program import Program
 from stepfuse.lang.storage import Stored
 from stepfuse.rules.adasum import adasum
 
-# The real numbers in a bucket, unless one tensor has more. Small enough to stay in a CPU's cache while it is
-# filled, sent, combined and emptied.
-CAPACITY = 2**21
+# The real numbers in a bucket, unless one tensor has more. Larger buckets need fewer messages and more memory.
+CAPACITY = 2**23
 
 
 def wire_dtype(param: torch.Tensor) -> torch.dtype:
@@ -40,22 +39,22 @@ def _program(dtype: str) -> Program:
     return Program(Stored("own", dtype).stores(combined.node), "float64")
 
 
+def _at(vector: torch.Tensor, span: range, origin: int = 0) -> torch.Tensor:
+    return vector[span.start - origin : span.stop - origin]
+
+
 class _Merge:
     """One level of one bucket: its messages, and the job that combines the span that this rank keeps."""
 
     def __init__(self, level: Level, spans: list[range], own: torch.Tensor, inbox: torch.Tensor) -> None:
-        def arrived(span: range) -> torch.Tensor:
-            return inbox[span.start - level.kept.start : span.stop - level.kept.start]
-
-        self._given = [(peer, own[span.start : span.stop]) for peer, span in level.sends]
-        self._taken = [(peer, arrived(span)) for peer, span in level.receives]
-        self._returned = [(peer, own[span.start : span.stop]) for peer, span in level.receives]
-        self._partners = level.partners
+        self.level = level
+        self._given = [(peer, _at(own, span)) for peer, span in level.sends]
+        self._taken = [(peer, _at(inbox, span, level.kept.start)) for peer, span in level.receives]
         pieces = {row: piece for row, span in enumerate(spans) if (piece := overlap(span, level.kept))}
         tasks = []
         for piece in pieces.values():
-            ours = TORCH.describe(own[piece.start : piece.stop], "a bucket")
-            theirs = TORCH.describe(arrived(piece), "a bucket")
+            ours = TORCH.describe(_at(own, piece), "a bucket")
+            theirs = TORCH.describe(_at(inbox, piece, level.kept.start), "a bucket")
             a, b = (ours, theirs) if level.is_first else (theirs, ours)
             tasks.append(Task((len(piece),), {"own": ours, "a": a, "b": b}))
         program = _program(dtype_name(own.dtype))
@@ -69,15 +68,17 @@ class _Merge:
         if job is not None:
             job.run(0, [[]])
             dots[self._rows] = torch.as_tensor(job.totals, device=dots.device)
-        for partner in self._partners:
+        for partner in self.level.partners:
             exchange([(partner, dots)], [(partner, theirs)], group)
             dots += theirs
         if job is not None:
             torch.as_tensor(job.totals, device=dots.device).copy_(dots[self._rows])
             job.run(1, [[]])
 
-    def share(self, group: Any) -> None:
-        exchange(self._returned, self._given, group)
+    def share(self, result: torch.Tensor, group: Any) -> None:
+        """Sends finished spans back the way that they came."""
+        returned = [(peer, _at(result, span)) for peer, span in self.level.receives]
+        exchange(returned, [(peer, _at(result, span)) for peer, span in self.level.sends], group)
 
 
 class Bucket:
@@ -98,16 +99,21 @@ class Bucket:
     def split(self, vector: torch.Tensor) -> list[torch.Tensor]:
         """Views, in the parameters' shapes, of a vector that is laid out like this bucket."""
         return [
-            vector[span.start : span.stop].view(self._dtype).view(shape)
-            for span, shape in zip(self._spans, self._shapes)
+            _at(vector, span).view(self._dtype).view(shape) for span, shape in zip(self._spans, self._shapes)
         ]
 
-    def combine(self) -> None:
-        """Replaces each part by the AdaSum of all ranks'. One rank computes each element, so all agree."""
+    def combine(self, onto: torch.Tensor | None = None) -> None:
+        """Replaces each part by the AdaSum of all ranks', or adds that to a vector that all ranks have.
+
+        One rank computes each element of the result, and the others copy it, so all agree to the last bit.
+        """
         for merge in self._merges:
             merge.combine(self._group)
+        if onto is not None:
+            kept = self._merges[-1].level.kept
+            _at(onto, kept).add_(_at(self.vector, kept))
         for merge in reversed(self._merges):
-            merge.share(self._group)
+            merge.share(self.vector if onto is None else onto, self._group)
 
 
 def fuse(params: Mapping[int, torch.Tensor], group: Any) -> list[Bucket]:

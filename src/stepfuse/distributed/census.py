@@ -3,19 +3,13 @@
 from __future__ import annotations
 
 import zlib
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from stepfuse.backends.work import Task
 from stepfuse.bridge.tensors import shards
-from stepfuse.bridge.tensors.adapter import TORCH
-from stepfuse.lang.storage import measurement
-from stepfuse.runtime.gradients import describe_floats
-from stepfuse.runtime.launch import launch
 
 # A gradient's form is its number of sparse dimensions, or one of these. The largest over all ranks counts.
 ABSENT = -1
@@ -38,28 +32,15 @@ def _largest(values: Sequence[float], group: Any, size: int) -> list[float]:
     return shards.all_reduce(tensor, "max", (group,)).tolist()
 
 
-def _overflows(grads: Sequence[torch.Tensor | None]) -> bool:
-    kinds = defaultdict(list)
-    for position, grad in enumerate(grads):
-        if grad is not None:
-            # Repeated rows may overflow only once they are summed.
-            values = grad if grad.layout is torch.strided else grad.to_sparse_coo().coalesce().values()
-            buffer = describe_floats(TORCH, values, f"the gradient of parameter {position}", write=False)
-            kinds[buffer.dtype, buffer.device].append(Task(buffer.shape, {"grad": buffer}))
-    jobs = [launch(TORCH, measurement(dtype), tasks, [{}]) for (dtype, _), tasks in kinds.items()]
-    return not all(torch.as_tensor(job.totals)[:, -1].isfinite().all() for job in jobs)
-
-
 def _form(grad: torch.Tensor | None) -> int:
     return ABSENT if grad is None else DENSE if grad.layout is torch.strided else grad.sparse_dim()
 
 
 def take(
-    params: Sequence[torch.Tensor], found_inf: bool, scale: float, clock: int, group: Any, size: int
+    grads: Sequence[torch.Tensor | None], overflowed: bool, scale: float, clock: int, group: Any, size: int
 ) -> Census:
-    """Reads this rank's gradients once, and compares notes with the others in one all-reduce."""
-    grads = [param.grad for param in params]
-    ours = [found_inf or _overflows(grads), -scale, clock, *map(_form, grads)]
+    """Compares notes with the other ranks, in one all-reduce."""
+    ours = [overflowed, -scale, clock, *map(_form, grads)]
     overflow, negated, latest, *forms = _largest(ours, group, size)
     return Census(bool(overflow), -negated, int(latest), list(map(int, forms)))
 

@@ -9,11 +9,10 @@ from typing import Any
 
 import torch
 
-from stepfuse.backends.work import Task
+from stepfuse.backends.work import Buffer, Task
 from stepfuse.bridge.tensors.adapter import TORCH
 from stepfuse.distributed.buckets import Bucket
-from stepfuse.kernels import kernel
-from stepfuse.lang.expr import Expr
+from stepfuse.lang.dtypes import SIXTEEN_BIT, dtype_name
 from stepfuse.lang.storage import Stored, assignment, stored_param
 from stepfuse.optim.base import FusedOptimizer
 from stepfuse.rules.adasum import adopt
@@ -23,14 +22,11 @@ from stepfuse.runtime.request import Controls, Group
 from stepfuse.runtime.state import ParamState
 from stepfuse.runtime.updater import Updater
 
+Tensors = Sequence[torch.Tensor]
+
 # The state that stands for the weights, and so must be the same on every rank. The rest stays local.
 _WEIGHT_STATE = ("ema", "master", "master_bits")
 _PLAIN = Keywords()
-
-
-@kernel(inplace=((0, 0),))
-def _add(vector: Expr, other: Expr, *, sign: Expr) -> Expr:
-    return vector + sign * other
 
 
 def _keywords(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> Keywords:
@@ -64,14 +60,13 @@ class _Weights:
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         self._optimizer = optimizer
-        fused = isinstance(optimizer, FusedOptimizer)
-        self.controls = Controls(offload=fused and optimizer._keywords.controls.offload)  # type: ignore[attr-defined]
+        self.controls = Controls(offload=_keywords(optimizer, optimizer.param_groups[0]).offload is not None)
         self.groups = [
             _keywords(optimizer, group).group(adopt, group["params"], {})._replace(cell_dtype="float64")
             for group in optimizer.param_groups
         ]
         self.owned: list[tuple[Group, torch.Tensor]] = [(g, p) for g in self.groups for p in g.params]
-        self._names = _WEIGHT_STATE if fused else ()
+        self._names = _WEIGHT_STATE if isinstance(optimizer, FusedOptimizer) else ()
 
     def state(self, position: int) -> dict[str, Any]:
         found = self._optimizer.state.get(self.owned[position][1], {})
@@ -81,21 +76,33 @@ class _Weights:
         for name in arrays.keys() & self._names:
             self._optimizer.state[self.owned[position][1]][name] = arrays[name]
 
-    def read(self, positions: Sequence[int], parts: Sequence[torch.Tensor]) -> None:
-        """Copies weights into `parts`, with all the precision that they are kept in."""
+    def _master(self, position: int) -> tuple[Stored, dict[str, Buffer]] | None:
+        """The form and memory of a weight that has a master. The first step makes one."""
+        group, param = self.owned[position]
+        if not (group.storage.master_weights and dtype_name(param.dtype) in SIXTEEN_BIT):
+            return None
+        arrays = {name: array for name, array in self.state(position).items() if name != "ema"}
+        state = ParamState(TORCH, group, param, position, arrays, offload=False)
+        form = stored_param(state.param.dtype, group.storage)
+        return (form, {"param": state.param, **state.buffers}) if state.buffers else None
+
+    def read(self, positions: Sequence[int], parts: Tensors, minus: Tensors | None = None) -> None:
+        """Fills `parts` with the weights, in all the precision that they are kept in, or with differences."""
         kinds: dict[Stored, list[Task]] = defaultdict(list)
-        for position, part in zip(positions, parts):
-            group, param = self.owned[position]
-            if group.storage.master_weights and param.dtype != part.dtype:
-                state = ParamState(TORCH, group, param, position, self.state(position), offload=False)
-                form = stored_param(state.param.dtype, group.storage)
-                buffers = {"weight": TORCH.describe(part, "a bucket"), "param": state.param, **state.buffers}
-                if all(slot.name in buffers for slot in form.slots):  # a master is made by the first step
-                    kinds[form].append(Task(state.param.shape, buffers))
-                    continue
-            part.copy_(param)
+        for index, (position, part) in enumerate(zip(positions, parts)):
+            param, master = self.owned[position][1], self._master(position)
+            if master is not None:
+                form, buffers = master
+                named = {"part": part} if minus is None else {"part": part, "minus": minus[index]}
+                ours = {name: TORCH.describe(array, "a bucket") for name, array in named.items()}
+                kinds[form].append(Task(tuple(part.shape), {**ours, **buffers}))
+            elif minus is None:
+                part.copy_(param)
+            else:
+                torch.sub(param, minus[index], out=part)
         for form, tasks in kinds.items():
-            launch(TORCH, assignment(Stored("weight", "float32"), form.load().node, "float32"), tasks, [{}])
+            value = form.load() if minus is None else form.load() - Stored("minus", "float32").load()
+            launch(TORCH, assignment(Stored("part", "float32"), value.node, "float32"), tasks, [{}])
 
 
 class Deltas:
@@ -118,11 +125,9 @@ class Deltas:
         with _average_held(optimizer):
             yield
         with torch.no_grad():
-            for bucket, vector in zip(self._buckets, self._vectors):
-                weights.read(bucket.positions, bucket.parts)
-                _add(bucket.vector, vector, sign=-1.0)
-                bucket.combine()
-                _add(vector, bucket.vector, sign=1.0)
+            for bucket, vector, parts in zip(self._buckets, self._vectors, self._parts):
+                weights.read(bucket.positions, bucket.parts, minus=parts)
+                bucket.combine(onto=vector)
             self._write(weights, now)
 
     def _write(self, weights: _Weights, now: int) -> None:

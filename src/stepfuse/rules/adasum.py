@@ -20,7 +20,7 @@ def adasum(a: Expr, b: Expr) -> Expr:
     return share(a) * a + share(b) * b
 
 
-@rule
+@rule(count_steps=False)
 def adopt(param: Expr, grad: Expr, state: Any) -> Expr:
     """Takes the weights that are given in the gradient's place.
 

@@ -22,7 +22,7 @@ class Verdict(NamedTuple):
 
     norm: Any = None  # after unscaling and before clipping; None if not measured
     skip: Any = False
-    squares: Any = None  # each parameter's sum of squares
+    squares: Any = None  # each parameter's sum of squares; None if other ranks hold other parameters
     device: str = "cpu"
 
 
@@ -63,13 +63,14 @@ def decide(
         for groups, members in _by_process_groups(batches).items():
             parts = [(batch, [0, len(batch.job.program.reductions) - 1]) for batch in members]
             matrix = matrix + adapter.all_reduce(_gather(adapter, parts, count, 2, device), "sum", groups)
-        partition = () if controls.norm_group is None else (controls.norm_group,)
+        # A rank with no gradient at all joins in only if a keyword tells it that the others will.
+        partition = (controls.norm_group,) if controls.norm_group is not None and controls.measures else ()
         totals = adapter.all_reduce(matrix.sum(0), "sum", partition)
         norm = totals[0] ** 0.5
         if controls.loss_scale is not None:
             norm = norm / shared["@loss_scale"]
         skip = ~adapter.xp.isfinite(totals[1]) if controls.skip_nonfinite else False
-        verdict = Verdict(norm, skip, matrix[:, 0], device)
+        verdict = Verdict(norm, skip, matrix[:, 0] if controls.norm_group is None else None, device)
     if controls.found_inf is not None:
         found, readable = adapter.number("found_inf", controls.found_inf)
         verdict = verdict._replace(
@@ -80,6 +81,11 @@ def decide(
 
 def scope_norms(groups: Sequence[Group], verdict: Verdict) -> list[Any]:
     """For each group, the norm of the gradients of all groups in its scope."""
+    if verdict.squares is None:
+        raise ValueError(
+            "norm_group cannot be combined with clipping by a parameter group's norm, since ranks may have "
+            "different groups. Clip with max_grad_norm."
+        )
     squares: dict[int, Any] = defaultdict(float)
     start = 0
     for group in groups:

@@ -41,13 +41,37 @@ def describe(tensor: Any, name: str) -> Shard | None:
     if any(placement.is_partial() for placement in placements):
         raise ValueError(f"{name} has placements {placements}. Redistribute it, so that none is Partial.")
     cuts = {axis: placement.dim for axis, placement in enumerate(placements) if not placement.is_replicate()}
-    if not cuts:
+    if not cuts or mesh.get_coordinate() is None:  # a rank outside the mesh holds an empty tensor
         return None
     shape = (*tensor.shape, 2) if tensor.is_complex() else tuple(tensor.shape)
     _, offsets = compute_local_shape_and_global_offset(tensor.shape, mesh, placements)
     origin = sum(offset * math.prod(shape[dim + 1 :]) for dim, offset in enumerate(offsets))
     groups = tuple(mesh.get_group(axis) for axis in cuts)
     return Shard(groups, shape, origin, whole_rows=tensor.ndim > 1 and not any(cuts.values()))
+
+
+def check_param(param: Any, norm_group: Any, offload: bool, differentiable: bool) -> None:
+    """Refuses the options that cannot apply to a DTensor."""
+    if not is_distributed(param):
+        return
+    if offload and describe(param, "A parameter") is not None:
+        raise ValueError("offload='cpu' cannot hold a sharded parameter. Use FSDP's own CPU offload.")
+    if differentiable:
+        raise ValueError(
+            "differentiable=True cannot apply to a DTensor: autograd does not follow the update of its local "
+            "part. Use whole tensors."
+        )
+    ranks = [] if norm_group is None else torch.distributed.get_process_group_ranks(norm_group)
+    if len(shared := sorted(set(ranks) & set(param.device_mesh.mesh.flatten().tolist()))) > 1:
+        raise ValueError(
+            f"norm_group holds ranks {shared} of a DTensor's own mesh, and would count its gradient more "
+            "than once. Leave norm_group out, or give the group that joins different meshes (pipeline stages)."
+        )
+
+
+def sendable(value: Any) -> Any:
+    """A piece of state in a type that torch can gather. Neither gloo nor NCCL carries int16."""
+    return value.to(torch.int32) if is_distributed(value) and value.dtype is torch.int16 else value
 
 
 def aligned(grad: Any, param: Any) -> Any:
@@ -57,7 +81,7 @@ def aligned(grad: Any, param: Any) -> Any:
             f"A parameter of type {type(param).__name__} has a gradient of type {type(grad).__name__}. "
             "Make both DTensors, or neither."
         )
-    if is_distributed(grad) and grad.placements != param.placements:
+    if is_distributed(grad) and (grad.placements, grad.device_mesh) != (param.placements, param.device_mesh):
         return grad.redistribute(param.device_mesh, param.placements)
     return grad
 
