@@ -1,4 +1,4 @@
-"""Kernels compile for other processors with no unresolved symbol, and give the same bits on baseline x86-64."""
+"""Kernels compile for other processors with no unresolved symbol, and baseline x86-64 gives the same bits."""
 
 import platform
 import struct

@@ -15,6 +15,7 @@ from support.optimizers import (
     set_grads,
     snapshot,
     train,
+    trained,
 )
 
 import stepfuse as sf
@@ -67,6 +68,22 @@ def test_sgd_may_gain_and_lose_momentum():
             optimizer.param_groups[0]["momentum"] = momentum
             train(optimizer, params, [step])
     assert_near(sides[0][0], sides[1][0])
+
+
+def test_a_momentum_buffer_set_to_none_starts_again():
+    sides = both(BY_NAME["SGD"])
+    for params, optimizer in sides:
+        train(optimizer, params, 3)
+        optimizer.state[params[0]]["momentum_buffer"] = None
+        train(optimizer, params, range(3, 6))
+    assert_near(sides[0][0], sides[1][0])
+
+
+@pytest.mark.parametrize(
+    "betas", [[0.5, 0.75], torch.tensor([0.5, 0.75]), (torch.tensor([0.5]), torch.tensor([0.75]))]
+)
+def test_betas_come_in_torchs_forms(betas):
+    assert_same(*(trained(ADAMW.ours, SHAPES, 3, betas=form) for form in (betas, (0.5, 0.75))))
 
 
 def test_closure_and_hooks():

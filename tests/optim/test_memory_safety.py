@@ -96,7 +96,7 @@ HARMFUL = {
     "meta state": lambda p, o: replace_state(p, o, "exp_avg", lambda t: t.to("meta")),
     "sparse state": lambda p, o: replace_state(p, o, "exp_avg", lambda t: t.to_sparse()),
     "wrapped state": lambda p, o: replace_state(p, o, "exp_avg", lambda t: TwoTensor(t, t)),
-    "no state": lambda p, o: replace_state(p, o, "exp_avg", lambda t: None),
+    "list as state": lambda p, o: replace_state(p, o, "exp_avg", lambda t: t.tolist()),
     "aliased state": lambda p, o: replace_state(p, o, "exp_avg", lambda t: o.state[p]["exp_avg_sq"]),
     "long step": lambda p, o: replace_state(p, o, "step", lambda t: torch.ones(2)),
     "wrapped gradient": lambda p, o: setattr(p, "grad", TwoTensor(p.grad, p.grad)),

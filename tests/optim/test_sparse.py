@@ -126,6 +126,13 @@ def test_an_index_out_of_range_is_an_error_before_any_write(index, lazy):
     assert_same(snapshot(optimizer), before)
 
 
+def test_a_false_claim_to_be_coalesced_does_no_harm():
+    table = torch.zeros(3, 1)
+    table.grad = sparse([2, 2], (3, 1), 0)._coalesced_(True)
+    sf.optim.Adagrad([table], lr=1.0, lazy=True).step()
+    assert table.abs().flatten().tolist() == [0, 0, 1]
+
+
 def test_sparse_adam_trains_an_embedding_as_torchs_does_across_checkpoints():
     weights = []
     for makers in ((sf.optim.SparseAdam, torch.optim.SparseAdam) * 2, (torch.optim.SparseAdam,) * 4):

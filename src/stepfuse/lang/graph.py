@@ -22,6 +22,7 @@ compute type). `spread` is the only way from the first to the second, and a redu
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 from weakref import WeakValueDictionary
@@ -77,6 +78,7 @@ def _is_element(op: str, args: tuple[Node, ...], attr: Any) -> bool:
 
 
 _interned: WeakValueDictionary[tuple[Any, ...], Node] = WeakValueDictionary()
+_interning = threading.RLock()
 
 
 def node(op: str, *args: Node, attr: Any = None) -> Node:
@@ -89,9 +91,10 @@ def node(op: str, *args: Node, attr: Any = None) -> Node:
         args = tuple(node("spread", arg) for arg in args)
     # repr tells 0.0 from -0.0 and 1 from True, and makes NaN equal to itself.
     key = (op, args, repr(attr) if op == "const" else attr)
-    found = _interned.get(key)
-    if found is None:
-        found = _interned[key] = Node(op, args, attr)
+    with _interning:
+        found = _interned.get(key)
+        if found is None:
+            found = _interned[key] = Node(op, args, attr)
     return found
 
 

@@ -6,8 +6,10 @@ tensors (the step count, say) is followed both ways, and the results are joined 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from enum import Enum
 from numbers import Real
+from types import FunctionType
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -39,7 +41,7 @@ def split(values: Mapping[str, Any], read: Reader) -> tuple[Arguments, dict[str,
             return (float, name, True)
         if value is None or kind is bool or kind is str:
             return value
-        if isinstance(value, (tuple, list)):
+        if isinstance(value, Sequence) and not isinstance(value, (str, bytes)):
             return (tuple, *(visit(f"{name}[{index}]", item) for index, item in enumerate(value)))
         if isinstance(value, np.bool_):
             return bool(value)
@@ -48,11 +50,12 @@ def split(values: Mapping[str, Any], read: Reader) -> tuple[Arguments, dict[str,
         if hasattr(value, "shape"):
             numbers[name], readable = read(name, value)
             return (float, name, readable)
-        if isinstance(value, Hashable) and not isinstance(value, complex):
+        # Any other object could change unseen, while the kernel kept what it was when traced.
+        if isinstance(value, (str, Enum, FunctionType)):
             return value
         raise TypeError(
             f"{name}={value!r} cannot be passed to a kernel. Give a real number, a one-element array, "
-            "a flag, a string, None, or a tuple of those."
+            "a flag, a string, None, a function, or a tuple of those."
         )
 
     return tuple([(name, visit(name, value)) for name, value in values.items()]), numbers

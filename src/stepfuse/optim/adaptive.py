@@ -48,8 +48,7 @@ class Adagrad(FusedOptimizer):
         defaults = own_arguments(locals())
         super().__init__(params, defaults, keywords)
         # torch makes this optimizer's state at once, so that `share_memory` can come before any step.
-        owned = [(group, param) for group in self._groups() for param in group.params]
-        for position, (group, param) in enumerate(owned):
+        for position, (group, param) in enumerate(self._members()):
             if (
                 param.layout is torch.strided
                 and not param.is_meta

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain, repeat
-from operator import attrgetter
+from operator import attrgetter, is_
 from typing import Any, ClassVar
 
 import torch
@@ -152,6 +152,15 @@ class FusedOptimizer(torch.optim.Optimizer):
         """Every parameter once, in an order that never changes."""
         return [self._group(group, group["params"], self._hypers(group)) for group in self.param_groups]
 
+    def _members(self) -> list[tuple[Group, torch.Tensor]]:
+        return [(group, param) for group in self._groups() for param in group.params]
+
+    def _states(self, params: list[torch.Tensor]) -> list[dict[str, Any]]:
+        # Hashing a tensor runs Python code, so the usual case, state in the parameters' order, avoids it.
+        if len(self.state) == len(params) and all(map(is_, self.state, params)):
+            return list(self.state.values())
+        return list(map(self.state.get, params, repeat(_NO_STATE)))
+
     def _controls(self) -> Controls:
         controls = self._keywords.controls
         # GradScaler sets these for the length of a step, if `_step_supports_amp_scaling` asks it to.
@@ -181,8 +190,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             state.clear()
             state.update(arrays)
 
-        states = list(map(self.state.get, params, repeat(_NO_STATE)))
-        self._updater.step(groups, grads, states, store, self._controls())
+        self._updater.step(groups, grads, self._states(params), store, self._controls())
 
     @graph.unwrapped_by_schedulers
     def step(self, closure: Callable[[], Any] | None = None) -> Any:

@@ -11,6 +11,7 @@ from stepfuse.bridge.tensors import shards
 from stepfuse.bridge.tensors.adapter import TORCH
 from stepfuse.lang.storage import Storage
 from stepfuse.runtime.keywords import NAMES
+from stepfuse.runtime.request import Group
 from stepfuse.runtime.state import FORMAT, ParamState, partition, require_known_format
 
 if TYPE_CHECKING:
@@ -64,6 +65,18 @@ def _merged_group(
     return merged
 
 
+@torch.no_grad()
+def _converted(
+    saved: dict[str, Any], group: Group, param: torch.Tensor, position: int, offload: bool
+) -> dict[str, Any]:
+    """A copy of one parameter's saved state, in the form that its group asks for."""
+    if (table := partition(param)) is not None:
+        saved = table.scatter(saved)
+    if getattr(saved.get("master_bits"), "dtype", None) is torch.int32:  # saved from shards
+        saved = {**saved, "master_bits": saved["master_bits"].to(torch.int16)}
+    return ParamState(TORCH, group, param, position, saved, offload, loading=True).arrays if saved else {}
+
+
 class Loader:
     """Two hooks round torch's `load_state_dict`. All checks and copies happen in the first."""
 
@@ -75,28 +88,13 @@ class Loader:
         saved_groups, groups = state_dict["param_groups"], optimizer.param_groups
         if [len(group["params"]) for group in saved_groups] != [len(group["params"]) for group in groups]:
             return state_dict  # torch raises its own error for this
-        merged = [_merged_group(optimizer, group, saved) for group, saved in zip(groups, saved_groups)]
-        keys = {
-            p: key
-            for group, saved in zip(groups, saved_groups)
-            for p, key in zip(group["params"], saved["params"])
-        }
-        owned = [(group, param) for group in optimizer._groups() for param in group.params]
+        pairs = list(zip(groups, saved_groups))
+        merged = [_merged_group(optimizer, group, saved) for group, saved in pairs]
+        keys = {param: key for group, saved in pairs for param, key in zip(group["params"], saved["params"])}
         states, offload = dict(state_dict["state"]), optimizer._keywords.controls.offload
-        for position, (group, param) in enumerate(owned):
-            saved = states.pop(keys[param], None)
-            if saved is not None:
-                if (table := partition(param)) is not None:
-                    saved = table.scatter(saved)
-                present = {name: value for name, value in saved.items() if value is not None}
-                if getattr(present.get("master_bits"), "dtype", None) is torch.int32:  # saved from shards
-                    present["master_bits"] = present["master_bits"].to(torch.int16)
-                with torch.no_grad():
-                    loaded = (
-                        present
-                        and ParamState(TORCH, group, param, position, present, offload, loading=True).arrays
-                    )
-                self._states[param] = loaded
+        for position, (group, param) in enumerate(optimizer._members()):
+            if keys[param] in states:
+                self._states[param] = _converted(states.pop(keys[param]), group, param, position, offload)
         return {**state_dict, "state": states, "param_groups": merged}
 
     def install(self, optimizer: torch.optim.Optimizer) -> None:

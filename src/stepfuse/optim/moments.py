@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any, ClassVar
 
 from torch import Tensor
@@ -51,6 +52,8 @@ class Adam(FusedOptimizer):
         **keywords: Any,
     ) -> None:
         defaults = own_arguments(locals())
+        if isinstance(betas, Iterable):  # torch takes a list or a tensor of two, and keeps a tuple
+            defaults["betas"] = tuple(betas)
         super().__init__(params, defaults, keywords)
         _require_matching_betas(betas)
 

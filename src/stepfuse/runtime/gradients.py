@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from stepfuse.backends.table import strided_map
 from stepfuse.backends.work import Buffer, Rows
 from stepfuse.lang.dtypes import FLOATS
 from stepfuse.runtime.adapter import Adapter
@@ -15,6 +16,11 @@ def describe_floats(adapter: Adapter, array: Any, name: str, write: bool = True)
     if buffer.dtype not in FLOATS:
         raise TypeError(f"{name} has dtype {buffer.dtype}. Convert it to one of {', '.join(FLOATS)}.")
     return buffer
+
+
+def is_contiguous(buffer: Buffer) -> bool:
+    """Whether the elements lie in row-major order, with no gaps."""
+    return not strided_map(buffer.shape, buffer.strides, tuple(range(len(buffer.shape))))
 
 
 def _require_match(name: str, what: str, found: object, wanted: object) -> None:
@@ -56,6 +62,11 @@ def describe_gradient(
     given = describe_floats(adapter, values, f"{name}'s values", write=False)
     _require_match(name, "values of shape", given.shape, (indices.shape[1], *param.shape[dims:]))
     _require_match(name, "device", given.device, param.device)
-    distinct, sums = adapter.merge_rows(_flat_indices(indices, param.shape, name), given.array)
-    rows = Rows(adapter.describe(distinct, name, write=False), dims, lazy)
-    return adapter.describe(sums, name, write=False), rows
+    flat = _flat_indices(indices, param.shape, name)
+    found: tuple[Buffer, ...] = (adapter.describe(flat, name, write=False), given)
+    # Checked, since a tensor's own claim to be coalesced can be false, and threads would then race.
+    if not (all(map(is_contiguous, found)) and (flat[1:] > flat[:-1]).all()):
+        found = tuple(
+            adapter.describe(part, name, write=False) for part in adapter.merge_rows(flat, given.array)
+        )
+    return found[1], Rows(found[0], dims, lazy)

@@ -11,7 +11,6 @@ from collections.abc import Mapping
 from numbers import Real
 from typing import Any
 
-from stepfuse.backends.table import strided_map
 from stepfuse.backends.work import Buffer, Rows, Shard, Task
 from stepfuse.lang.dtypes import compute_dtype
 from stepfuse.lang.graph import Node, Slot
@@ -28,7 +27,7 @@ from stepfuse.lang.storage import (
     stored_state,
 )
 from stepfuse.runtime.adapter import Adapter
-from stepfuse.runtime.gradients import describe_floats
+from stepfuse.runtime.gradients import describe_floats, is_contiguous
 from stepfuse.runtime.launch import launch
 from stepfuse.runtime.request import Group
 
@@ -93,7 +92,8 @@ class ParamState:
         self._shapes = {
             name: spec.shape for name, spec in group.rule._state.items() if isinstance(spec, Shaped)
         }
-        self.arrays = dict(state)
+        # None is how torch marks a buffer that is not there yet.
+        self.arrays = {k: v for k, v in state.items() if v is not None or k not in group.rule._state}
         self.buffers: dict[str, Buffer] = {}
         self._conform(group)
         if loading:
@@ -174,8 +174,7 @@ class ParamState:
 
     def _adopt(self, slot: Slot, found: Buffer) -> Buffer:
         """Keeps an array, or copies it if it belongs to a checkpoint, another device or a smaller table."""
-        shape, axes = self._shape(slot), tuple(range(len(found.shape)))
-        scattered = slot.per == "block" and strided_map(found.shape, found.strides, axes)
+        shape, scattered = self._shape(slot), slot.per == "block" and not is_contiguous(found)
         fits = (found.device, found.shape, found.dtype) == (self.device, shape, slot.dtype)
         if fits and not (self._loading or scattered):
             self.buffers[slot.name] = found

@@ -7,6 +7,7 @@ import ctypes.util
 import functools
 import itertools
 import os
+import threading
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ MATH_FUNCTIONS = ("exp", "expm1", "log", "log1p", "tanh", "erf", "pow")
 EXTERNAL_SYMBOLS = (*MATH_FUNCTIONS, "floor", "floorf", "memcpy", "memset")
 
 _names = itertools.count()
+_linking = threading.Lock()
 
 
 class Target(NamedTuple):
@@ -106,4 +108,5 @@ def load(text: str, exports: Iterable[str], optimize: bool = False) -> Any:
         builder.import_symbol(name, process_symbol(name))
     for name in exports:
         builder.export_symbol(name)
-    return builder.link(_linker(), f"stepfuse{next(_names)}")
+    with _linking:  # a second linker, made in a race, would be freed with its code in use
+        return builder.link(_linker(), f"stepfuse{next(_names)}")

@@ -12,20 +12,25 @@ import ast
 import ctypes
 import functools
 import inspect
+import itertools
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
-
-from llvmlite import ir
 
 from stepfuse.backends.llvm import jit
 
-_WORD, _HALF, _BYTE, _FLAG, _POINTER = (*map(ir.IntType, (64, 32, 8, 1)), ir.PointerType())
 _OPERATORS = {
     **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.FloorDiv: "sdiv", ast.Mod: "srem"},
-    **{ast.BitAnd: "and_", ast.BitOr: "or_", ast.BitXor: "xor", ast.LShift: "shl", ast.RShift: "lshr"},
+    **{ast.BitAnd: "and", ast.BitOr: "or", ast.BitXor: "xor", ast.LShift: "shl", ast.RShift: "lshr"},
 }
-_COMPARISONS = {ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">=", ast.Eq: "==", ast.NotEq: "!="}
+_COMPARISONS = {ast.Lt: "slt", ast.LtE: "sle", ast.Gt: "sgt", ast.GtE: "sge", ast.Eq: "eq", ast.NotEq: "ne"}
+_DECLARATIONS = """
+declare i64 @llvm.smin.i64(i64, i64)
+declare i64 @llvm.smax.i64(i64, i64)
+declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)
+declare void @llvm.memset.p0.i64(ptr, i8, i64, i1)
+declare void @llvm.prefetch.p0(ptr, i32, i32, i32)
+"""
 
 
 def _intrinsic(*args: Any) -> int:
@@ -46,87 +51,100 @@ entry = _intrinsic  # (routine): its address
 
 
 class _Translator(ast.NodeVisitor):
-    """Emits one routine. Visiting an expression gives a word."""
+    """Emits one routine as text. Visiting an expression gives the name of a word."""
 
-    def __init__(self, source: Callable[..., Any], routines: dict[str, Any]) -> None:
+    def __init__(self, source: Callable[..., Any], routines: Collection[str]) -> None:
         self.constants, self.routines = source.__globals__, routines
-        self.function = routines[source.__name__]
-        self.frame = ir.IRBuilder(self.function.append_basic_block())
-        start = self.function.append_basic_block()
-        self.out = ir.IRBuilder(start)
-        self.variables: dict[str, Any] = {}
-        self.loops: list[tuple[Any, Any]] = []
-        for name, value in zip(inspect.signature(source).parameters, self.function.args):
-            self._assign(name, value)
+        self.variables: dict[str, None] = {}
+        self.lines: list[str] = []
+        self.loops: list[tuple[str, str]] = []
+        self.numbers = itertools.count()
         (definition,) = ast.parse(textwrap.dedent(inspect.getsource(source))).body
         assert isinstance(definition, ast.FunctionDef)
+        names = [argument.arg for argument in definition.args.args]
+        for name in names:
+            self._assign(name, f"%{name}")
         self._run(definition.body[ast.get_docstring(definition) is not None :])
-        self.out.ret(_WORD(0))
-        self.frame.branch(start)
+        head = f"define i64 @{source.__name__}({', '.join(f'i64 %{name}' for name in names)}) nounwind {{"
+        frame = [f"%var.{name} = alloca i64" for name in self.variables]
+        self.text = "\n".join([head, "begin.0:", *frame, *self.lines, "ret i64 0", "}"])
 
     def generic_visit(self, node: ast.AST) -> None:
         raise AssertionError(f"a native routine cannot hold {ast.unparse(node)!r}")
+
+    def _name(self) -> str:
+        return f"n.{next(self.numbers)}"
+
+    def _emit(self, instruction: str) -> str:
+        name = f"%{self._name()}"
+        self.lines.append(f"{name} = {instruction}")
+        return name
 
     def _run(self, statements: list[ast.stmt]) -> None:
         for statement in statements:
             self.visit(statement)
 
-    def _assign(self, name: str, value: Any) -> None:
-        if name not in self.variables:
-            self.variables[name] = self.frame.alloca(_WORD)
-        self.out.store(value, self.variables[name])
+    def _assign(self, name: str, value: str) -> None:
+        self.variables[name] = None
+        self.lines.append(f"store i64 {value}, ptr %var.{name}")
 
-    def _test(self, node: ast.expr) -> Any:
-        return self.out.icmp_signed("!=", self.visit(node), _WORD(0))
+    def _pointer(self, word: str) -> str:
+        return self._emit(f"inttoptr i64 {word} to ptr")
 
-    def _leave(self) -> None:
-        self.out.position_at_end(self.function.append_basic_block())
+    def _compare(self, predicate: str, a: str, b: str) -> str:
+        return self._emit(f"zext i1 {self._emit(f'icmp {predicate} i64 {a}, {b}')} to i64")
 
-    def _loop(self, test: Callable[[], Any], body: list[ast.stmt], advance: Callable[[], None]) -> None:
-        head, inside, tail, end = (self.function.append_basic_block() for _ in range(4))
-        self.out.branch(head)
-        self.out.position_at_end(head)
-        self.out.cbranch(test(), inside, end)
-        self.out.position_at_end(inside)
+    def _jump(self, target: str, then: str) -> None:
+        self.lines += [f"br label %{target}", f"{then}:"]
+
+    def _branch(self, word: str, otherwise: str) -> None:
+        holds, then = self._emit(f"icmp ne i64 {word}, 0"), self._name()
+        self.lines += [f"br i1 {holds}, label %{then}, label %{otherwise}", f"{then}:"]
+
+    def _choose(self, test: ast.expr, first: Callable[[], None], second: Callable[[], None]) -> None:
+        other, end = self._name(), self._name()
+        self._branch(self.visit(test), other)
+        first()
+        self._jump(end, other)
+        second()
+        self._jump(end, end)
+
+    def _loop(self, test: Callable[[], str], body: list[ast.stmt], advance: Callable[[], None]) -> None:
+        head, tail, end = self._name(), self._name(), self._name()
+        self._jump(head, head)
+        self._branch(test(), end)
         self.loops.append((tail, end))
         self._run(body)
         self.loops.pop()
-        self.out.branch(tail)
-        self.out.position_at_end(tail)
+        self._jump(tail, tail)
         advance()
-        self.out.branch(head)
-        self.out.position_at_end(end)
+        self._jump(head, end)
 
     def visit_While(self, node: ast.While) -> None:
-        self._loop(lambda: self._test(node.test), node.body, lambda: None)
+        self._loop(lambda: self.visit(node.test), node.body, lambda: None)
 
     def visit_For(self, node: Any) -> None:
         bounds = [self.visit(arg) for arg in node.iter.args]
-        start, stop, step = [_WORD(0), *bounds, _WORD(1)] if len(bounds) == 1 else [*bounds, _WORD(1)][:3]
+        start, stop, step = ["0", *bounds, "1"] if len(bounds) == 1 else [*bounds, "1"][:3]
         self._assign(node.target.id, start)
         self._loop(
-            lambda: self.out.icmp_signed("<", self.visit(node.target), stop),
+            lambda: self._compare("slt", self.visit(node.target), stop),
             node.body,
-            lambda: self._assign(node.target.id, self.out.add(self.visit(node.target), step)),
+            lambda: self._assign(node.target.id, self._emit(f"add i64 {self.visit(node.target)}, {step}")),
         )
 
     def visit_If(self, node: ast.If) -> None:
-        with self.out.if_else(self._test(node.test)) as sides:
-            for side, statements in zip(sides, (node.body, node.orelse)):
-                with side:
-                    self._run(statements)
+        self._choose(node.test, lambda: self._run(node.body), lambda: self._run(node.orelse))
 
     def visit_Continue(self, node: ast.Continue) -> None:
-        self.out.branch(self.loops[-1][0])
-        self._leave()
+        self._jump(self.loops[-1][0], self._name())
 
     def visit_Break(self, node: ast.Break) -> None:
-        self.out.branch(self.loops[-1][1])
-        self._leave()
+        self._jump(self.loops[-1][1], self._name())
 
     def visit_Return(self, node: ast.Return) -> None:
-        self.out.ret(self.visit(node.value) if node.value else _WORD(0))
-        self._leave()
+        value = self.visit(node.value) if node.value else 0
+        self.lines += [f"ret i64 {value}", f"{self._name()}:"]
 
     def visit_Assign(self, node: Any) -> None:
         self._assign(node.targets[0].id, self.visit(node.value))
@@ -137,38 +155,41 @@ class _Translator(ast.NodeVisitor):
     def visit_Expr(self, node: ast.Expr) -> None:
         self.visit(node.value)
 
-    def visit_Constant(self, node: Any) -> Any:
-        return _WORD((int(node.value) + 2**63) % 2**64 - 2**63)
+    def visit_Constant(self, node: Any) -> str:
+        return str((int(node.value) + 2**63) % 2**64 - 2**63)
 
-    def visit_Name(self, node: ast.Name) -> Any:
+    def visit_Name(self, node: ast.Name) -> str:
         if node.id in self.variables:
-            return self.out.load(self.variables[node.id], typ=_WORD)
+            return self._emit(f"load i64, ptr %var.{node.id}")
         if node.id in self.routines:
-            return self.out.ptrtoint(self.routines[node.id], _WORD)
-        return self.visit(ast.Constant(self.constants[node.id]))
+            return self._emit(f"ptrtoint ptr @{node.id} to i64")
+        return self.visit_Constant(ast.Constant(self.constants[node.id]))
 
-    def visit_BinOp(self, node: ast.BinOp) -> Any:
-        return getattr(self.out, _OPERATORS[type(node.op)])(self.visit(node.left), self.visit(node.right))
+    def visit_BinOp(self, node: ast.BinOp) -> str:
+        return self._emit(
+            f"{_OPERATORS[type(node.op)]} i64 {self.visit(node.left)}, {self.visit(node.right)}"
+        )
 
-    def visit_UnaryOp(self, node: ast.UnaryOp) -> Any:
+    def visit_UnaryOp(self, node: ast.UnaryOp) -> str:
+        value = self.visit(node.operand)
         if isinstance(node.op, ast.Not):
-            return self.out.zext(self.out.not_(self._test(node.operand)), _WORD)
-        return (self.out.neg if isinstance(node.op, ast.USub) else self.out.not_)(self.visit(node.operand))
+            return self._compare("eq", value, "0")
+        return self._emit(f"sub i64 {0 if isinstance(node.op, ast.USub) else -1}, {value}")
 
-    def visit_Compare(self, node: ast.Compare) -> Any:
+    def visit_Compare(self, node: ast.Compare) -> str:
         (op,), (right,) = node.ops, node.comparators
-        holds = self.out.icmp_signed(_COMPARISONS[type(op)], self.visit(node.left), self.visit(right))
-        return self.out.zext(holds, _WORD)
+        return self._compare(_COMPARISONS[type(op)], self.visit(node.left), self.visit(right))
 
-    def visit_IfExp(self, node: ast.IfExp) -> Any:
-        result = self.frame.alloca(_WORD)
-        with self.out.if_else(self._test(node.test)) as sides:
-            for side, value in zip(sides, (node.body, node.orelse)):
-                with side:
-                    self.out.store(self.visit(value), result)
-        return self.out.load(result, typ=_WORD)
+    def visit_IfExp(self, node: ast.IfExp) -> str:
+        result = self._name()
+        self._choose(
+            node.test,
+            lambda: self._assign(result, self.visit(node.body)),
+            lambda: self._assign(result, self.visit(node.orelse)),
+        )
+        return self.visit_Name(ast.Name(result))
 
-    def visit_BoolOp(self, node: ast.BoolOp) -> Any:
+    def visit_BoolOp(self, node: ast.BoolOp) -> str:
         every = isinstance(node.op, ast.And)
         result: ast.expr = ast.Constant(every)
         for value in reversed(node.values):
@@ -176,44 +197,39 @@ class _Translator(ast.NodeVisitor):
             result = ast.IfExp(value, result, stop) if every else ast.IfExp(value, stop, result)
         return self.visit(result)
 
-    def visit_Call(self, node: Any) -> Any:
-        name, args, out = node.func.id, [self.visit(arg) for arg in node.args], self.out
-        if name in self.routines:
-            return out.call(self.routines[name], args)
+    def visit_Call(self, node: Any) -> str:
+        name, args = node.func.id, [self.visit(arg) for arg in node.args]
+        if name in self.routines or name == "call":
+            callee = self._pointer(args.pop(0)) if name == "call" else f"@{name}"
+            return self._emit(f"call i64 {callee}({', '.join(f'i64 {arg}' for arg in args)})")
         if name in ("min", "max"):
-            return out.select(out.icmp_signed("<" if name == "min" else ">", *args), *args)
+            return self._emit(f"call i64 @llvm.s{name}.i64(i64 {args[0]}, i64 {args[1]})")
         if name == "entry":
             return args[0]
         if name == "stack":
-            memory = out.alloca(_BYTE, args[0])
-            memory.align = 64
-            return out.ptrtoint(memory, _WORD)
-        if name == "call":
-            signature = ir.FunctionType(_WORD, [_WORD] * (len(args) - 1))
-            return out.call(out.inttoptr(args[0], signature.as_pointer()), args[1:])
-        if name in ("peek", "poke", "peek32", "poke32"):
-            kind = _HALF if name.endswith("32") else _WORD
-            place = out.inttoptr(out.add(args[0], out.mul(args[1], _WORD(kind.width // 8))), _POINTER)
-            if name.startswith("peek"):
-                return out.sext(out.load(place, typ=kind), _WORD)
-            return out.store(out.trunc(args[2], kind), place)
-        return self._on_memory(name, out.inttoptr(args[0], _POINTER), *args[1:])
-
-    def _on_memory(self, name: str, place: Any, *args: Any) -> Any:
+            return self._emit(f"ptrtoint ptr {self._emit(f'alloca i8, i64 {args[0]}, align 64')} to i64")
+        place = self._pointer(args[0])
         if name == "fetch_add":
-            return self.out.atomic_rmw("add", place, args[0], "monotonic")
-        if name == "copy":
-            symbol, rest = "llvm.memcpy.p0.p0.i64", [self.out.inttoptr(args[0], _POINTER), args[1], _FLAG(0)]
+            return self._emit(f"atomicrmw add ptr {place}, i64 {args[1]} monotonic")
+        if name in ("peek", "poke", "peek32", "poke32"):
+            kind = "i32" if name.endswith("32") else "i64"
+            place = self._emit(f"getelementptr {kind}, ptr {place}, i64 {args[1]}")
+            if name.startswith("peek"):
+                value = self._emit(f"load {kind}, ptr {place}")
+                return value if kind == "i64" else self._emit(f"sext i32 {value} to i64")
+            value = args[2] if kind == "i64" else self._emit(f"trunc i64 {args[2]} to i32")
+            self.lines.append(f"store {kind} {value}, ptr {place}")
+        elif name == "copy":
+            source = self._pointer(args[1])
+            self.lines.append(
+                f"call void @llvm.memcpy.p0.p0.i64(ptr {place}, ptr {source}, i64 {args[2]}, i1 0)"
+            )
         elif name == "clear":
-            symbol, rest = "llvm.memset.p0.i64", [_BYTE(0), args[0], _FLAG(0)]
+            self.lines.append(f"call void @llvm.memset.p0.i64(ptr {place}, i8 0, i64 {args[1]}, i1 0)")
         else:
             assert name == "prefetch", f"a native routine cannot call {name}"
-            symbol, rest = "llvm.prefetch.p0", [_HALF(0), _HALF(3), _HALF(1)]
-        module = self.function.module
-        signature = ir.FunctionType(ir.VoidType(), [_POINTER, *(arg.type for arg in rest)])
-        return self.out.call(
-            module.globals.get(symbol) or ir.Function(module, signature, symbol), [place, *rest]
-        )
+            self.lines.append(f"call void @llvm.prefetch.p0(ptr {place}, i32 0, i32 3, i32 1)")
+        return "0"
 
 
 class Native:
@@ -230,14 +246,8 @@ class Native:
 
     def text(self) -> str:
         """The routines as an LLVM module."""
-        module = ir.Module()
-        functions = {
-            routine.__name__: ir.Function(module, ir.FunctionType(_WORD, [_WORD] * arity), routine.__name__)
-            for routine, arity in self._arities.items()
-        }
-        for routine in self._arities:
-            _Translator(routine, functions)
-        return str(module)
+        names = {routine.__name__ for routine in self._arities}
+        return "\n".join([*(_Translator(routine, names).text for routine in self._arities), _DECLARATIONS])
 
     @functools.cached_property
     def _callables(self) -> dict[Callable[..., Any], Callable[..., int]]:
