@@ -122,7 +122,7 @@ def kernel(
 
     Args:
         inplace: (input, output) pairs. That output is written into that input, which is also returned.
-            Other outputs are new arrays: of the common shape, or 0-d for a reduction.
+            Other outputs are new arrays: of the common shape, or 0-d for a reduction or a scalar.
         mixed_dtypes: Allow arrays of different float types. New outputs then take the widest.
 
     Example:

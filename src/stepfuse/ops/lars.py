@@ -48,10 +48,8 @@ def _check_master(arrays: Mapping[str, Any], labels: Mapping[str, str]) -> None:
         name: describe_floats(adapter_for([array]), array, labels[name], write=False).dtype
         for name, array in arrays.items()
     }
-    allowed = {
-        "master_params": {compute_dtype(dtypes["params"]), "float64"},
-        **dict.fromkeys(("velocities", "grads"), {dtypes["params"], dtypes["master_params"]}),
-    }
+    wide, either = {compute_dtype(dtypes["params"]), "float64"}, {dtypes["params"], dtypes["master_params"]}
+    allowed = {"master_params": wide, "velocities": either, "grads": either}
     for name, wanted in allowed.items():
         if dtypes[name] not in wanted:
             raise TypeError(

@@ -1,6 +1,7 @@
 """MindSpore's optimizers and schedules, with its signatures and results, for torch parameters."""
 
 from stepfuse.compat.mindspore.adam import Adam, AdamOffload, LazyAdam
+from stepfuse.compat.mindspore.adasum import AdaSumByDeltaWeightWrapCell, AdaSumByGradWrapCell
 from stepfuse.compat.mindspore.optimizers import ASGD, AdaMax, AdamWeightDecay, Momentum
 from stepfuse.compat.mindspore.schedules import (
     CosineDecayLR,
@@ -15,6 +16,8 @@ from stepfuse.compat.mindspore.schedules import (
 __all__ = [
     "ASGD",
     "AdaMax",
+    "AdaSumByDeltaWeightWrapCell",
+    "AdaSumByGradWrapCell",
     "Adam",
     "AdamOffload",
     "AdamWeightDecay",

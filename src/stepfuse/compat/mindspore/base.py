@@ -72,7 +72,7 @@ class Optimizer(PortedOptimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Adds a group, with MindSpore's keys: `params`, `lr`, `weight_decay` and `grad_centralization`."""
         settings = {**self._fallbacks, **groups.settings(param_group)}
-        members = groups.members(param_group["params"], "a group's params")
+        members = groups.members(param_group["params"], "params")
         seen = set(map(id, self._parameters()))
         for index, (name, param) in enumerate(members):
             if id(param) in seen:

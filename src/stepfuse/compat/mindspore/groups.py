@@ -100,7 +100,7 @@ def separate(params: Any) -> tuple[list[Any], list[torch.Tensor], bool]:
         raise TypeError(f"params is a {type(params).__name__}. Give a list of parameters, or of groups.")
     items = list(params)
     if not any(isinstance(item, Mapping) for item in items):
-        return [{"params": members(items, "params")}], [], False
+        return [{"params": items}], [], False
     groups, order = [], []
     for item in items:
         if not isinstance(item, Mapping):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
@@ -85,7 +86,7 @@ class Optimizer(PortedOptimizer):
                 "factor on the optimizer's rate."
             )
         given = dict(param_group)
-        members = named(given.pop("params"), "a group's params")
+        members = named(given.pop("params"), "params")
         clip = arguments.checked_clip(given.pop("grad_clip", self._grad_clip))
         if "lazy_mode" in given:
             given["lazy"] = bool(given.pop("lazy_mode"))
@@ -115,6 +116,12 @@ class Optimizer(PortedOptimizer):
         if self._scheduler is not None:
             for group in self.param_groups:
                 group["lr"] = self._scheduler()
+        if given and self._cleared and not any(self._is_pending(grad) for _, grad in given.values()):
+            warnings.warn(
+                "A compiled step found only the zeros that clear_grad() left, which a compiled minimize() "
+                "takes for gradients. Call loss.backward() first, or clear_grad(set_to_zero=False).",
+                stacklevel=1,
+            )
         super()._update(given)
 
     @untraced
@@ -181,7 +188,7 @@ class Optimizer(PortedOptimizer):
     @untraced
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Continues from `state_dict()`. The scheduler moves to where the saved one was."""
-        saved = next(iter(state_dict["param_groups"]), {}).get(_SCHEDULER_KEY)
+        saved = next((group.get(_SCHEDULER_KEY) for group in state_dict["param_groups"]), None)
         if saved is not None:
             require_state(saved)
         super().load_state_dict(state_dict)
