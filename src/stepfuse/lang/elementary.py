@@ -129,7 +129,8 @@ def erf(x: Expr) -> Expr:
 
 
 def power(base: Expr, exponent: Expr) -> Expr:
-    size = where((exponent == 0) | (abs(base) == 1), 1.0, exp(exponent * log(abs(base))))
+    is_one = (exponent == 0) | (base == 1) | ((base == -1) & (exponent == exponent))
+    size = where(is_one, 1.0, exp(exponent * log(abs(base))))
     # Every float32 from 2**24 up is even.
     limited = where(abs(exponent) < 2.0**24, exponent, 0.0)
     whole = apply("to_word", limited)

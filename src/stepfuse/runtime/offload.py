@@ -133,7 +133,7 @@ class OffloadedJob:
                 [pair for slot in staged if slot in stage.reads for pair in self._pairs(turn, slot)]
             )
 
-        job.begin(index, arguments)
+        job.begin(arguments)
         ticket = fetch(0)
         job.sweep(index, range(len(self._tasks)), range(0))
         for turn, (chunks, pieces) in enumerate(self._cuts):
@@ -150,7 +150,7 @@ class OffloadedJob:
                 [pair[::-1] for slot in staged if slot in stage.stores for pair in self._pairs(turn, slot)]
             )
         courier.finish()
-        job.fold(index)
+        job.fold(index, range(len(self._tasks)), range(len(job.table.chunks)))
 
     def repoint(self, name: str, addresses: np.ndarray, active: np.ndarray) -> None:
         raise AssertionError("offloaded jobs are not kept between steps")

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from stepfuse import backends
-from stepfuse.backends.work import Job, Task
+from stepfuse.backends.llvm.job import LlvmJob
+from stepfuse.backends.work import ArgumentRows, Job, Task
 from stepfuse.lang.program import Program
 from stepfuse.lang.storage import measurement
 from stepfuse.runtime.adapter import Adapter
@@ -38,6 +39,8 @@ class Batch:
         self._groups = list(numbers)
         tasks = [replace(task, group=numbers[task.group]) for _, task in members]
         self.job = make(first.backend, program, tasks, adapter)
+        # With no other rank to wait for, the CPU can finish each tensor while it is in cache.
+        self.stands_alone = isinstance(self.job, LlvmJob) and not self.process_groups
         self._indices: dict[str, Any] = {}
 
     def indices(self, device: str) -> Any:
@@ -53,9 +56,19 @@ class Batch:
         self.active = active[self.positions]
         self.job.repoint("grad", addresses[self.positions], self.active)
 
-    def run(self, index: int, numbers: Sequence[Mapping[str, Any]]) -> None:
+    def _arguments(self, numbers: Sequence[Mapping[str, Any]]) -> ArgumentRows:
         names = self.job.program.arguments
-        self.job.run(index, [[numbers[group][name] for name in names] for group in self._groups])
+        return [[numbers[group][name] for name in names] for group in self._groups]
+
+    def run(self, index: int, numbers: Sequence[Mapping[str, Any]]) -> None:
+        self.job.run(index, self._arguments(numbers))
+
+    def finish(self, numbers: Sequence[Mapping[str, Any]]) -> None:
+        """Runs the pass that stores. A job that `stands_alone` runs its earlier passes here too."""
+        if isinstance(self.job, LlvmJob) and self.stands_alone:
+            self.job.run_all(self._arguments(numbers))
+        else:
+            self.run(len(self.job.program.passes) - 1, numbers)
 
 
 class Plan:

@@ -119,13 +119,13 @@ class Updater:
         for binding, state in pending:
             if state.generations is not None:
                 state.renew_rows(binding.recipe, binding.task.rows, numbers[binding.task.group])
-        phases.reduce(adapter, updates, len(params), numbers)
+        phases.reduce(adapter, [batch for batch in updates if not batch.stands_alone], len(params), numbers)
         adapter.mark_written(params if active.all() else list(compress(params, active)))
         for binding, state in pending:
             if binding.state_changed:
                 store(binding.position, state.arrays)
         for batch in updates:
-            batch.run(len(batch.job.program.passes) - 1, numbers)
+            batch.finish(numbers)
         excursions.run(adapter, [binding for binding in brief if binding.recipe.excursions], numbers)
 
     def _new_plan(self, bindings: Sequence[Binding], controls: Controls) -> Plan:

@@ -41,7 +41,7 @@ _LINES_AHEAD = 6
 # The words of a launch record.
 TABLE, ROW_BYTES, FIRST_TASK, LAST_TASK, MAPS, CHUNKS, LAST_CHUNK, GRAB = range(8)
 PREPARE, BODY, ARGUMENTS, ARGUMENT_BYTES, UNIFORMS, PARTIALS, PARTIAL_BYTES, LANES = range(8, 16)
-OPERAND_COUNT, THREADS, OPENMP, SPAWN, JOIN = range(16, 21)
+OPERAND_COUNT, THREADS, OPENMP, SPAWN, JOIN, MIRROR = range(16, 22)
 NEXT_CHUNK = 32  # every thread writes it, so it has a cache line to itself
 OPERANDS = 48
 # The words of each operand's record, and its flags.
@@ -192,7 +192,7 @@ def _work(launch: int) -> None:
         if first >= peek(launch, LAST_CHUNK):
             return
         for chunk in range(first, min(first + peek(launch, GRAB), peek(launch, LAST_CHUNK))):
-            _run_chunk(launch, chunk, space)
+            _run_chunk(launch, peek(launch, MIRROR) - chunk if peek(launch, MIRROR) else chunk, space)
 
 
 def run(launch: int) -> None:

@@ -21,6 +21,8 @@ _POOLED_SHARE = driver.CHUNK
 _SPAWNED_SHARE = 4 * driver.CHUNK
 # Small tensors are handed out several at a time, up to about this many elements.
 _HANDFUL = driver.CHUNK // 4
+# Rules with several passes finish whole tensors of at least this many elements together, while in cache.
+_WAVE = 8 * driver.CHUNK
 
 _forked = False
 
@@ -84,6 +86,7 @@ class LlvmJob:
         self._arguments = np.zeros((max(task.group for task in tasks) + 1, len(lowered.arguments)))
         self._partials = [np.empty((len(table.chunks), len(stage.reductions))) for stage in lowered.passes]
         self._records = [record.copy() for record in self._kernel.records]
+        self._addresses = [record.ctypes.data for record in self._records]
         for record, partials in zip(self._records, self._partials):
             record[driver.TABLE] = table.words.ctypes.data
             record[driver.MAPS] = table.maps.ctypes.data
@@ -96,17 +99,40 @@ class LlvmJob:
         self.table.repoint(name, addresses, active)
 
     def run(self, index: int, arguments: ArgumentRows) -> None:
-        self.begin(index, arguments)
-        self.sweep(index, range(len(self.totals)), range(len(self.table.chunks)))
-        self.fold(index)
+        tasks, chunks = range(len(self.totals)), range(len(self.table.chunks))
+        self.begin(arguments)
+        self.sweep(index, tasks, chunks)
+        self.fold(index, tasks, chunks)
 
-    def begin(self, index: int, arguments: ArgumentRows) -> None:
-        """Readies a pass that the caller will sweep in parts."""
+    def run_all(self, arguments: ArgumentRows) -> None:
+        """Runs every pass, a few tensors at a time. Each pass starts where the last one ended."""
+        self.begin(arguments)
+        for tasks, chunks in self._waves:
+            for index in range(len(self._records)):
+                self.sweep(index, tasks, chunks, backward=index % 2 == 1)
+                self.fold(index, tasks, chunks)
+
+    @functools.cached_property
+    def _waves(self) -> list[tuple[range, range]]:
+        count, starts = len(self.totals), [0]
+        if len(self._records) > 1:
+            filled = 0
+            for task, extent in enumerate(self.table.extents.tolist()):
+                if filled >= _WAVE:
+                    starts.append(task)
+                    filled = 0
+                filled += extent
+        firsts = [*self.table.first_chunks.tolist(), len(self.table.chunks)]
+        return [(range(a, b), range(firsts[a], firsts[b])) for a, b in zip(starts, [*starts[1:], count])]
+
+    def begin(self, arguments: ArgumentRows) -> None:
+        """Readies the job for passes that the caller will sweep in parts."""
         self._arguments[...] = [[float(value) for value in row] for row in arguments]
-        for column, reduction in enumerate(self.program.passes[index].reductions):
-            self._partials[index][:, column] = -np.inf if reduction.op == "max" else 0.0
+        for stage, partials in zip(self.program.passes, self._partials):
+            for column, reduction in enumerate(stage.reductions):
+                partials[:, column] = -np.inf if reduction.op == "max" else 0.0
 
-    def sweep(self, index: int, tasks: range, chunks: range) -> None:
+    def sweep(self, index: int, tasks: range, chunks: range, backward: bool = False) -> None:
         """Computes these tasks' scalars, which must happen once per pass, then runs these chunks."""
         record, threads = self._records[index], self._library.threads()
         if not self.program.passes[index].body:
@@ -120,12 +146,16 @@ class LlvmJob:
         record[driver.FIRST_TASK], record[driver.LAST_TASK] = tasks.start, tasks.stop
         record[driver.NEXT_CHUNK], record[driver.LAST_CHUNK] = chunks.start, chunks.stop
         record[driver.THREADS], record[driver.OPENMP] = count, openmp
-        driver.ROUTINES[driver.run](record.ctypes.data)
+        record[driver.MIRROR] = chunks.start + chunks.stop - 1 if backward else 0
+        driver.ROUTINES[driver.run](self._addresses[index])
 
-    def fold(self, index: int) -> None:
-        """Combines each task's chunks, in order, into its totals."""
+    def fold(self, index: int, tasks: range, chunks: range) -> None:
+        """Combines the chunks of each of these tasks, in a fixed order, into its totals."""
+        rows = slice(tasks.start, tasks.stop)
         for column, reduction in enumerate(self.program.passes[index].reductions):
             combine = np.maximum if reduction.op == "max" else np.add
             with np.errstate(all="ignore"):
-                totals = combine.reduceat(self._partials[index][:, column], self.table.first_chunks)
-            self.totals[:, self.program.reductions.index(reduction)] = totals
+                totals = combine.reduceat(
+                    self._partials[index][: chunks.stop, column], self.table.first_chunks[rows]
+                )
+            self.totals[rows, self.program.reductions.index(reduction)] = totals

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 from stepfuse.backends.llvm.jit import address_of
-from stepfuse.backends.llvm.native import Native, call, peek, peek32, poke, stack
+from stepfuse.backends.llvm.native import Native, call, peek, peek32, poke, prefetch, stack
 from stepfuse.bridge.tensors import shards
 from stepfuse.runtime.adapter import ABSENT, IRREGULAR, fingerprint
 
@@ -25,6 +25,8 @@ _GETTERS = ("data_ptr", "storage_size", "storage_offset", "dtype", "device_index
 # The words of the record that the native loop is given; the getters come first.
 _DATA, _STORAGE_SIZE, _STORAGE_OFFSET, _DTYPE, _DEVICE_INDEX, _DIM, _SIZES, _STRIDES = range(8)
 _GET_ITEM, _IS_SUBTYPE, _NONE, _TENSOR, _TYPE_AT, _IMPL_AT, _KEYS_AT, _ODD_KEYS, _DENSE_KEY = range(8, 17)
+_IMPL_BYTES = 176  # the C++ object is no smaller than this
+_AHEAD = 6
 
 
 def _mix(state: int, word: int) -> int:
@@ -52,27 +54,38 @@ def _read(api: int, tensor: int, keys: int, out: int, result: int) -> int:
     return state | 4
 
 
+def _impl(api: int, item: int) -> int:
+    """The C++ object behind a Python object, or 0 if that is not a tensor."""
+    kind = peek(item + peek(api, _TYPE_AT), 0)
+    if kind == peek(api, _TENSOR) or call(peek(api, _IS_SUBTYPE), kind, peek(api, _TENSOR)) & 0xFFFFFFFF:
+        return peek(item + peek(api, _IMPL_AT), 0)
+    return 0
+
+
 def _scan(api: int, items: int, count: int, out: int) -> int:
     """Fills `out` for a Python list, and returns how many items it left as irregular."""
     result = stack(64)
     irregular = 0
-    tensor_type = peek(api, _TENSOR)
     for index in range(count):
+        # The loop waits on memory, so it asks early for each object and then for what that points to.
+        if index + 2 * _AHEAD < count:
+            prefetch(call(peek(api, _GET_ITEM), items, index + 2 * _AHEAD))
+            impl = _impl(api, call(peek(api, _GET_ITEM), items, index + _AHEAD))
+            for offset in range(0, _IMPL_BYTES + 64, 64):
+                prefetch(impl + offset)
         item = call(peek(api, _GET_ITEM), items, index)
-        kind = peek(item + peek(api, _TYPE_AT), 0)
         found = ABSENT if item == peek(api, _NONE) else IRREGULAR
         poke(out, 2 * index, 0)
-        if kind == tensor_type or call(peek(api, _IS_SUBTYPE), kind, tensor_type) & 0xFFFFFFFF:
-            tensor = item + peek(api, _IMPL_AT)
-            keys = peek(peek(tensor, 0) + peek(api, _KEYS_AT), 0) if peek(tensor, 0) else 0
-            if keys & peek(api, _DENSE_KEY) and not keys & peek(api, _ODD_KEYS):
-                found = _read(api, tensor, keys, out + 16 * index, result)
+        impl = _impl(api, item)
+        keys = peek(impl + peek(api, _KEYS_AT), 0) if impl else 0
+        if keys & peek(api, _DENSE_KEY) and not keys & peek(api, _ODD_KEYS):
+            found = _read(api, item + peek(api, _IMPL_AT), keys, out + 16 * index, result)
         poke(out, 2 * index + 1, found)
         irregular += found == IRREGULAR
     return irregular
 
 
-ROUTINES = Native(_mix, _read, _scan, hold_gil=True)
+ROUTINES = Native(_mix, _read, _impl, _scan, hold_gil=True)
 
 
 def _only_offset(samples: list[tuple[int, int]], size: int) -> int:
@@ -102,7 +115,7 @@ def _native_record() -> np.ndarray | None:
         offsets = [
             _only_offset([(id(t), id(type(t))) for t in samples], object.__basicsize__),
             _only_offset([(id(t), t._cdata) for t in samples], torch._C.TensorBase.__basicsize__),
-            _only_offset(keys, 176),  # the C++ object is no smaller than this
+            _only_offset(keys, _IMPL_BYTES),
         ]
         usual = _key_bits("CPU", "CUDA", "AutogradCPU", "ADInplaceOrView", "AutocastCPU", "AutocastCUDA")
         dense = _key_bits("CPU") & _key_bits("CUDA")
