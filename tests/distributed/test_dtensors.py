@@ -109,7 +109,7 @@ def test_one_all_reduce_per_pass():
 
 
 def mixed_placements():
-    """A plain tensor, a replicated one and two sharded ones, one with a gradient that is still a partial sum."""
+    """A plain tensor, a replicated one and two sharded ones, one with a partial sum for its gradient."""
     weights, grads = drawn([(4, 3)] * 4, torch.float32, 0), drawn([(4, 3)] * 4, torch.float32, 1)
     layouts = [None, [Replicate()], [Shard(0)], [Shard(1)]]
     params = [

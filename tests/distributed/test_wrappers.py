@@ -194,3 +194,45 @@ def test_zero_saves_and_resumes(storage, size):
     alone = sharding.optimizer_for("AdamW", storage, params := fresh(storage))
     alone.load_state_dict(resumed["optimizer"])
     assert_same(snapshot(params, alone)[1], list(resumed["optimizer"]["state"].values()), "AdamW", storage)
+
+
+def evaluated_on_the_average(wrap):
+    """The recipe in docs/distributed.md."""
+    model, grads = (
+        WRAPS[wrap](Probe(torch.float32)) if wrap else Probe(torch.float32),
+        drawn(SHAPES, torch.float32, 1),
+    )
+    reshard = getattr(model, "reshard", lambda: None)
+    optimizer = sf.optim.SGD(model.parameters(), lr=0.1, ema_decay=0.75)
+    model(grads).backward()
+    optimizer.step()
+    with optimizer.averaged(), torch.no_grad():
+        averaged = model(grads)
+        reshard()
+    exported = [whole(value) for value in optimizer.averaged_state_dict(model).values()]
+    return averaged, model(grads).detach(), exported
+
+
+@pytest.mark.parametrize("wrap", ["DDP", "FSDP2"])
+def test_the_average_is_swapped_in_and_out(wrap):
+    torch.testing.assert_close(
+        processes.run(2, evaluated_on_the_average, wrap)[1], evaluated_on_the_average(None)
+    )
+
+
+def scaled_on_shards(fused):
+    model = WRAPS["FSDP2"](Probe(torch.float32))
+    optimizer = sf.optim.SGD(model.parameters(), lr=1.0, fused=fused)
+    scaler = torch.amp.GradScaler("cpu", init_scale=4.0)
+    for step in range(2):
+        optimizer.zero_grad()
+        scaler.scale(model(sharding.gradients(SHAPES, torch.float32, step, "clipped"))).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    return [whole(param) for param in model.parameters()]
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_grad_scaler_skips_on_all_shards(fused):
+    expected = [w - g for w, g in zip(*(drawn(SHAPES, torch.float32, seed) for seed in (0, 1)))]
+    torch.testing.assert_close(processes.run(2, scaled_on_shards, fused), [expected] * 2)

@@ -59,16 +59,17 @@ def _check_params(params: Sequence[torch.Tensor]) -> None:
 @contextlib.contextmanager
 def _unscaling(optimizer: Any, params: Sequence[torch.Tensor], scale: float) -> Iterator[None]:
     """Does for the inner optimizer what a GradScaler would have done."""
-    grads = [param.grad for param in params if param.grad is not None] if scale != 1 else []
-    if grads and isinstance(optimizer, FusedOptimizer):  # it divides in float32, where nothing underflows
+    if scale != 1 and isinstance(optimizer, FusedOptimizer):  # it divides in float32, so nothing underflows
         vars(optimizer)["grad_scale"] = torch.tensor(scale, dtype=torch.float64, device="cpu")
-    else:
-        for grad in grads:
-            grad.detach().div_(scale)
-    try:
-        yield
-    finally:
-        vars(optimizer).pop("grad_scale", None)
+        try:
+            yield
+        finally:
+            del vars(optimizer)["grad_scale"]
+        return
+    for param in params if scale != 1 else ():
+        if param.grad is not None:
+            param.grad.detach().div_(scale)
+    yield
 
 
 class AdaSum(torch.optim.Optimizer):
@@ -96,6 +97,10 @@ class AdaSum(torch.optim.Optimizer):
 
     # Otherwise a GradScaler would leave out `step` on a rank that overflowed, and the others would wait.
     _step_supports_amp_scaling = True
+    _joined: int  # how many parameters have been made equal on all ranks
+    _model: Any  # the group, and the parameters' layouts, as they were last checked
+    _layout: list[int] | None  # the positions that the buckets cover
+    _deltas: deltas.Deltas | None
 
     def __init__(
         self, optimizer: torch.optim.Optimizer, mode: str = "delta", group: dist.ProcessGroup | None = None
@@ -110,7 +115,7 @@ class AdaSum(torch.optim.Optimizer):
         return {name: vars(self)[name] for name in ("optimizer", "mode", "group", "_joined")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, skipped=False, _layout=None, _model=None, _detector=Detector())
+        vars(self).update(state, skipped=False, _layout=None, _deltas=None, _model=None, _detector=Detector())
         self._optimizer_step_pre_hooks = OrderedDict()
         self._optimizer_step_post_hooks = OrderedDict()
         self._patch_step_function()
@@ -163,7 +168,7 @@ class AdaSum(torch.optim.Optimizer):
             if size > 1:
                 census.copy_from_first_rank(params[self._joined :], group)
                 self._joined = len(params)
-            self._model, self._layout = model, None
+            self._model, self._layout, self._deltas = model, None, None
         return params, size
 
     def _buckets_for(self, params: Sequence[torch.Tensor], forms: Sequence[int]) -> list[Bucket]:
@@ -211,9 +216,7 @@ class AdaSum(torch.optim.Optimizer):
                 gradients.combine(buckets, params, agreed.forms, 1.0, group)
             return again
 
-        combining = (
-            self._deltas.combining(inner, agreed.clock) if combines_deltas else contextlib.nullcontext()
-        )
+        combining = self._deltas.combining(inner, agreed.clock) if self._deltas else contextlib.nullcontext()
         with combining, _unscaling(inner, params, scale):
             inner.step() if closure is None else inner.step(evaluate)
         self.skipped = combines_gradients and bool(getattr(inner, "skipped", False))

@@ -19,7 +19,7 @@ from stepfuse.lang.program import Program
 from stepfuse.lang.storage import Stored
 from stepfuse.rules.adasum import adasum
 
-# The real numbers in a bucket, unless one tensor has more. Larger buckets need fewer messages and more memory.
+# The real numbers in a bucket, unless one tensor has more. More takes fewer messages, and more memory.
 CAPACITY = 2**23
 
 

@@ -65,7 +65,7 @@ def check_param(param: Any, norm_group: Any, offload: bool, differentiable: bool
     if len(shared := sorted(set(ranks) & set(param.device_mesh.mesh.flatten().tolist()))) > 1:
         raise ValueError(
             f"norm_group holds ranks {shared} of a DTensor's own mesh, and would count its gradient more "
-            "than once. Leave norm_group out, or give the group that joins different meshes (pipeline stages)."
+            "than once. Leave norm_group out, or give one that joins different meshes (pipeline stages)."
         )
 
 

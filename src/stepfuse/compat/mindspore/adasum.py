@@ -27,7 +27,7 @@ def _as_grad(param: torch.Tensor, given: Any, name: str) -> torch.Tensor | None:
 
 class _WrapCell(AdaSum):
     def __call__(self, grads: Iterable[Any]) -> None:
-        """Steps on one gradient for each of the optimizer's parameters, and leaves those and `.grad` alone."""
+        """Steps on one gradient for each of the optimizer's parameters. `grads` and `.grad` are kept."""
         if isinstance(grads, (torch.Tensor, Mapping)) or not isinstance(grads, Iterable):
             raise TypeError(f"grads is a {type(grads).__name__}. Give a tuple, even of one.")
         listed = [param for group in self.param_groups for param in group["params"]]
