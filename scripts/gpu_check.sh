@@ -31,7 +31,8 @@ mapfile -t others < <(grep -rl --include='test_*.py' --exclude-dir=gpu 'mark\.gp
 timeout 280 "$python" -m pytest -q -m 'gpu and not slow' tests/gpu "${others[@]}"
 tests=$?
 
-timeout $((deadline - SECONDS)) "$python" -c 'import sys, stepfuse.cli; sys.exit(stepfuse.cli.main())' bench --device cuda
+timeout $((deadline - SECONDS)) "$python" -c 'import sys, stepfuse.cli; sys.exit(stepfuse.cli.main())' \
+    bench --device cuda --suite dense,mixed
 bench=$?
 
 echo "Exit status of the tests: $tests; of the benchmark: $bench (124 means out of time)."

@@ -111,5 +111,7 @@ def test_numpy_arrays(interpreter):
 @pytest.mark.parametrize("name", [*AS_TORCH, *OTHERS])
 def test_every_rule_in_every_storage(device, name, storage):
     dtype, options = STORAGE[storage]
-    options = {**(AS_TORCH | OTHERS)[name], **{key: options[key] for key in options if key != "eps"}}
+    options = {**(AS_TORCH | OTHERS)[name], **options}
+    options.pop("eps", None)  # not every rule has one
+    options.pop("centered", None)  # refused with narrow state
     assert_same_as_llvm(lambda device: train(name, device, dtype, **options), device)
