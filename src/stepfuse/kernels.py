@@ -68,11 +68,6 @@ class Kernel:
             self._formula, values, self._bound, self._scalars, alike, self._mixed_dtypes, labels or {}
         )
 
-    def _map(self, calls: Sequence[Mapping[str, Any]], label: str = "{name}") -> list[Any]:
-        """Runs many calls together. `label` names arguments in errors, and may use `{name}` and `{index}`."""
-        labels = [{name: label.format(name=name, index=i) for name in call} for i, call in enumerate(calls)]
-        return run_together([self._request(call, labels=names) for call, names in zip(calls, labels)])
-
 
 def _run(requests: Sequence[Request]) -> list[Any]:
     written = [request.values[name] for request in requests for name in request.bound.values()]

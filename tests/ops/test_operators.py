@@ -189,5 +189,5 @@ def test_inside_a_compiled_function():
 
 
 def test_torch_is_not_imported():
-    code = "import sys, numpy, stepfuse; stepfuse.ops.assign_add(numpy.ones(2), 1); print('torch' in sys.modules)"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True, timeout=120).strip() == "False"
+    code = "import sys, numpy, stepfuse as sf; sf.ops.assign_add(numpy.ones(2), 1); print(list(sys.modules))"
+    assert "'torch'" not in subprocess.check_output([sys.executable, "-c", code], text=True, timeout=120)

@@ -92,6 +92,14 @@ class Optimizer(PortedOptimizer):
         ]
         self._add(settings, members, traits, schedules)
 
+    def _check_group(self, group: dict[str, Any]) -> None:
+        super()._check_group(group)
+        if self._keywords.offload and "centralize" in self._rule._defaults and self._centralizes(group):
+            raise ValueError(
+                "grad_centralization=True cannot be combined with offload='cpu', which cuts tensors into "
+                "buckets. Drop one of them."
+            )
+
     def _centralizes(self, group: Mapping[str, Any]) -> bool:
         return group["grad_centralization"]
 

@@ -13,12 +13,6 @@ from stepfuse.compat.paddle.scheduler import LRScheduler
 from stepfuse.rules import paddle
 
 
-def _require_given(learning_rate: object, momentum: object) -> None:
-    for name, value in (("learning_rate", learning_rate), ("momentum", momentum)):
-        if value is None:
-            raise ValueError(f"{name} is None. Give a float.")
-
-
 class Momentum(Optimizer):
     """`paddle.optimizer.Momentum`: `a = momentum * a + g`; `w -= lr * a`.
 
@@ -46,7 +40,8 @@ class Momentum(Optimizer):
         name: str | None = None,
         **keywords: Any,
     ) -> None:
-        _require_given(learning_rate, momentum)
+        if learning_rate is None or momentum is None:
+            raise ValueError(f"learning_rate={learning_rate} and momentum={momentum}. Give both, not None.")
         defaults = {
             "momentum": momentum,
             "use_nesterov": use_nesterov,
@@ -91,7 +86,6 @@ class LarsMomentum(Optimizer):
         rescale_grad: float = 1.0,
         **keywords: Any,
     ) -> None:
-        _require_given(learning_rate, momentum)
         self._excluded = list(exclude_from_weight_decay or ())
         if isinstance(exclude_from_weight_decay, str) or not all(isinstance(s, str) for s in self._excluded):
             raise TypeError(
