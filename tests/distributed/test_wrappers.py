@@ -197,20 +197,17 @@ def test_zero_saves_and_resumes(storage, size):
 
 
 def evaluated_on_the_average(wrap):
-    """The recipe in docs/distributed.md."""
-    model, grads = (
-        WRAPS[wrap](Probe(torch.float32)) if wrap else Probe(torch.float32),
-        drawn(SHAPES, torch.float32, 1),
-    )
-    reshard = getattr(model, "reshard", lambda: None)
+    """FSDP2 keeps the weights that it gathered for a forward with no backward, which a swap makes stale."""
+    model, grads = WRAPS.get(wrap, lambda model: model)(Probe(torch.float32)), drawn(SHAPES, torch.float32, 1)
     optimizer = sf.optim.SGD(model.parameters(), lr=0.1, ema_decay=0.75)
     model(grads).backward()
     optimizer.step()
-    with optimizer.averaged(), torch.no_grad():
-        averaged = model(grads)
-        reshard()
-    exported = [whole(value) for value in optimizer.averaged_state_dict(model).values()]
-    return averaged, model(grads).detach(), exported
+    with torch.no_grad():
+        before = model(grads)
+        with optimizer.averaged():
+            averaged = model(grads)
+        after = model(grads)
+    return before, averaged, after, [whole(value) for value in optimizer.averaged_state_dict(model).values()]
 
 
 @pytest.mark.parametrize("wrap", ["DDP", "FSDP2"])

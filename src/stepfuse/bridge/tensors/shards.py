@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import torch
@@ -96,6 +96,19 @@ def spread_like(part: torch.Tensor, param: Any, shape: tuple[int, ...]) -> torch
     return DTensor.from_local(
         part, param.device_mesh, param.placements, shape=torch.Size(shape), stride=strides
     )
+
+
+def drop_gathered_copies(params: Iterable[Any]) -> None:
+    """Makes FSDP2 gather these parameters again. It keeps its copies after a forward with no backward."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    if fsdp is None or not any(map(is_distributed, params)):
+        return
+    # A shard does not know its module, so all are told. That costs an unrelated one a gather at most.
+    from torch.distributed._composable_state import _module_state_mapping
+
+    for module in list(_module_state_mapping):
+        if isinstance(module, fsdp.FSDPModule):
+            module.reshard()
 
 
 def transport_device(group: Any, device: torch.device, point_to_point: bool = False) -> torch.device:
