@@ -8,20 +8,16 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from stepfuse.backends.work import Buffer, Location, Queue, Threads
-from stepfuse.bridge.foreign import as_numpy
-from stepfuse.lang.dtypes import ITEMSIZE, compute_dtype
+from stepfuse.bridge.foreign import as_numpy, mark_written
+from stepfuse.bridge.numpy_types import kernel_dtype, numpy_dtype
+from stepfuse.lang.dtypes import compute_dtype
 from stepfuse.lang.graph import Slot
 from stepfuse.lang.quantize import scales_shape
 from stepfuse.runtime.adapter import ABSENT, IRREGULAR, fingerprint
 
-_DTYPES: dict[str, np.dtype] = {
-    name: np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name) for name in (*ITEMSIZE, "bool")
-}
-_NAMES = {dtype: name for name, dtype in _DTYPES.items() if name in ITEMSIZE}
 _COMPLEX: dict[str, np.dtype] = {"float32": np.dtype(np.complex64), "float64": np.dtype(np.complex128)}
 
 
@@ -109,16 +105,16 @@ class NumpyAdapter:
         )
 
     def zeros(self, shape: tuple[int, ...], dtype: str, device: str) -> Any:
-        return np.zeros(shape, _DTYPES[dtype])
+        return np.zeros(shape, numpy_dtype(dtype))
 
     def arange(self, count: int, device: str) -> Any:
         return np.arange(count, dtype=np.int64)
 
     def convert(self, value: Any, dtype: str, device: str) -> Any:
-        return np.asarray(value).astype(_DTYPES[dtype])
+        return np.asarray(value).astype(numpy_dtype(dtype))
 
     def reinterpret(self, array: Any, dtype: str) -> Any:
-        return array.view(_DTYPES[dtype])
+        return array.view(numpy_dtype(dtype))
 
     def recording(self, enabled: bool) -> Any:
         return np.errstate(all="ignore")
@@ -142,7 +138,7 @@ class NumpyAdapter:
         if write and not view.flags.writeable:
             raise ValueError(f"{name} is read-only, so it cannot be updated in place. Give a writable array.")
         view = _as_real(view.view(np.ndarray))
-        if view.dtype not in _NAMES:
+        if not kernel_dtype(view.dtype):
             raise TypeError(
                 f"{name} has dtype {view.dtype}. Convert it to a native float type, such as float32."
             )
@@ -153,7 +149,7 @@ class NumpyAdapter:
                 )
             view = view.copy()
         strides = tuple(stride // view.itemsize for stride in view.strides)
-        return Buffer(view.ctypes.data, _NAMES[view.dtype], view.shape, strides, "cpu", view)
+        return Buffer(view.ctypes.data, kernel_dtype(view.dtype), view.shape, strides, "cpu", view)
 
     def _fingerprint(self, value: Any) -> tuple[int, int]:
         if value is None:
@@ -170,7 +166,7 @@ class NumpyAdapter:
 
     def number(self, name: str, value: Any) -> tuple[Any, bool]:
         view = as_numpy(value, name, write=False)
-        if view.size != 1 or view.dtype.kind not in "biufV":
+        if view.size != 1 or not (view.dtype.kind in "biuf" or kernel_dtype(view.dtype)):
             raise ValueError(f"{name} has shape {view.shape} and dtype {view.dtype}. Give one real number.")
         return float(view.reshape(())), True
 
@@ -180,11 +176,11 @@ class NumpyAdapter:
             return self.zeros(scales_shape(view.shape) if slot.per == "block" else (), slot.dtype, device)
         if view.dtype.kind == "c" and slot.dtype not in _COMPLEX:
             raise ValueError(f"Complex parameters cannot have {slot.dtype} state. Use state_dtype=None.")
-        dtype = _COMPLEX[slot.dtype] if view.dtype.kind == "c" else _DTYPES[slot.dtype]
+        dtype = _COMPLEX[slot.dtype] if view.dtype.kind == "c" else numpy_dtype(slot.dtype)
         return np.zeros_like(view, dtype, order="C" if slot.dtype == "int8" else "K", subok=False)
 
     def empty_like(self, array: Any, dtype: str) -> Any:
-        return np.empty_like(array, _DTYPES[dtype])
+        return np.empty_like(array, numpy_dtype(dtype))
 
     def aligned(self, grad: Any, param: Any) -> Any:
         return grad
@@ -196,7 +192,7 @@ class NumpyAdapter:
     def merge_rows(self, indices: Any, values: Any) -> tuple[Any, Any]:
         distinct, owners = np.unique(indices, return_inverse=True)
         width = math.prod(values.shape[1:])
-        sums = np.zeros((len(distinct), *values.shape[1:]), compute_dtype(_NAMES[values.dtype]))
+        sums = np.zeros((len(distinct), *values.shape[1:]), compute_dtype(kernel_dtype(values.dtype)))
         # `add.at` adds in the order given, and is fast only along one dimension.
         places = owners.reshape(-1, 1) * width + np.arange(width)
         with np.errstate(all="ignore"):
@@ -207,7 +203,7 @@ class NumpyAdapter:
         return None
 
     def mark_written(self, arrays: list[Any]) -> None:
-        """These arrays have no version counter."""
+        mark_written(arrays)
 
     def all_reduce(self, array: Any, op: str, groups: tuple[Any, ...]) -> Any:
         if groups:

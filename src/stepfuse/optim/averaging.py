@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from stepfuse.bridge.tensors import shards
+
 if TYPE_CHECKING:
     from stepfuse.optim.base import FusedOptimizer
 
@@ -39,6 +41,7 @@ def swapped(replacements: Averages) -> Iterator[None]:
 def _assign(values: Averages) -> None:
     for param, value in values.items():
         param.copy_(value)
+    shards.drop_gathered_copies(values)
 
 
 def export(replacements: Averages, model: torch.nn.Module) -> dict[str, Any]:
