@@ -10,13 +10,14 @@ import math
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
+
+from stepfuse.bridge.numpy_types import numpy_dtype
 
 _HOST_DEVICES = (1, 3)  # the CPU, and its memory pinned for CUDA
 _READ_ONLY, _COPIED = 1, 2
 _KINDS = {0: "int", 1: "uint", 2: "float", 5: "complex"}
-_DTYPES: dict[tuple[int, int], Any] = {(4, 16): ml_dtypes.bfloat16, (6, 8): np.bool_}
+_NAMES = {(4, 16): "bfloat16", (6, 8): "bool"}
 
 
 class _Tensor(ctypes.Structure):
@@ -62,11 +63,10 @@ class Export(NamedTuple):
 
 
 def _dtype(tensor: _Tensor) -> np.dtype:
-    found = _DTYPES.get((tensor.code, tensor.bits))
-    found = found or getattr(np, f"{_KINDS.get(tensor.code)}{tensor.bits}", None)
-    if found is None or tensor.lanes != 1:
+    name = _NAMES.get((tensor.code, tensor.bits), f"{_KINDS.get(tensor.code)}{tensor.bits}")
+    if not (name in _NAMES.values() or hasattr(np, name)) or tensor.lanes != 1:
         raise BufferError(f"its elements have DLPack type code {tensor.code} and {tensor.bits} bits")
-    return np.dtype(found)
+    return numpy_dtype(name)
 
 
 def _view(tensor: _Tensor, read_only: bool, capsule: object) -> np.ndarray:

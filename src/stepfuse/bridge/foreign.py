@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from stepfuse.bridge import dlpack
+from stepfuse.bridge.numpy_types import numpy_dtype
 
 # These libraries' arrays must never change, though their exports do not say so.
 _IMMUTABLE = ("jax", "jaxlib", "tensorflow")
@@ -37,7 +37,7 @@ def _through_asnumpy(array: Any, write: bool) -> tuple[np.ndarray, bool]:
     """MindSpore's way. It shares a whole CPU tensor's memory, and copies a view or a device's tensor."""
     view = array.asnumpy()
     if view.dtype.name == "bfloat16":  # MindSpore may register a bfloat16 of its own
-        view = view.view(np.uint16).view(ml_dtypes.bfloat16)
+        view = view.view(np.uint16).view(numpy_dtype("bfloat16"))
     if not (write and view.size):
         return view, False
     if hasattr(array, "data_ptr"):

@@ -23,7 +23,8 @@ class Named(NamedTuple):
 
 
 def _is_pair(item: Any) -> bool:
-    return isinstance(item, (tuple, list)) and len(item) == 2 and isinstance(item[0], str)
+    is_two = isinstance(item, (tuple, list)) and len(item) == 2
+    return is_two and (isinstance(item, Named) or isinstance(item[0], str))
 
 
 def named(params: Any, label: str) -> list[Named]:
