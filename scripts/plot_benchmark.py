@@ -17,6 +17,7 @@ from stepfuse.cli.arguments import UsageError
 from stepfuse.cli.bench import report
 
 Row = dict[str, Any]
+GROUP_HEIGHT = 0.84
 
 
 class Series(NamedTuple):
@@ -34,16 +35,19 @@ DENSE = (
 MIXED = (OURS, DENSE[1]._replace(key="torch_ms"))
 
 
-def draw_bars(axes: Axes, rows: list[Row], series: tuple[Series, ...], longest: float) -> None:
-    """One group of labelled bars for each row. A bar beyond `longest` is cut, and keeps its true label."""
-    height = 0.84 / len(series)
-    for offset, (key, label, color) in enumerate(series):
-        present = [(index, row[key]) for index, row in enumerate(rows) if row.get(key) is not None]
-        places = [index + (offset - (len(series) - 1) / 2) * height for index, _ in present]
-        bars = axes.barh(places, [min(ms, longest) for _, ms in present], height, color=color, label=label)
-        texts = [f"{ms:,.0f}" if ms >= 10 else f"{ms:.2g}" for _, ms in present]
-        texts = [text + " (cut)" * (ms > longest) for text, (_, ms) in zip(texts, present)]
-        axes.bar_label(bars, texts, padding=4, fontsize=7)
+def place(index: int, row: Row, series: tuple[Series, ...], which: Series) -> float:
+    """Where a bar lies, so that the bars that a row has are centred on its label."""
+    present = [each for each in series if row[each.key] is not None]
+    return index + (present.index(which) - (len(present) - 1) / 2) * GROUP_HEIGHT / len(series)
+
+
+def draw_bars(axes: Axes, rows: list[Row], series: tuple[Series, ...]) -> None:
+    for each in series:
+        times = {place(i, row, series, each): row[each.key] for i, row in enumerate(rows) if row[each.key]}
+        height = GROUP_HEIGHT / len(series)
+        bars = axes.barh(list(times), list(times.values()), height, color=each.color, label=each.label)
+        texts = [f"{ms:,.0f}" if ms >= 10 else f"{ms:.2g}" for ms in times.values()]
+        axes.bar_label(bars, texts, padding=6, fontsize=7)
     axes.set_yticks(range(len(rows)), [row["name"].replace(", ", ",\n", 1) for row in rows])
     axes.set(ylim=(len(rows) - 0.45, -0.55), xlabel="milliseconds a step (shorter is better)")
     axes.margins(x=0.14)
@@ -53,13 +57,11 @@ def draw_bars(axes: Axes, rows: list[Row], series: tuple[Series, ...], longest: 
 
 def draw_dense(axes: Axes, rows: list[Row]) -> None:
     rows = [{**row, "name": "your own rule"} if row["name"] == "custom" else row for row in rows]
-    # One very slow optimizer of torch's would otherwise squeeze all the others into the margin.
-    draw_bars(axes, rows, DENSE, 10 * max(row["stepfuse_ms"] for row in rows))
-    middles = [index - 0.28 for index in range(len(rows))]
+    draw_bars(axes, rows, DENSE)
+    middles = [place(index, row, DENSE, OURS) for index, row in enumerate(rows)]
     limits = [row["limit_ms"] for row in rows]
     axes.scatter(limits, middles, s=70, marker="|", color="black", label="memory limit", zorder=3)
     axes.set_title("One optimizer step", loc="left", fontweight="bold")
-    axes.legend(loc="lower right", frameon=False)
 
 
 def main() -> None:
@@ -77,15 +79,20 @@ def main() -> None:
         parser.error("These results lack the dense suite. Run `stepfuse bench --suite dense,mixed --json`.")
 
     run, dense = found["dense"]
-    figure = Figure(figsize=(11, 7.2), layout="constrained")
+    figure = Figure(figsize=(11, 8), layout="constrained")
     if "mixed" in found:
         left, right = figure.subplots(1, 2, width_ratios=(3, 2))
-        draw_bars(right, found["mixed"][1]["rows"], MIXED, float("inf"))
+        draw_bars(right, found["mixed"][1]["rows"], MIXED)
         right.set_title("AdamW with the work round it", loc="left", fontweight="bold")
     else:
         left = figure.subplots()
     draw_dense(left, dense["rows"])
-    figure.supxlabel(f"{dense['title'].partition(': ')[2]}. {report.describe(run)}.", fontsize=8)
+    figure.legend(*left.get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False)
+    caption = f"{dense['title'].partition(': ')[2]}. {report.describe(run)}.\n"
+    caption += (
+        "torch has no optimizer to set beside a lone bar, and no int8 state: there it keeps wider state."
+    )
+    figure.supxlabel(caption, fontsize=8)
     arguments.output.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(arguments.output, dpi=110)
     print(f"Wrote {arguments.output}")

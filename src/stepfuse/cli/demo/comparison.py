@@ -60,4 +60,6 @@ def compare(path: str | None, steps: int) -> None:
             progress.set_postfix({name: f"{run[-1].loss:.3f}" for name, run in histories.items()}, False)
 
     print("", *_curves(histories, steps), "", *_times(histories), "", sep="\n")
+    if steps < 3:
+        print("With so few steps, stepfuse's median includes compiling its kernel.")
     print("This is torch's default AdamW. `stepfuse bench` also times its fastest, and the other optimizers.")

@@ -106,6 +106,7 @@ def run(settings: Settings) -> list[Table]:
         "mixed",
         f"AdamW with step keywords, milliseconds a step: {workload.subject(settings)}",
         [Column("recipe", "torch's recipe", "s"), *columns.PAIR],
+        ["torch has no int8 state and no stochastic rounding, so its recipes do without them."],
     )
     size = Table(
         "bytes",
