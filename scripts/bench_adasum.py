@@ -2,9 +2,10 @@
 
     torchrun --standalone --nproc-per-node 2 scripts/bench_adasum.py
 
-The contenders take turns, and each time is the slowest rank's. The all-reduce is one call on a vector that is
-already flat. AdaSum's time is that of a whole step round an optimizer that does nothing, so it includes the
-check for overflow and every copy.
+The contenders take turns, and each time is the slowest rank's. There are two baselines: one all-reduce of a
+vector that is flat already, and the same with the copies from and into `.grad` that averaging a model takes.
+AdaSum's time is that of a whole step round an optimizer that does nothing, so it includes the check for
+overflow and every copy.
 """
 
 from __future__ import annotations
@@ -21,6 +22,8 @@ import torch.distributed as dist
 
 import stepfuse as sf
 from stepfuse.cli.demo.model import ByteTransformer
+
+BASELINES = ("flat all-reduce", "all-reduce of .grad")
 
 
 class Idle(torch.optim.Optimizer):
@@ -40,8 +43,8 @@ def contenders(params: list[torch.nn.Parameter]) -> dict[str, Callable[[], objec
             torch.div(part, dist.get_world_size(), out=grad)
 
     return {
-        "all-reduce": lambda: dist.all_reduce(flat),
-        "all-reduce, from and into .grad": averaged,
+        BASELINES[0]: lambda: dist.all_reduce(flat),
+        BASELINES[1]: averaged,
         "AdaSum, grad": sf.distributed.AdaSum(Idle(params, {}), "grad").step,
         "AdaSum, delta": sf.distributed.AdaSum(Idle(params, {}), "delta").step,
     }
@@ -83,11 +86,11 @@ def main() -> None:
     if dist.get_rank() == 0:
         size = sum(param.nbytes for param in params) / 1e6
         print(f"{dist.get_world_size()} ranks on {device}, {len(params)} tensors, {size:.0f} MB\n")
-        print("| exchange | median ms | × all-reduce |\n|---|---|---|")
+        print(f"| exchange | median ms | × {BASELINES[0]} | × {BASELINES[1]} |\n|---|---|---|---|")
         for name in runs:
             median = statistics.median(times[name] for times in rounds)
-            ratio = statistics.median(times[name] / times["all-reduce"] for times in rounds)
-            print(f"| {name} | {1e3 * median:.1f} | {ratio:.2f} |")
+            ratios = [statistics.median(times[name] / times[base] for times in rounds) for base in BASELINES]
+            print(f"| {name} | {1e3 * median:.1f} | {ratios[0]:.2f} | {ratios[1]:.2f} |")
     sf.distributed.destroy_process_group()
 
 

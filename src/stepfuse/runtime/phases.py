@@ -59,12 +59,13 @@ def decide(
     if batches or controls.measures:
         for batch in batches:
             batch.run(0, [{}])
+        # A rank with no gradient at all joins in only if a keyword tells it that the others will.
+        partition = (controls.norm_group,) if controls.norm_group is not None and controls.measures else ()
         matrix = adapter.zeros((count, 2), "float64", device)
         for groups, members in _by_process_groups(batches).items():
             parts = [(batch, [0, len(batch.job.program.reductions) - 1]) for batch in members]
-            matrix = matrix + adapter.all_reduce(_gather(adapter, parts, count, 2, device), "sum", groups)
-        # A rank with no gradient at all joins in only if a keyword tells it that the others will.
-        partition = (controls.norm_group,) if controls.norm_group is not None and controls.measures else ()
+            others = tuple(group for group in groups if group not in partition)  # the totals cross it below
+            matrix = matrix + adapter.all_reduce(_gather(adapter, parts, count, 2, device), "sum", others)
         totals = adapter.all_reduce(matrix.sum(0), "sum", partition)
         norm = totals[0] ** 0.5
         if controls.loss_scale is not None:
