@@ -1,5 +1,11 @@
+import os
+import sys
+
 import pytest
 import torch
+
+if sys.platform == "linux":
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 
 
 def pytest_collection_modifyitems(items):

@@ -30,7 +30,7 @@ _SCALER_INPUTS = ("grad_scale", "found_inf")
 
 def untraced(function: Function) -> Function:
     """Keeps Dynamo out of a function: a call to it ends the graph."""
-    return torch.compiler.disable(function)  # type: ignore[no-any-return]
+    return torch.compiler.disable(function)
 
 
 def unwrapped_by_schedulers(step: Function) -> Function:
