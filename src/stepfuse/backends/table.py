@@ -95,6 +95,12 @@ class Table:
             if slot.name == name:
                 self.words[:, column] = addresses
 
+    def rebase(self, tasks: Sequence[Task]) -> None:
+        """Takes the addresses of tasks that are laid out as this table's own were."""
+        slots = self._program.slots
+        addresses = [[task.buffers[slot.name].address for slot in slots] for task in tasks]
+        self.words[:, _HEADER : _HEADER + len(slots)] = addresses
+
     def _row(self, task: Task) -> list[int]:
         width, count, lines = math.prod(task.shape), 1, 0
         if task.rows is not None and task.rows.lazy:

@@ -34,7 +34,7 @@ def outside(
     Args:
         function: Returns a tuple of arrays that broadcast to the parameter's shape. It may overwrite its
             arguments. It must be the same object in every trace, so define it at module level.
-        values: Each reaches the function as a parameter-shaped array, or if it is a scalar as a 0-d float64.
+        values: Each reaches the function as a parameter-shaped array, a 0-d array or a number.
         dtype: Of those parameter-shaped arrays and of the results; by default, that of element arithmetic.
         state: Names of the rule's `Shaped` state, which only such functions read and update.
         results: How many arrays the function returns.
@@ -49,8 +49,15 @@ class Excursion:
 
     function: Callable[..., Any]
     program: Program
+    arguments: tuple[Slot | str, ...]  # a slot that the program stores, or the name of a run-time number
     state: tuple[str, ...]
     results: tuple[Slot, ...]
+
+
+def _argument(name: str, dtype: str, value: Node) -> Slot | str:
+    if value.op == "arg":
+        return str(value.attr)
+    return Slot(name, dtype) if value.element else Slot(name, "float64", "tensor")
 
 
 def cut(stores: Mapping[Slot, Node], compute: str) -> tuple[list[Excursion], dict[Slot, Node]]:
@@ -63,14 +70,11 @@ def cut(stores: Mapping[Slot, Node], compute: str) -> tuple[list[Excursion], dic
         call, index = current.attr
         if (call, current.args) not in excursions:
             name, dtype = f"outside{len(excursions)}", call.dtype or compute
-            arguments = {
-                Slot(f"{name} in{k}", *((dtype, "element") if arg.element else ("float64", "tensor"))): arg
-                for k, arg in enumerate(current.args)
-            }
+            arguments = tuple(_argument(f"{name} in{k}", dtype, arg) for k, arg in enumerate(current.args))
+            stored = {slot: arg for slot, arg in zip(arguments, current.args) if isinstance(slot, Slot)}
             results = tuple(Slot(f"{name} out{k}", dtype) for k in range(call.results))
-            excursions[call, current.args] = Excursion(
-                call.function, Program(arguments, compute), call.state, results
-            )
+            program = Program(stored, compute)
+            excursions[call, current.args] = Excursion(call.function, program, arguments, call.state, results)
         return node("load", attr=excursions[call, current.args].results[index])
 
     values = rewrite(list(stores.values()), change)

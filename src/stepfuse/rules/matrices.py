@@ -19,12 +19,12 @@ def _rms(x: Expr) -> Expr:
     return norm(x) / sqrt(leaf("fact", "size"))
 
 
-def _factors(xp: Any, squares: Any, share: Any, floor: Any, rows: Any, columns: Any) -> tuple[Any, Any]:
+def _factors(_: Any, squares: Any, share: Any, floor: Any, rows: Any, columns: Any) -> tuple[Any, Any]:
     """Updates the averages along both axes, and returns two factors whose product is the variance."""
     new_rows = _toward(rows, squares.mean(-1, keepdims=True), share)
     new_columns = _toward(columns, squares.mean(-2, keepdims=True), share)
     rows[...], columns[...] = new_rows, new_columns
-    return new_rows / xp.maximum(new_rows.mean(-2, keepdims=True), floor), new_columns
+    return new_rows / new_rows.mean(-2, keepdims=True).clip(min=floor), new_columns
 
 
 @rule(
@@ -62,12 +62,13 @@ def adafactor(
 
 def _orthogonalized(xp: Any, matrix: Any, a: Any, b: Any, c: Any, steps: Any, eps: Any) -> tuple[Any]:
     """The quintic Newton-Schulz iteration, on whichever side has the smaller Gram matrix."""
+    a, b, c = float(a), float(b), float(c)
     tall = matrix.shape[0] > matrix.shape[1]
     x = matrix.T if tall else matrix
     x /= x.norm().clamp(min=float(eps))
     for _ in range(int(steps)):
         gram = x @ x.T
-        x = xp.addmm(x, xp.addmm(gram, gram, gram, beta=float(b), alpha=float(c)), x, beta=float(a))
+        x = xp.addmm(x, xp.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return (x.T if tall else x,)
 
 

@@ -38,10 +38,13 @@ def run(adapter: Adapter, bindings: Sequence[Binding], numbers: Sequence[Mapping
         values = [numbers[binding.task.group]]
         task = replace(binding.task, buffers=dict(binding.task.buffers), group=0)
         for excursion in binding.recipe.excursions:
-            arguments = {slot.name: scratch.buffer(slot, task) for slot in excursion.program.stores}
-            task.buffers.update(arguments)
+            task.buffers.update({slot.name: scratch.buffer(slot, task) for slot in excursion.program.stores})
             launch(adapter, excursion.program, [task], values)
-            arrays = [task.buffers[name].array for name in (*arguments, *excursion.state)]
+            arrays = [
+                task.buffers[item.name].array if isinstance(item, Slot) else values[0][item]
+                for item in excursion.arguments
+            ]
+            arrays += [task.buffers[name].array for name in excursion.state]
             for slot, result in zip(excursion.results, excursion.function(adapter.xp, *arrays), strict=True):
                 buffer = adapter.describe(result, slot.name, write=False)
                 if buffer.dtype != slot.dtype:
