@@ -37,6 +37,10 @@ def _markdown(docstring: str) -> list[str]:
     return lines
 
 
+def _defines(cls: type, function: Any) -> bool:
+    return function.__qualname__ == f"{cls.__qualname__}.{function.__name__}"
+
+
 def _members(cls: type, seen: set[Any]) -> list[str]:
     """Our documented methods and properties, each under the first class that has it."""
     lines = []
@@ -45,8 +49,9 @@ def _members(cls: type, seen: set[Any]) -> list[str]:
             function = member.fget if isinstance(member, property) else member
             if name.startswith("_") or not inspect.isfunction(function) or not function.__doc__:
                 continue
-            if (owner, name) not in seen and name not in lines:
-                seen.add((owner, name))
+            # torch wraps `step` afresh on each class that it instantiates.
+            if (original := inspect.unwrap(function)) not in seen and _defines(owner, original):
+                seen.add(original)
                 call = "" if isinstance(member, property) else _signature(function)
                 summary = " ".join(inspect.cleandoc(function.__doc__).split("\n\n")[0].split())
                 lines.append(f"- `.{name}{call}`: {summary}")

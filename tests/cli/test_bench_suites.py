@@ -32,7 +32,7 @@ def test_names_pick_optimizers_and_their_suites(bench, project):
     tables = bench("rmsPROP", *options, "my_rules:heavy_ball", "MUON", "RMSprop")
     assert {key: list(rows) for key, rows in tables.items()} == {
         "dense": ["RMSprop", "my_rules:heavy_ball"],
-        "matrix": ["Muon"],
+        "matrix": ["Muon, width 1"],
     }
     assert tables["dense"]["my_rules:heavy_ball"]["bytes_per_element"] == 10
     assert torch.get_num_threads() == threads

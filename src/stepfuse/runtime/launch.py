@@ -31,7 +31,7 @@ def launch(
     """Runs every pass. `numbers` holds the arguments by name, for each group of tasks."""
     backend = "eager" if differentiable else backends.choose(tasks[0].lead.device)
     keeps = backend == "llvm" and all(task.rows is None for task in tasks)
-    key = (library, program, *(_layout(program, task) for task in tasks)) if keeps else None
+    key = (type(library), program, *(_layout(program, task) for task in tasks)) if keeps else None
     # A job leaves the table while it runs, so that two threads never share one.
     idle = _idle.pop(key, None)
     job = backends.bind(backend, program, tasks, library) if idle is None else idle

@@ -2,30 +2,37 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from stepfuse.cli.bench import catalog, columns, workload
 from stepfuse.cli.bench.report import Table
 from stepfuse.cli.bench.settings import Settings
 from stepfuse.cli.bench.shapes import gpt2_matrices
 from stepfuse.cli.bench.timing import medians, progress
 
+# A CPU without instructions for bfloat16 products would take minutes over Muon at full width.
+_WIDTHS = (256, 768)
+_MOST_MILLISECONDS_TO_GO_ON = 100
+
+
+def _compare(name: str, shapes: Any, settings: Settings) -> dict[str, Any]:
+    progress(f"  {name}")
+    contenders = workload.contenders(name, workload.parameters(settings, shapes), settings)
+    return workload.against_torch(medians(contenders, settings))
+
 
 def run(settings: Settings) -> list[Table]:
-    # Muon multiplies bfloat16 matrices, which a CPU without instructions for them does very slowly.
-    width = settings.scaled(768 if settings.on_gpu else 256)
-    cases = {
-        "Adafactor": (None, workload.subject(settings), (0.5,)),
-        "Muon": (
-            gpt2_matrices(width),
-            f"the four matrices of a GPT-2 block of width {width}",
-            columns.NO_SLOWER,
-        ),
-    }
     title = f"Adafactor and Muon, milliseconds a step, {settings.dtype}"
     table = Table("matrix", title, [columns.STEPFUSE, *columns.TORCH, columns.RATIO])
-    for name in [name for name in settings.optimizers if name in cases] or catalog.MATRIX:
-        progress(f"  {name}")
-        shapes, subject, targets = cases[name]
-        times = medians(workload.contenders(name, workload.parameters(settings, shapes), settings), settings)
-        table.add(name, targets, **workload.against_torch(times))
-        table.notes.append(f"{name} runs on {subject}.")
+    names = [name for name in settings.optimizers if name in catalog.MATRIX] or catalog.MATRIX
+    if "Adafactor" in names:
+        table.add("Adafactor", (0.5,), **_compare("Adafactor", None, settings))
+        table.notes.append(f"Adafactor runs on {workload.subject(settings)}.")
+    if "Muon" in names:
+        table.notes.append("Muon runs on the four matrices of a GPT-2 block.")
+        for width in map(settings.scaled, _WIDTHS):
+            row = _compare("Muon", gpt2_matrices(width), settings)
+            table.add(f"Muon, width {width}", columns.NO_SLOWER, **row)
+            if row[columns.STEPFUSE.key] > _MOST_MILLISECONDS_TO_GO_ON:
+                break
     return [table]
