@@ -103,7 +103,11 @@ def test_the_threshold_and_the_scale_may_change_between_steps():
 @each()
 def test_the_average_starts_at_the_weights_and_follows_them(case):
     params = parameters(case.shapes)
+    for param in params:
+        param.data.neg_()
     optimizer = case.ours(params, ema_decay=0.75)
+    for param in params:  # weights that are loaded after the optimizer is made
+        param.data.neg_()
     expected = [param.detach().double() for param in params]
     for step in range(4):
         train(optimizer, params, [step])

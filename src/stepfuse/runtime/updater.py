@@ -1,8 +1,4 @@
-"""Runs steps, and keeps their work tables for as long as the memory behind them is unchanged.
-
-Kernels write through raw pointers. So every step surveys every parameter, gradient and state array, and
-anything whose address or fingerprint is new goes through the full checks again.
-"""
+"""Runs the phases of a step in order: check, measure, decide, reduce, update."""
 
 from __future__ import annotations
 
@@ -11,20 +7,16 @@ from collections.abc import Callable, Sequence
 from itertools import chain, compress
 from typing import Any
 
-import numpy as np
-
-from stepfuse import backends
 from stepfuse.lang.storage import recipe
 from stepfuse.lang.tracing import split
 from stepfuse.runtime import capture, excursions, phases
-from stepfuse.runtime.adapter import ABSENT, UNSEEN, Adapter
-from stepfuse.runtime.binding import Binding, Setting, bind
-from stepfuse.runtime.offload import Buckets
-from stepfuse.runtime.plan import JobMaker, Plan
+from stepfuse.runtime.adapter import Adapter
+from stepfuse.runtime.binding import Setting
+from stepfuse.runtime.plan import Plan
+from stepfuse.runtime.planner import Planner, States
 from stepfuse.runtime.request import Controls, Group
 from stepfuse.runtime.state import ParamState
 
-States = Sequence[dict[str, Any]]
 Store = Callable[[int, dict[str, Any]], None]
 
 
@@ -40,7 +32,8 @@ def configure(adapter: Adapter, number: int, group: Group) -> Setting:
 
 
 def initial_state(adapter: Adapter, group: Group, param: Any, position: int, offload: bool) -> dict[str, Any]:
-    """The state that a parameter's first update would create."""
+    """The rule's state before a parameter's first update. The weight average waits for that update."""
+    group = group._replace(storage=group.storage._replace(ema=False))
     setting = configure(adapter, 0, group)
     state = ParamState(adapter, group, param, position, {}, offload)
     dtypes = (state.param.dtype, state.param.dtype, state.cell_dtype)
@@ -53,17 +46,10 @@ class Updater:
 
     def __init__(self, adapter: Adapter) -> None:
         self._adapter = adapter
-        self._buckets = Buckets(adapter)
+        self._planner = Planner(adapter)
         self._turn = threading.Lock()
         self._captured: set[Plan] = set()  # a CUDA graph reads their tables for as long as it is replayed
         self.verdict = phases.Verdict()
-        self._forget(None, 0)
-
-    def _forget(self, layout: object, count: int) -> None:
-        self._layout = layout
-        self._kept: dict[int, Binding] = {}
-        self._plan: Plan | None = None
-        self._fingerprints = np.full(count, UNSEEN, np.int64)  # of the gradients that `_kept` expects
 
     def step(
         self,
@@ -94,14 +80,14 @@ class Updater:
         if capturing:
             capture.require_dense(adapter, grads, controls)
         try:
-            active, plans, brief = self._check(settings, params, grads, states, controls)
+            active, plans, brief = self._planner.check(settings, params, grads, states, controls)
             if capturing:
                 capture.require_warm(brief, controls)
                 self._captured.add(plans[0])
             measurements = [batch for plan in plans for batch in plan.measurements if batch.active.any()]
             updates = [batch for plan in plans for batch in plan.updates if batch.active.any()]
         except BaseException:
-            self._forget(None, 0)
+            self._planner.forget()
             raise
 
         verdict = self.verdict = phases.decide(adapter, measurements, len(params), controls, shared)
@@ -127,73 +113,3 @@ class Updater:
         for batch in updates:
             batch.finish(numbers)
         excursions.run(adapter, [binding for binding in brief if binding.recipe.excursions], numbers)
-
-    def _new_plan(self, bindings: Sequence[Binding], controls: Controls) -> Plan:
-        make: JobMaker = self._buckets.job if controls.offload else backends.bind
-        return Plan(self._adapter, bindings, make, controls.measures)
-
-    def _check(
-        self,
-        settings: Sequence[Setting],
-        params: list[Any],
-        grads: list[Any],
-        states: States,
-        controls: Controls,
-    ) -> tuple[np.ndarray, list[Plan], list[Binding]]:
-        """Which parameters have gradients, the plans that cover them, and the bindings for this step only."""
-        adapter = self._adapter
-        layout = (
-            (backends.forced(), controls.treatment, controls.skip_nonfinite, controls.offload),
-            [(setting.trace, setting.group.layout) for setting in settings],
-            list(map(len, states)),
-            list(chain.from_iterable(states)),
-            adapter.survey([*params, *chain.from_iterable(map(dict.values, states))]).tobytes(),
-        )
-        if layout != self._layout:
-            self._forget(layout, len(params))
-        addresses, fingerprints = adapter.survey(grads).T
-        active = fingerprints != ABSENT
-        owners: list[Setting] = []
-
-        def rebind(position: int) -> Binding:
-            if not owners:
-                owners.extend(setting for setting in settings for _ in setting.group.params)
-            if self._kept.pop(position, None) is not None:
-                self._plan, self._fingerprints[position] = None, UNSEEN
-            return bind(
-                adapter,
-                owners[position],
-                controls,
-                position,
-                params[position],
-                grads[position],
-                states[position],
-            )
-
-        brief = []
-        for position in np.flatnonzero(active & (fingerprints != self._fingerprints)).tolist():
-            binding = rebind(position)
-            if binding.reusable and binding.task.buffers["grad"].address == addresses[position]:
-                self._kept[position] = binding.without_arrays()
-                self._plan, self._fingerprints[position] = None, fingerprints[position]
-            else:
-                brief.append(binding)
-
-        while True:
-            if self._plan is None:
-                self._plan = self._new_plan(list(self._kept.values()), controls)
-            plans = [self._plan, *([self._new_plan(brief, controls)] if brief else [])]
-            footprints = [plan.footprint for plan in plans]
-            endangered = [p for p in self._plan.endangered(footprints, addresses).tolist() if active[p]]
-            if not endangered:
-                break
-            brief += map(rebind, endangered)
-        if brief:
-            footprints[0].require_apart(footprints[1])
-            shadowed = set(plans[1].endangered(footprints).tolist())
-            for binding in brief:
-                if binding.position in shadowed:
-                    binding.copy_gradient(adapter)
-        for batch in (*self._plan.measurements, *self._plan.updates):
-            batch.repoint(addresses, active)
-        return active, plans, brief
