@@ -125,7 +125,7 @@ def test_replays_and_plain_steps_take_turns(device, capture, name, warm_steps):
 
 def test_a_captured_table_outlives_its_plan(device, capture):
     params, optimizer = started(device, 2)
-    table = weakref.ref(optimizer._updater._plan.updates[0].job)
+    table = weakref.ref(optimizer._updater._planner._plan.updates[0].job)
     with capture():
         optimizer.step()
     optimizer.max_grad_norm = None  # needs other kernels, and so another plan
