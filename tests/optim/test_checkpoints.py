@@ -203,3 +203,28 @@ def test_a_saved_file_of_format_1_still_resumes():
     optimizer.load_state_dict(saved["optimizer"])
     assert_same(optimizer.state_dict()["state"], saved["optimizer"]["state"])
     assert_same(train(optimizer, saved["weights"], range(3, 6)), saved["weights three steps later"])
+
+
+def test_torchs_sparse_momentum_loads():
+    mine, theirs = parameters([(4, 2)]), parameters([(4, 2)])
+    oracle, optimizer = torch.optim.SGD(theirs, lr=0.5, momentum=0.5), sf.optim.SGD(mine)
+    mine[0].grad = theirs[0].grad = torch.eye(4, 2).to_sparse(1)
+    oracle.step()
+    mine[0].data.copy_(theirs[0])
+    optimizer.load_state_dict(oracle.state_dict())
+    oracle.step()
+    optimizer.step()
+    assert_same(mine, theirs)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_masters_restart_from_the_weights_after_a_trip_through_torch(dtype):
+    def make(params):
+        return ADAMW.ours(params, master_weights=True)
+
+    between, params = resumed(ADAMW, dtype, make, ADAMW.oracle)
+    wide = [param.detach().float() for param in params]
+    for optimizer, weights in ((make(params), params), (ADAMW.ours(wide), wide)):
+        optimizer.load_state_dict(between.state_dict())
+        train(optimizer, weights, 3)
+    assert_same([(p - w).abs() for p, w in zip(params, wide)], [(w.to(dtype) - w).abs() for w in wide])

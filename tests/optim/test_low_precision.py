@@ -160,3 +160,13 @@ def test_groups_choose_their_own_storage():
     optimizer = ADAMW.ours([{"params": [a], "state_dtype": None}, {"params": [b]}], state_dtype=torch.int8)
     train(optimizer, params, 1)
     assert "exp_avg" in optimizer.state[a] and "exp_avg_codes" in optimizer.state[b]
+
+
+@each_half
+def test_adafactor_with_masters_does_not_damp_small_gradients(dtype):
+    params = [random((9, 9), 0, kind) for kind in (dtype, torch.float32)]
+    optimizer = sf.optim.Adafactor(params, master_weights=True)
+    for param in params:
+        param.grad = random((9, 9), 1, param.dtype) * 2**-13
+    optimizer.step()
+    assert_same(master_of(optimizer, params[0]), params[1])

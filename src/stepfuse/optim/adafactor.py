@@ -57,9 +57,14 @@ class Adafactor(MatrixOptimizer):
     def _groups(self) -> list[Group]:
         groups = []
         for group in self.param_groups:
-            first, second = group["eps"]
+            (first, second), keywords = group["eps"], self._keywords_of(group)
+            as_float32 = keywords.master_weights or keywords.stochastic_rounding
             for (factored, dtype), params in self._runs(group["params"], lambda p: (p.ndim > 1, p.dtype)):
-                floor = torch.finfo(dtype).eps if first is None and dtype.is_floating_point else first or 0.0
+                # torch's default is the type's own epsilon, which in 16 bits damps all small gradients.
+                wide = torch.promote_types(
+                    dtype, torch.float32 if as_float32 or not dtype.is_floating_point else dtype
+                )
+                floor = torch.finfo(wide).eps if first is None else first
                 hypers = {**self._hypers(group), "eps": (floor, second), "factored": factored}
                 groups.append(self._group(group, params, hypers))
         return groups

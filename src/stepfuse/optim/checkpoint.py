@@ -72,6 +72,11 @@ def _converted(
     """A copy of one parameter's saved state, in the form that its group asks for."""
     if (table := partition(param)) is not None:
         saved = table.scatter(saved)
+    # torch's SGD keeps a sparse momentum for a sparse gradient.
+    saved = {name: v.to_dense() if getattr(v, "is_sparse", False) else v for name, v in saved.items()}
+    for name in ("master", "master_bits"):
+        if getattr(saved.get(name), "dtype", None) in (torch.bfloat16, torch.float16):
+            del saved[name]  # torch's loader has cast it, and its steps have left it behind
     if getattr(saved.get("master_bits"), "dtype", None) is torch.int32:  # saved from shards
         saved = {**saved, "master_bits": saved["master_bits"].to(torch.int16)}
     return ParamState(TORCH, group, param, position, saved, offload, loading=True).arrays if saved else {}
