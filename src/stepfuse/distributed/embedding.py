@@ -47,6 +47,7 @@ class ShardedEmbedding(HashEmbedding):
     def __init__(self, embedding_dim: int, group: dist.ProcessGroup | None = None, **options: Any) -> None:
         super().__init__(embedding_dim, **options)
         self._peers, store = Peers(group), self._store
+        self._last_lookup = store.clock
         settings = (self.embedding_dim, self.weight.dtype, store.admit_after, store.evict_after)
         seeds = self._peers.gather(f"ShardedEmbedding{settings}", lambda: store.initializer.seed)
         store.initializer = replace(store.initializer, seed=seeds[0])
@@ -64,8 +65,14 @@ class ShardedEmbedding(HashEmbedding):
         self._mark()
         return self
 
-    def _load_from_state_dict(self, *arguments: Any, **keywords: Any) -> None:
-        super()._load_from_state_dict(*arguments, **keywords)
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, *rest: Any, **named: Any
+    ) -> None:
+        if all(prefix + name in state_dict for name in snapshot.NAMES):  # a HashEmbedding's, so one shard
+            state_dict = dict(state_dict)
+            whole = {name: state_dict.pop(prefix + name) for name in snapshot.NAMES}
+            state_dict.update({f"{prefix}weight": whole["weight"], f"{prefix}_extra_state": (whole,)})
+        super()._load_from_state_dict(state_dict, prefix, *rest, **named)
         self._mark()
 
     @staticmethod
@@ -82,26 +89,31 @@ class ShardedEmbedding(HashEmbedding):
 
     def _lookup(self, keys: np.ndarray, insert: bool, repeats: np.ndarray | None = None) -> torch.Tensor:
         tracked = torch.is_grad_enabled() and self.weight.requires_grad
-        call = f"a lookup (inserting: {insert}, with gradient: {tracked}, rows: {self._row_type})"
-        route = Route(self._peers, call, keys)
+        with self._open() as store:
+            # A step that only some ranks took has parted the replicas of the model beside the table.
+            stepped, self._last_lookup = store.clock != self._last_lookup, store.clock
+        call = f"a lookup (inserting: {insert}, with gradient: {tracked}, after a step: {stepped})"
+        route = Route(self._peers, f"{call} on {self._label}", keys)
         return Fetch.apply(super()._lookup(route.keys, insert, route.repeats), route)
 
     @property
-    def _row_type(self) -> str:
-        return f"{self.embedding_dim} of {self.weight.dtype}"
+    def _label(self) -> str:
+        """What tells a model's tables apart, on every rank alike."""
+        seed = self._store.initializer.seed
+        return f"the table with seed {seed} and rows of {self.embedding_dim} {self.weight.dtype}"
 
     @torch._disable_dynamo
     def put(self, keys: Any, values: Any) -> None:
         """Inserts or overwrites rows. Where ranks give the same key, the last rank's row counts."""
         flat, shape = flat_keys(keys)
         rows = flat_rows("values", values, shape, self.weight)
-        route = Route(self._peers, f"put() (rows: {self._row_type})", flat)
+        route = Route(self._peers, f"put() on {self._label}", flat)
         super().put(route.keys, route.to_owners(route.last_of(rows)))
 
     @torch._disable_dynamo
     def erase(self, keys: Any) -> None:
         """Forgets the keys that any rank gives."""
-        super().erase(Route(self._peers, "erase()", flat_keys(keys)[0]).keys)
+        super().erase(Route(self._peers, f"erase() on {self._label}", flat_keys(keys)[0]).keys)
 
     def global_len(self) -> int:
         """The number of rows on all ranks. All call it together."""

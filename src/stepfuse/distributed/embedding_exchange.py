@@ -25,6 +25,7 @@ class Peers:
 
     def __init__(self, group: dist.ProcessGroup | None) -> None:
         self.group, self.rank, self.size = group, get_rank(group), get_world_size(group)
+        self.routes = 0  # how many the ranks have made together
         if self.rank < 0:
             raise ValueError(
                 f"group={group!r} does not hold this process. Build the table on its ranks only."
@@ -69,7 +70,9 @@ class Peers:
         if others := [rank for rank, theirs in enumerate(codes) if theirs != code]:
             raise RuntimeError(
                 f"Rank {self.rank} called {call}, while ranks {others} called something else. All ranks "
-                "must make the same calls on a ShardedEmbedding, in the same mode, if need be with no keys."
+                "must make the same calls on a ShardedEmbedding, in the same mode, if need be with no keys. "
+                "All must step it together too: keep it out of ZeroRedundancyOptimizer, and use "
+                "ShardedGradScaler in place of GradScaler."
             )
         return received
 
@@ -100,6 +103,7 @@ class Route:
         keys: The keys that this rank owns, from all ranks in their order.
         repeats: How often the sender's batch named each of those.
         places: For each of this rank's own keys, its place among those sent.
+        name: Tells this call from all others, and is the same on every rank.
     """
 
     def __init__(self, peers: Peers, call: str, keys: np.ndarray) -> None:
@@ -109,6 +113,8 @@ class Route:
         self.peers, self.places = peers, torch.from_numpy(np.argsort(order)[which])
         self._sent = np.bincount(owners, minlength=peers.size).tolist()
         self._received = peers.announce(call, self._sent)
+        peers.routes += 1
+        self.name = f"call {peers.routes}, {call}"
         pairs = torch.from_numpy(np.stack([distinct[order], repeats[order]], axis=1))
         self.keys, self.repeats = self.to_owners(pairs).numpy().T.copy()
 
@@ -136,5 +142,7 @@ class Fetch(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, rows: torch.Tensor) -> tuple[torch.Tensor, None]:
         route = ctx.route
+        # Ranks whose losses use different lookups would give one's gradients to the other's keys.
+        route.peers.announce(f"backward through {route.name}")
         _, sums = TORCH.merge_rows(route.places.to(rows.device), rows)
         return route.to_owners((sums / route.peers.size).to(rows.dtype)), None

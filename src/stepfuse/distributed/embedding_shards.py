@@ -111,6 +111,12 @@ class Partition:
         state = dict(saved)
         shards = state.pop("shards", None)
         if shards is None:
+            if by_rows(state) and self._peers.size > 1:
+                raise ValueError(
+                    "The checkpoint holds a HashEmbedding's optimizer state, whose rows name no keys, so it "
+                    f"cannot be cut for {self._peers.size} ranks. Load it for a ShardedEmbedding in one "
+                    "process, and save it from there."
+                )
             return state
         if len(shards) == self._peers.size:
             return {**state, **shards[self._peers.rank][2]}

@@ -19,8 +19,8 @@ from stepfuse.nn.embedding.store import Store
 class HashEmbedding(TableModule):
     """An embedding with a row of its own for any int64 key: `table(keys)[..., :] = row[keys[...]]`.
 
-    In training mode a new key gets a row. Any stepfuse optimizer updates the rows that a step looked up, and
-    no others. A key without a row reads as its initial row, and gets no gradient.
+    In training mode a new key gets a row. Any element-wise stepfuse optimizer updates the rows that a step
+    looked up, and no others. A key without a row reads as its initial row, and gets no gradient.
 
     Args:
         embedding_dim: The length of a row.
