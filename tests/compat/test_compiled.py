@@ -5,6 +5,7 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from stepfuse.compat import mindspore, paddle
+from stepfuse.nn import HashEmbedding
 
 START = torch.tensor([1.0, -2.0, 0.5])
 
@@ -73,3 +74,12 @@ def test_mindspores_call():
         step(START)
     assert torch.equal(weight, -14 * START) and weight.grad is None
     assert (counter.frame_count, optimizer.global_step) == (1, 3)
+
+
+def test_minimize_trains_a_table_whose_gradient_is_written_outside_the_graph():
+    table, keys = HashEmbedding(2), torch.tensor([5, 9])
+    start = table(keys).detach().clone()
+    minimize = torch.compile(paddle.Momentum(0.25, 0.0, table.parameters()).minimize, backend="aot_eager")
+    for _ in range(2):
+        minimize(table(keys).sum())
+    torch.testing.assert_close(table(keys), start - 0.5)

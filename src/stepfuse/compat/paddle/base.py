@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import warnings
-import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
 from stepfuse.compat.base import Named, PortedOptimizer, named
-from stepfuse.compat.paddle import arguments
+from stepfuse.compat.paddle import arguments, gradients
 from stepfuse.compat.paddle.scheduler import LRScheduler, require_state
 from stepfuse.optim import ranges
 from stepfuse.optim.graph import untraced
@@ -71,7 +70,7 @@ class Optimizer(PortedOptimizer):
 
     def _restart(self) -> None:
         super()._restart()
-        self._cleared: dict[int, tuple[weakref.ref[torch.Tensor], int]] = {}
+        self._cleared = gradients.Cleared()
 
     @untraced
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -85,6 +84,8 @@ class Optimizer(PortedOptimizer):
                 f"A group has lr={param_group['lr']!r}, which Paddle would ignore. Give learning_rate, a "
                 "factor on the optimizer's rate."
             )
+        if "params" not in param_group:
+            raise KeyError(f"A group has the keys {list(param_group)} but no 'params'. List its parameters.")
         given = dict(param_group)
         members = named(given.pop("params"), "params")
         clip = arguments.checked_clip(given.pop("grad_clip", self._grad_clip))
@@ -112,17 +113,17 @@ class Optimizer(PortedOptimizer):
             storage = storage._replace(state_dtype="float32")
         return part._replace(storage=storage, scope=number)
 
-    def _update(self, given: Mapping[int, tuple[torch.Tensor, torch.Tensor | None]] | None = None) -> None:
+    def _update(self, given: gradients.Given | None = None) -> None:
         if self._scheduler is not None:
             for group in self.param_groups:
                 group["lr"] = self._scheduler()
-        if given and self._cleared and not any(self._is_pending(grad) for _, grad in given.values()):
+        if given and self._cleared.are_all_of(grad for _, grad in given.values()):
             warnings.warn(
                 "A compiled step found only the zeros that clear_grad() left, which a compiled minimize() "
                 "takes for gradients. Call loss.backward() first, or clear_grad(set_to_zero=False).",
                 stacklevel=1,
             )
-        super()._update(given)
+        super()._update(gradients.without_frozen(self._parameters(), given))
 
     @untraced
     def get_lr(self) -> float:
@@ -146,15 +147,7 @@ class Optimizer(PortedOptimizer):
         """Drops every gradient, or fills it with zeros."""
         super().zero_grad(set_to_none)
         if not torch.compiler.is_compiling():
-            grads = (param.grad for param in self._parameters())
-            self._cleared = {id(g): (weakref.ref(g), g._version) for g in grads if g is not None}
-
-    def _is_pending(self, grad: torch.Tensor | None) -> bool:
-        """Whether a gradient is there, and is more than the zeros that `clear_grad` left."""
-        if grad is None or torch.compiler.is_compiling():
-            return grad is not None
-        reference, version = self._cleared.get(id(grad), (None, None))
-        return reference is None or reference() is not grad or grad._version != version
+            self._cleared = gradients.Cleared(param.grad for param in self._parameters())
 
     def minimize(self, loss: torch.Tensor) -> tuple[None, list[tuple[torch.Tensor, torch.Tensor]]]:
         """Takes one step on `loss`, and returns `(None, [(parameter, gradient), ...])`.
@@ -164,10 +157,10 @@ class Optimizer(PortedOptimizer):
         """
         if not isinstance(loss, torch.Tensor):
             raise TypeError(f"loss is a {type(loss).__name__}. Give the tensor, before calling item() on it.")
-        params = self._parameters()
-        differentiates = not any(self._is_pending(param.grad) for param in params)
-        if differentiates:
-            loss.backward(inputs=[param for param in params if param.requires_grad])
+        if torch.compiler.is_compiling() and not self._capture.traceable:
+            return untraced(self.minimize)(loss)  # shards and tables get their gradients outside the graph
+        params = [param for param in self._parameters() if not gradients.is_frozen(param)]
+        differentiates = gradients.compute_if_missing(loss, params)
         try:
             self.step()
             return None, [(param, param.grad) for param in params if param.grad is not None]
