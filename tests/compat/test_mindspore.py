@@ -252,3 +252,18 @@ REFUSED = {
 def test_mindspores_error_types(error, make):
     with pytest.raises(error):
         make()
+
+
+def test_schedules_take_whole_numbers():
+    assert ms.PolynomialDecayLR(1, 0, 4, 2)(2) == 0.25
+    assert ms.CosineDecayLR(0, 1, 4)(2) == pytest.approx(0.5)
+    with pytest.raises(ValueError, match="decay_rate=0"):
+        ms.ExponentialDecayLR(0.1, 0, 4)
+
+
+def test_adam_with_decay_takes_a_numpy_gradient():
+    (weight,), grad = parameters(3), np.array([0.5, -1.0, 2.0])
+    start = weight.detach().clone()
+    ms.Adam([weight], weight_decay=0.5, **MOMENTS)([grad])
+    expected, _, _ = adam(start, 0, 0, torch.from_numpy(grad) + 0.5 * start, 1)
+    torch.testing.assert_close(weight.data, expected, rtol=1e-12, atol=1e-12)

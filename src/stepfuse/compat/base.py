@@ -110,3 +110,21 @@ class PortedOptimizer(FusedOptimizer):
         for group in saved["param_groups"]:
             group["stepfuse_format"] = FORMAT
         return saved
+
+    @untraced
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Continues from `state_dict()`. A rate or beta given as a tensor takes its saved value."""
+        before = [dict(group) for group in self.param_groups]
+        super().load_state_dict(state_dict)
+        # torch puts copies in the groups, so the caller's later changes to a tensor would go unread.
+        filled: set[int] = set()
+        for old, group in zip(before, self.param_groups):
+            for key, own in old.items():
+                saved = group.get(key)
+                if not (key in self._ranges and torch.is_tensor(own) and torch.is_tensor(saved)):
+                    continue
+                if id(own) not in filled and own.item() != saved.item():
+                    own.detach().fill_(saved.item())
+                if id(own) not in filled or own.item() == saved.item():  # groups may have shared it
+                    group[key] = own
+                filled.add(id(own))

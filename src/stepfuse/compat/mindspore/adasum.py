@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
 from stepfuse.bridge.tensors.adapter import TORCH
+from stepfuse.compat.mindspore.arguments import one_for_each
 from stepfuse.distributed.adasum import AdaSum
 from stepfuse.runtime.gradients import describe_gradient
 
@@ -28,15 +29,9 @@ def _as_grad(param: torch.Tensor, given: Any, name: str) -> torch.Tensor | None:
 class _WrapCell(AdaSum):
     def __call__(self, grads: Iterable[Any]) -> None:
         """Steps on one gradient for each of the optimizer's parameters. `grads` and `.grad` are kept."""
-        if isinstance(grads, (torch.Tensor, Mapping)) or not isinstance(grads, Iterable):
-            raise TypeError(f"grads is a {type(grads).__name__}. Give a tuple, even of one.")
         listed = [param for group in self.param_groups for param in group["params"]]
-        params, given = getattr(self.optimizer, "parameters", listed), tuple(grads)
-        if len(given) != len(params):
-            raise ValueError(
-                f"grads has {len(given)} entries for {len(params)} parameters. Give one for each of the "
-                "optimizer's parameters, with None for a parameter to leave out."
-            )
+        params = getattr(self.optimizer, "parameters", listed)
+        given = one_for_each("grads", grads, len(params))
         checked = [_as_grad(p, grad, f"grads[{index}]") for index, (p, grad) in enumerate(zip(params, given))]
         before = [param.grad for param in params]
         try:

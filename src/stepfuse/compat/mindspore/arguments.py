@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Mapping
 from typing import Any
+
+import torch
 
 from stepfuse.optim.ranges import Range
 
@@ -53,3 +56,16 @@ def moment_settings(beta1: Any, beta2: Any, eps: Any) -> dict[str, Any]:
     """The group keys of Adam and its relatives."""
     betas = strict_float("beta1", beta1, FRACTION), strict_float("beta2", beta2, FRACTION)
     return {"betas": betas, "eps": strict_float("eps", eps, POSITIVE)}
+
+
+def one_for_each(name: str, gradients: Any, parameters: int) -> tuple[Any, ...]:
+    """The gradients that an optimizer is called with."""
+    if isinstance(gradients, (torch.Tensor, Mapping)) or not isinstance(gradients, Iterable):
+        raise TypeError(f"{name} is a {type(gradients).__name__}. Give a tuple, even of one.")
+    given = tuple(gradients)
+    if len(given) != parameters:
+        raise ValueError(
+            f"{name} has {len(given)} entries for {parameters} parameters. Give one for each of "
+            "optimizer.parameters, with None for a parameter to leave out."
+        )
+    return given

@@ -11,7 +11,7 @@ import torch
 from stepfuse.bridge.tensors.adapter import TORCH
 from stepfuse.compat.base import PortedOptimizer
 from stepfuse.compat.mindspore import groups
-from stepfuse.compat.mindspore.arguments import POSITIVE, number
+from stepfuse.compat.mindspore.arguments import POSITIVE, number, one_for_each
 from stepfuse.compat.mindspore.schedules import LearningRateSchedule
 from stepfuse.optim.graph import untraced
 from stepfuse.optim.ranges import ANY, COMMON, Ranges
@@ -147,14 +147,8 @@ class Optimizer(PortedOptimizer):
 
         A gradient is a dense or sparse tensor, `(indices, values)` for some rows, or None.
         """
-        if isinstance(gradients, (torch.Tensor, Mapping)) or not isinstance(gradients, Iterable):
-            raise TypeError(f"gradients is a {type(gradients).__name__}. Give a tuple, even of one.")
-        params, grads = self.parameters, tuple(gradients)
-        if len(grads) != len(params):
-            raise ValueError(
-                f"gradients has {len(grads)} entries for {len(params)} parameters. Give one for each of "
-                "optimizer.parameters, with None for a parameter to leave out."
-            )
+        params = self.parameters
+        grads = one_for_each("gradients", gradients, len(params))
         if torch.compiler.is_compiling():
             self._traced_call(params, grads)
             return

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from itertools import groupby
 from typing import Any
 
@@ -19,7 +20,9 @@ _ALREADY_PREPARED = {"weight_decay": 0.0, "centralize": False}
 
 
 def _is_sparse(grad: Any) -> bool:
-    return grad.layout is not torch.strided if isinstance(grad, torch.Tensor) else grad is not None
+    if isinstance(grad, torch.Tensor):
+        return grad.layout is not torch.strided
+    return isinstance(grad, (tuple, Mapping))
 
 
 class RowSparseOptimizer(Optimizer):

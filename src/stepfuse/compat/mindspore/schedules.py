@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from stepfuse.compat import curves
-from stepfuse.compat.mindspore.arguments import NON_NEGATIVE, POSITIVE, count, flag, strict_float
+from stepfuse.compat.mindspore.arguments import NON_NEGATIVE, POSITIVE, count, flag, number
 
 
 class LearningRateSchedule:
@@ -35,8 +35,8 @@ class _PeriodicDecay(LearningRateSchedule):
     def __init__(
         self, learning_rate: float, decay_rate: float, decay_steps: int, is_stair: bool = False
     ) -> None:
-        self.learning_rate = strict_float("learning_rate", learning_rate, POSITIVE)
-        self.decay_rate = strict_float("decay_rate", decay_rate, POSITIVE)
+        self.learning_rate = number("learning_rate", learning_rate, POSITIVE)
+        self.decay_rate = number("decay_rate", decay_rate, POSITIVE)
         self.decay_steps = count("decay_steps", decay_steps)
         self.is_stair = flag("is_stair", is_stair)
 
@@ -92,8 +92,8 @@ class CosineDecayLR(LearningRateSchedule):
     """
 
     def __init__(self, min_lr: float, max_lr: float, decay_steps: int) -> None:
-        self.min_lr = strict_float("min_lr", min_lr, NON_NEGATIVE)
-        self.max_lr = strict_float("max_lr", max_lr, POSITIVE)
+        self.min_lr = number("min_lr", min_lr, NON_NEGATIVE)
+        self.max_lr = number("max_lr", max_lr, POSITIVE)
         self.decay_steps = count("decay_steps", decay_steps)
         if min_lr >= max_lr:
             raise ValueError(f"min_lr={min_lr} is not below max_lr={max_lr}. Give the smaller rate first.")
@@ -120,10 +120,10 @@ class PolynomialDecayLR(LearningRateSchedule):
         power: float,
         update_decay_steps: bool = False,
     ) -> None:
-        self.learning_rate = strict_float("learning_rate", learning_rate, POSITIVE)
-        self.end_learning_rate = strict_float("end_learning_rate", end_learning_rate, NON_NEGATIVE)
+        self.learning_rate = number("learning_rate", learning_rate, POSITIVE)
+        self.end_learning_rate = number("end_learning_rate", end_learning_rate, NON_NEGATIVE)
         self.decay_steps = count("decay_steps", decay_steps)
-        self.power = strict_float("power", power, POSITIVE)
+        self.power = number("power", power, POSITIVE)
         self.update_decay_steps = flag("update_decay_steps", update_decay_steps)
 
     def construct(self, global_step: int) -> float:
@@ -140,7 +140,7 @@ class WarmUpLR(LearningRateSchedule):
     """
 
     def __init__(self, learning_rate: float, warmup_steps: int) -> None:
-        self.learning_rate = strict_float("learning_rate", learning_rate, NON_NEGATIVE)
+        self.learning_rate = number("learning_rate", learning_rate, NON_NEGATIVE)
         self.warmup_steps = count("warmup_steps", warmup_steps)
 
     def construct(self, global_step: int) -> float:
