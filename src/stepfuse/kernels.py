@@ -55,7 +55,7 @@ class Kernel:
     def __reduce__(self) -> tuple[Any, ...] | str:
         return self.__qualname__
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         given = self._signature.bind(*args, **kwargs)
         given.apply_defaults()
         return run_together([self._request(given.arguments)])[0]

@@ -385,3 +385,11 @@ def test_every_operator_on_a_gpu(name):
         gate, up = a.to(dtype), b.to(dtype)
         expected = results(torch_swiglu, gate.float(), up.float(), torch.tensor(1.5))
         assert_close(results(swiglu, gate, up, torch.tensor(1.5))[:3], [x.to(dtype) for x in expected[:3]])
+
+
+def test_a_formula_may_call_another_pointwise_function():
+    sigmoid = sf.nn.pointwise(lambda x, slope=1.0: 0.5 + 0.5 * sf.tanh(slope * x / 2))
+    swish = sf.nn.pointwise(lambda x: x * sigmoid(x, slope=2.0))
+    x = torch.linspace(-3, 3, 7, dtype=torch.float64, requires_grad=True)
+    assert_close(swish(x), x * torch.sigmoid(2 * x))
+    assert gradcheck(swish, x)

@@ -187,3 +187,14 @@ def test_autograd_notices_a_write_even_after_a_numpy_argument():
 def test_a_kernel_pickles_by_name():
     kernel = sf.ops.single._assign_add
     assert pickle.loads(pickle.dumps(kernel)) is kernel
+
+
+def test_an_input_is_the_destination_whatever_its_axes_of_length_one():
+    values = np.arange(3.0)
+    axpy(values[None], values)
+    axpy(values[:, None], values.reshape(3, 1))
+    assert values.tolist() == [0.0, 4.0, 8.0]
+
+
+def test_an_argument_may_be_called_self():
+    assert sf.kernel(lambda self, other: self - other)(self=np.ones(2), other=3).tolist() == [-2.0, -2.0]

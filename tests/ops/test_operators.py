@@ -191,3 +191,10 @@ def test_inside_a_compiled_function():
 def test_torch_is_not_imported():
     code = "import sys, numpy, stepfuse as sf; sf.ops.assign_add(numpy.ones(2), 1); print(list(sys.modules))"
     assert "'torch'" not in subprocess.check_output([sys.executable, "-c", code], text=True, timeout=120)
+
+
+def test_lars_takes_any_ordered_collection():
+    params = torch.nn.ParameterList([torch.tensor([3.0, 4.0])])
+    velocities = (torch.zeros(2) for _ in params)
+    ops.lars_momentum(params.parameters(), velocities, [1.0], params, [1.0], mu=0.9, lars_coeff=0.5)
+    assert params[0].tolist() == [1.5, 2.0]

@@ -73,3 +73,12 @@ def without_repeats(outputs: tuple[Node, ...]) -> list[Node]:
         return current
 
     return rewrite(outputs, change)
+
+
+def fact_value(name: str, size: int, size_of: Callable[[list[str]], int]) -> float:
+    """A formula's fact, from the common size and the size to which some named inputs broadcast."""
+    if name == "size":
+        return size
+    inputs = [part for part in name.removeprefix("share:").split(",") if part]
+    own = size_of(inputs) if inputs else 1
+    return 1.0 if own == size or not size else own / size

@@ -12,6 +12,7 @@ from weakref import WeakValueDictionary
 
 import torch
 
+from stepfuse.lang.expr import Expr
 from stepfuse.lang.formula import Formula
 from stepfuse.nn.function import evaluate
 
@@ -25,6 +26,8 @@ def _call_pointwise(handle: str, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     the same code for each other.
     """
     function = _functions[handle]
+    if any(isinstance(value, Expr) for value in (*args, *kwargs.values())):
+        return function._function(*args, **kwargs)  # inside another formula, whose kernel it joins
     given = function._signature.bind(*args, **kwargs)
     given.apply_defaults()
     return evaluate(function._formula, given.arguments)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from stepfuse.bridge.tensors.adapter import TORCH
-from stepfuse.lang.formula import Formula
+from stepfuse.lang.formula import Formula, fact_value
 from stepfuse.lang.tracing import split
 from stepfuse.nn import autograd, operators
 from stepfuse.nn.fused import FLOATS
@@ -56,14 +56,8 @@ def _result_type(tensors: Collection[Tensor]) -> torch.dtype:
     return functools.reduce(torch.promote_types, dtypes) if dtypes else torch.get_default_dtype()
 
 
-def _fact(name: str, tensors: Mapping[str, Tensor], shape: tuple[int, ...]) -> float:
-    """The numbers that `lang.formula.without_repeats` and `mean` ask for."""
-    size = math.prod(shape)
-    if name == "size":
-        return size
-    swept = {key: tensors[key] for key in name.removeprefix("share:").split(",") if key}
-    own = math.prod(_common_shape(swept)) if swept else 1
-    return 1.0 if own == size or not size else own / size
+def _size_of(tensors: Mapping[str, Tensor], names: list[str]) -> int:
+    return math.prod(_common_shape({name: tensors[name] for name in names}))
 
 
 def _number(name: str, value: Any) -> tuple[Any, bool]:
@@ -110,7 +104,8 @@ def evaluate(formula: Formula, values: Mapping[str, Any], dtype: torch.dtype | N
     names = tuple(tensors)
     graph = formula.trace(names, arguments, numbers)
     operator = operators.from_graph(graph, names)
-    numbers.update({name: _fact(name, tensors, shape) for name in operator.facts})
+    for name in operator.facts:
+        numbers[name] = fact_value(name, math.prod(shape), functools.partial(_size_of, tensors))
     call = operators.Invocation(operator, shape, device, compute, (dtype,) * len(operator.outputs), numbers)
     outputs = autograd.apply(call, list(tensors.values()))
     return outputs if graph.is_tuple else outputs[0]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Mapping, Set
 from numbers import Real
 from typing import Any
 
@@ -23,11 +24,12 @@ def scalars(**values: Any) -> dict[str, Any]:
 
 def listed(name: str, values: Any, count: int | None = None) -> list[Any]:
     """A list with an item for each tensor."""
-    if not isinstance(values, (list, tuple)):
+    if is_array(values) or isinstance(values, (str, Mapping, Set)) or not isinstance(values, Iterable):
         raise TypeError(f"{name} is a {type(values).__name__}. Give a list, even for one tensor.")
+    values = list(values)
     if count is not None and len(values) != count:
         raise ValueError(f"{name} has {len(values)} entries for {count} params. Give one for each.")
-    return list(values)
+    return values
 
 
 def per_tensor(name: str, values: Any, count: int) -> list[Any]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -59,16 +59,16 @@ def _check_master(arrays: Mapping[str, Any], labels: Mapping[str, str]) -> None:
 
 
 def lars_momentum(
-    params: Sequence[Any],
-    velocities: Sequence[Any],
+    params: Iterable[Any],
+    velocities: Iterable[Any],
     learning_rates: Any,
-    grads: Sequence[Any],
+    grads: Iterable[Any],
     weight_decays: Any,
     mu: Any,
     lars_coeff: Any,
     epsilon: Any = 0.0,
     rescale_grad: Any = 1.0,
-    master_params: Sequence[Any] | None = None,
+    master_params: Iterable[Any] | None = None,
 ) -> None:
     """One step of LARS (You et al., 2017) on many tensors: `v = mu * v + r * (g + d * w)`; `w -= v`.
 
@@ -88,10 +88,11 @@ def lars_momentum(
         >>> weight.tolist()
         [1.5, 2.0]
     """
-    count = len(listed("params", params))
-    columns = {"params": params, "velocities": velocities, "grads": grads}
-    columns["master_params"] = [None] * count if master_params is None else master_params
-    columns = {name: listed(name, column, count) for name, column in columns.items()}
+    params = listed("params", params)
+    count = len(params)
+    given = {"params": params, "velocities": velocities, "grads": grads}
+    given["master_params"] = [None] * count if master_params is None else master_params
+    columns = {name: listed(name, column, count) for name, column in given.items()}
     rates = per_tensor("learning_rates", learning_rates, count)
     decays = per_tensor("weight_decays", weight_decays, count)
     shared = scalars(mu=mu, lars_coeff=lars_coeff, epsilon=epsilon, rescale_grad=rescale_grad)

@@ -11,7 +11,7 @@ import numpy as np
 
 from stepfuse.backends.work import Buffer, Task
 from stepfuse.lang.dtypes import compute_dtype
-from stepfuse.lang.formula import Formula, Graph, without_repeats
+from stepfuse.lang.formula import Formula, Graph, fact_value, without_repeats
 from stepfuse.lang.graph import Slot, node, substitute
 from stepfuse.lang.program import Program
 from stepfuse.lang.tracing import split
@@ -108,7 +108,8 @@ class Call:
         buffers = {slot.name: buffer for slot, buffer in outputs if slot.per == "element"}
         buffers.update({name: broadcast(buffer, shape) for name, buffer in self.inputs.items()})
         buffers.update({slot.name: buffer for slot, buffer in outputs if slot.per == "tensor"})
-        self.task = Task(shape, buffers, {fact: self._fact(fact, shape) for fact in self.program.facts})
+        facts = {name: fact_value(name, math.prod(shape), self._size_of) for name in self.program.facts}
+        self.task = Task(shape, buffers, facts)
 
     def _describe(self, name: str, write: bool) -> Buffer:
         value, label = self._request.values[name], self._label(name)
@@ -141,13 +142,8 @@ class Call:
                 f"The shapes of {listed} do not broadcast together. Reshape one of them."
             ) from None
 
-    def _fact(self, name: str, shape: tuple[int, ...]) -> float:
-        if name == "size":
-            return math.prod(shape)
-        own = np.broadcast_shapes(
-            *(self.inputs[n].shape for n in name.removeprefix("share:").split(",") if n)
-        )
-        return math.prod(own) / max(1, math.prod(shape))
+    def _size_of(self, names: list[str]) -> int:
+        return math.prod(np.broadcast_shapes(*(self.inputs[name].shape for name in names)))
 
     def _output(self, index: int, shape: tuple[int, ...]) -> tuple[Slot, Buffer]:
         adapter, lead, name = self._adapter, next(iter(self.inputs.values())), self._request.bound.get(index)
@@ -185,13 +181,19 @@ class Call:
         return tuple(results) if self._graph.is_tuple else results[0]
 
 
+def _view(buffer: Buffer) -> tuple[Any, ...]:
+    """Which elements a buffer visits, and in what order. An axis of length one has no say."""
+    axes = [(size, stride) for size, stride in zip(buffer.shape, buffer.strides) if size != 1]
+    return buffer.address, buffer.dtype, buffer.device, *axes
+
+
 def require_independent(calls: Sequence[Call]) -> None:
     """Refuses destinations that overlap each other or an input, unless that input is the very same view."""
     if not any(call.destinations for call in calls):
         return
     footprint = Footprint([item for call in calls for item in call.named(call.destinations)])
     for call in calls:
-        own = {buffer[:5] for buffer in call.destinations.values()}
+        own = set(map(_view, call.destinations.values()))
         for label, buffer in call.named(call.inputs):
-            if buffer[:5] not in own:
+            if _view(buffer) not in own:
                 footprint.require_clear(label, buffer)
