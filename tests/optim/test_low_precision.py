@@ -170,3 +170,12 @@ def test_adafactor_with_masters_does_not_damp_small_gradients(dtype):
         param.grad = random((9, 9), 1, param.dtype) * 2**-13
     optimizer.step()
     assert_same(master_of(optimizer, params[0]), params[1])
+
+
+def test_8_bit_steps_stay_bounded_over_a_long_run_at_every_gradient_size():
+    param, worst = torch.zeros(64, 64), 0.0
+    optimizer = sf.optim.Adam([param], lr=1.0, state_dtype=torch.int8)
+    for _ in range(600):
+        constant_steps(optimizer, param.zero_(), torch.randn(64, 64) * torch.logspace(-6, 0, 64), 1)
+        worst = max(worst, param.abs().max().item())
+    assert worst < 5

@@ -8,9 +8,9 @@ Each block of up to 64 elements in one row has a float32 scale, whose size is th
 | holds none | positive or zero | c in 0..255 | `scale * (c / 255) ** 4` |
 
 The second form spans the square of the first one's range, as a second moment does against a first.
-Rounding is stochastic and unbiased, except below the first code, where it errs toward a smaller step. Rules
-divide by state of the second form, so a positive value there never becomes zero. They multiply by state of
-the first form, so a value there that would more than double becomes zero.
+Rounding is stochastic and unbiased, except among the lowest, coarsest codes, where it errs toward a smaller
+step. Rules multiply by state of the first form, so it never rises to the farther of two such codes. They
+divide by state of the second form, so it never falls to the farther one, nor to zero.
 """
 
 from __future__ import annotations
@@ -21,6 +21,9 @@ from stepfuse.lang.bits import bits, from_bits, uniform
 from stepfuse.lang.expr import Expr, apply
 from stepfuse.lang.functions import abs, sqrt, where
 from stepfuse.lang.graph import BLOCK
+
+# In each form, neighbouring codes below this one are more than a factor of 2 apart.
+_FIRST_FINE_CODES = (3.0, 6.0)
 
 
 def row_width(shape: tuple[int, ...]) -> int:
@@ -59,6 +62,8 @@ def encode(x: Expr, noise: Expr) -> tuple[Expr, Expr]:
     below = apply("to_real", apply("to_word", where(signed, root, sqrt(root)) * top))
     low, high = _fraction(below, signed), _fraction(below + 1, signed)
     up = low + uniform(noise) * (high - low) < fraction
-    up = where(below > 0, up, where(signed, up & (2 * fraction >= high), x > 0))
+    nearer_high = low + high <= 2 * fraction
+    cautious = where(signed, up & nearer_high, up | nearer_high | ((below == 0) & (x > 0)))
+    up = where(below < where(signed, *_FIRST_FINE_CODES), cautious, up)
     level = where(up & (below < top), below + 1, below)
     return apply("to_word", where(x < 0, -level, level)), where(signed, -largest, largest)
