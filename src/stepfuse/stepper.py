@@ -59,6 +59,11 @@ class Stepper:
         self._start()
         for position, param in enumerate(self.params):
             describe_floats(self._adapter, param, f"parameter {position}")
+            if adapter_for([param]) is not self._adapter:
+                raise TypeError(
+                    f"parameter {position} is a {type(param).__name__}, and parameter 0 a "
+                    f"{type(self.params[0]).__name__}. Give torch's tensors a Stepper of their own."
+                )
         configure(self._adapter, 0, self._group({}))  # a fault in the rule shows now, not at the first step
 
     def _start(self) -> None:

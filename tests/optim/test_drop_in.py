@@ -203,3 +203,24 @@ def test_from_rule_makes_one_ordinary_class():
 def test_bad_arguments_are_named(make, error, message):
     with pytest.raises(error, match=message):
         make(parameters(SHAPES))
+
+
+def test_a_group_may_couple_adamws_decay_and_give_betas_as_an_array():
+    results = []
+    for make, dtype in ((sf.optim.AdamW, torch.float32), (torch.optim.AdamW, torch.float64)):
+        params = parameters(SHAPES, dtype)
+        group = {
+            "params": params,
+            "decoupled_weight_decay": False,
+            "betas": torch.tensor([0.5, 0.75]).numpy(),
+        }
+        results.append(train(make([group], lr=0.1, weight_decay=0.5), params, 3))
+    assert_near(*results)
+
+
+def test_a_step_wide_keyword_set_on_a_group_is_not_ignored():
+    params = parameters(SHAPES)
+    optimizer = ADAMW.ours(params, max_grad_norm=1.0)
+    optimizer.param_groups[0]["max_grad_norm"] = 0.1
+    with pytest.raises(ValueError, match="spans all groups"):
+        train(optimizer, params, 1)

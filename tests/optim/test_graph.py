@@ -128,3 +128,19 @@ def test_torchs_private_names_are_still_there():
     assert all(
         hasattr(SideEffects, name) for name in ("store_attr", "is_modified", "__contains__", "__getitem__")
     ), hint
+
+
+@pytest.mark.parametrize("before", [False, True])
+def test_state_edited_inside_the_compiled_function_is_not_lost(before):
+    def damp(optimizer):
+        for state in optimizer.state.values():
+            state["exp_avg"].mul_(0.125)
+
+    def body(optimizer, params):
+        if before:
+            damp(optimizer)
+        optimizer.step()
+        if not before:
+            damp(optimizer)
+
+    eager_and_compiled(ADAMW.ours, body, fullgraph=False)

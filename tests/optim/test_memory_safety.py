@@ -201,3 +201,15 @@ def test_a_warm_step_allocates_nothing_of_a_tensors_size(keywords):
     with torch.profiler.profile(profile_memory=True) as profile:
         optimizer.step()
     assert sum(max(0, event.self_cpu_memory_usage) for event in profile.events()) < 1000
+
+
+def test_a_replaced_array_of_another_library_is_not_written_again():
+    params = parameters(SHAPES[:1])
+    optimizer = ADAMW.ours(params)
+    train(optimizer, params, 1)
+    state = optimizer.state[params[0]]
+    old = state["exp_avg"] = state["exp_avg"].numpy()
+    train(optimizer, params, range(1, 4))
+    kept, state["exp_avg"] = old.copy(), old.copy()
+    assert_same(train(optimizer, params, range(4, 6)), trained(ADAMW.ours, SHAPES[:1], 6))
+    assert (old == kept).all()

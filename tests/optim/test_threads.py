@@ -49,7 +49,12 @@ def test_thread_limits_are_respected_and_a_forked_child_can_step():
         if (child := os.fork()) == 0:
             signal.alarm(30)
             optimizer.step()
-            os._exit(int((param.numpy() != -3).any()))
+            wrong = (param.numpy() != -3).any()
+            for make in (sf.optim.AdamW, sf.optim.Adagrad, sf.optim.Adafactor):  # these call torch's operators
+                other = make([param])
+                other.step()
+                other.load_state_dict(other.state_dict())
+            os._exit(int(wrong or torch.get_num_threads() != 2))
         assert os.waitpid(child, 0)[1] == 0
     """
     environment = {**os.environ, "OMP_NUM_THREADS": "1"}

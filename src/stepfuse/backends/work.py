@@ -124,7 +124,7 @@ class Library(Protocol):
         """The same bytes, seen as another type of the same size."""
 
     def recording(self, enabled: bool) -> AbstractContextManager[Any]:
-        """A context in which autograd, if there is one, does or does not record."""
+        """The context for running the library's operators, with autograd recording or not."""
 
     def erf(self, array: Any) -> Any: ...
 

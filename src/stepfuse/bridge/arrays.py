@@ -44,6 +44,7 @@ def sparse_pair(grad: Any, name: str) -> tuple[Any, Any] | None:
 def row_indices(indices: Any, name: str) -> np.ndarray:
     """The row numbers of a sparse pair, as int64 of shape [1, n]."""
     rows = np.asarray(indices) if isinstance(indices, (list, range)) else as_numpy(indices, name, write=False)
+    rows = rows[0] if rows.ndim == 2 and len(rows) == 1 else rows  # as torch's sparse tensors hold them
     if rows.ndim != 1 or (rows.size and rows.dtype.kind not in "iu"):
         raise TypeError(
             f"{name} has indices of {rows.dtype} and shape {rows.shape}. Give a vector of integers."

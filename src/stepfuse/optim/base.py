@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain, repeat
@@ -23,6 +24,7 @@ from stepfuse.runtime.updater import Updater
 
 # torch's choices between implementations. There is one implementation here, so most change nothing.
 TORCH_FLAGS = ("foreach", "fused", "capturable", "differentiable")
+_STEP_WIDE = frozenset(NAMES).difference(PER_GROUP)
 _NO_STATE: dict[str, Any] = {}
 _grad_of = attrgetter("grad")
 
@@ -98,15 +100,10 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _check_group(self, group: dict[str, Any]) -> None:
         """Refuses what cannot work. Subclasses add their own reasons."""
-        rule = self._rule_of(group)
         ranges.check(group, self._ranges, types_only=True)
-        for name in NAMES:
-            ours = getattr(self._keywords, name)
-            if name not in (*PER_GROUP, *rule._defaults) and group.get(name, ours) != ours:
-                raise ValueError(
-                    f"A group has {name}={group[name]!r}, but {name} spans all groups. "
-                    "Pass it to the constructor."
-                )
+        for name in self._ranges.keys() & group.keys():
+            if isinstance(self._ranges[name], list) and hasattr(group[name], "shape"):
+                group[name] = tuple(group[name])  # such as an array of two betas
         keywords = self._keywords_of(group)
         if group.get("differentiable") and keywords.in_use:
             raise ValueError(
@@ -128,7 +125,27 @@ class FusedOptimizer(torch.optim.Optimizer):
         return self._rule
 
     def _keywords_of(self, group: Mapping[str, Any]) -> Keywords:
-        return self._keywords.for_group(self._rule_of(group), group)
+        rule = self._rule_of(group)
+        # ZeRO copies the constructor's keywords into the groups, so equal values pass.
+        for name in _STEP_WIDE.intersection(group):
+            ours = getattr(self._keywords, name)
+            if (
+                name not in rule._defaults
+                and group[name] is not None
+                and group[name] is not ours
+                and group[name] != ours
+            ):
+                raise ValueError(
+                    f"A group has {name}={group[name]!r}, but {name} spans all groups. "
+                    "Pass it to the constructor."
+                )
+        return self._keywords.for_group(rule, group)
+
+    def _set_keyword(self, name: str, value: Any) -> None:
+        self._keywords = replace(self._keywords, **{name: value})
+        for group in self.param_groups:
+            if name in group and name not in self._rule_of(group)._defaults:
+                group[name] = value
 
     def _hypers(self, group: Mapping[str, Any]) -> dict[str, Any]:
         """The rule's arguments for a group in this step."""
@@ -157,9 +174,10 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _states(self, params: list[torch.Tensor]) -> list[dict[str, Any]]:
         # Hashing a tensor runs Python code, so the usual case, state in the parameters' order, avoids it.
-        if len(self.state) == len(params) and all(map(is_, self.state, params)):
-            return list(self.state.values())
-        return list(map(self.state.get, params, repeat(_NO_STATE)))
+        state = self.state
+        if len(state) == len(params) and all(map(is_, state, params)):
+            return list(state.values())
+        return list(map(state.get, params, repeat(_NO_STATE)))
 
     def _controls(self) -> Controls:
         controls = self._keywords.controls
@@ -228,6 +246,15 @@ class FusedOptimizer(torch.optim.Optimizer):
             super().load_state_dict(state_dict)
 
     @property
+    @graph.untraced  # a compiled step does not declare its state, so traced code must not see it
+    def state(self) -> defaultdict[torch.Tensor, Any]:
+        return vars(self)["state"]
+
+    @state.setter
+    def state(self, value: defaultdict[torch.Tensor, Any]) -> None:
+        vars(self)["state"] = value
+
+    @property
     @graph.untraced
     def grad_norm(self) -> torch.Tensor | None:
         """The last step's gradient norm, unscaled and before clipping, if a keyword needed it measured."""
@@ -251,7 +278,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     @max_grad_norm.setter
     @graph.untraced
     def max_grad_norm(self, value: Any) -> None:
-        self._keywords = replace(self._keywords, max_grad_norm=value)
+        self._set_keyword("max_grad_norm", value)
 
     @property
     def loss_scale(self) -> Any:
@@ -261,7 +288,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     @loss_scale.setter
     @graph.untraced
     def loss_scale(self, value: Any) -> None:
-        self._keywords = replace(self._keywords, loss_scale=value)
+        self._set_keyword("loss_scale", value)
 
     @contextlib.contextmanager
     def averaged(self) -> Iterator[None]:

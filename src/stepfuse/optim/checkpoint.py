@@ -65,13 +65,17 @@ def _merged_group(
     return merged
 
 
-@torch.no_grad()
 def _converted(
     saved: dict[str, Any], group: Group, param: torch.Tensor, position: int, offload: bool
 ) -> dict[str, Any]:
     """A copy of one parameter's saved state, in the form that its group asks for."""
     if (table := partition(param)) is not None:
         saved = table.scatter(saved)
+    elif "shards" in saved and TORCH.generations(param) is not None:
+        raise ValueError(
+            f"The checkpoint holds a ShardedEmbedding's state for parameter {position}, which is a "
+            "HashEmbedding's. Load it for a ShardedEmbedding, which also runs in one process."
+        )
     # torch's SGD keeps a sparse momentum for a sparse gradient.
     saved = {name: v.to_dense() if getattr(v, "is_sparse", False) else v for name, v in saved.items()}
     for name in ("master", "master_bits"):
@@ -99,7 +103,10 @@ class Loader:
         states, offload = dict(state_dict["state"]), optimizer._keywords.controls.offload
         for position, (group, param) in enumerate(optimizer._members()):
             if keys[param] in states:
-                self._states[param] = _converted(states.pop(keys[param]), group, param, position, offload)
+                # torch.distributed.checkpoint loads what is not a tensor under the key's string form.
+                found = {**states.pop(keys[param]), **states.pop(str(keys[param]), {})}
+                with TORCH.recording(False):
+                    self._states[param] = _converted(found, group, param, position, offload)
         return {**state_dict, "state": states, "param_groups": merged}
 
     def install(self, optimizer: torch.optim.Optimizer) -> None:

@@ -122,17 +122,20 @@ def _drop_grad(param: Tensor) -> None:
     comptime(_unshare_none)
 
 
-def _flush_changed_rates(context: Any) -> None:
-    """Ends the graph if traced code has changed a hyper-parameter, which the operator would not see."""
+def _flush_changes(context: Any) -> None:
+    """Ends the graph if traced code has changed a hyper-parameter or state, unseen by the operator."""
     effects, optimizer = _side_effects(context), _variable(context, "optimizer").value
     values = [value for group in optimizer.param_groups for name, value in group.items() if name != "params"]
     values += [item for value in values if isinstance(value, (tuple, list)) for item in value]
     values += vars(optimizer._keywords).values()
+    values += [value for state in optimizer.state.values() for value in state.values()]
     tensors = [effects[value] for value in values if isinstance(value, Tensor) and value in effects]
     if any(
         group in effects and effects.is_modified(effects[group]) for group in optimizer.param_groups
     ) or any(tensor.as_proxy().node.users for tensor in tensors):
-        context.graph_break("a hyper-parameter is set before step(): set it outside the compiled function")
+        context.graph_break(
+            "a hyper-parameter or state is set before step(): do it outside the compiled function"
+        )
 
 
 def traced_step(optimizer: FusedOptimizer) -> None:
@@ -141,7 +144,7 @@ def traced_step(optimizer: FusedOptimizer) -> None:
     if not capture.traceable:
         run(optimizer)
         return
-    comptime(_flush_changed_rates)
+    comptime(_flush_changes)
     scaler = [getattr(optimizer, name, None) for name in _SCALER_INPUTS]
     grads = [param.grad for param in capture.params]
     torch.ops.stepfuse.step(capture.params, grads, capture.handle, scaler)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from stepfuse import rules
+from stepfuse.lang.rule import Rule
 from stepfuse.optim.base import FusedOptimizer, own_arguments
 from stepfuse.optim.ranges import COMMON, Range, Ranges
 
@@ -88,6 +89,9 @@ class AdamW(Adam):
     ) -> None:
         defaults = own_arguments(locals())
         super().__init__(params, **defaults, decoupled_weight_decay=True, **keywords)
+
+    def _rule_of(self, group: Mapping[str, Any]) -> Rule:
+        return rules.adamw if group.get("decoupled_weight_decay", True) else rules.adam
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

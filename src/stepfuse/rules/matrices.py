@@ -10,6 +10,8 @@ from stepfuse.lang.outside import outside
 from stepfuse.lang.rule import Shaped, State, rule
 from stepfuse.rules.steps import objective_grad, shrink
 
+_TINY = 2.0**-126  # a smaller floor would be zero in float32, and a zero gradient would give 0 / 0
+
 
 def _toward(old: Any, new: Any, share: Any) -> Any:
     return old + share * (new - old)
@@ -55,7 +57,7 @@ def adafactor(
         variance = rows * columns
     else:
         variance = state.variance = _toward(state.variance, grad * grad, share)
-    update = grad / sqrt(maximum(variance, eps[0] * eps[0]))
+    update = grad / sqrt(maximum(variance, maximum(eps[0] * eps[0], _TINY)))
     rate = maximum(eps[1], _rms(param)) * minimum(lr, 1 / sqrt(state.step))
     return shrink(param, lr, weight_decay) - rate / maximum(1, _rms(update) / d) * update
 

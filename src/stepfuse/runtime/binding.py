@@ -10,7 +10,7 @@ from stepfuse import backends
 from stepfuse.backends.work import Buffer, Task
 from stepfuse.lang.rule import Trace
 from stepfuse.lang.storage import Recipe, recipe
-from stepfuse.runtime.adapter import Adapter
+from stepfuse.runtime.adapter import IRREGULAR, Adapter
 from stepfuse.runtime.gradients import describe_gradient
 from stepfuse.runtime.overlap import require_distinct_elements
 from stepfuse.runtime.request import Controls, Group
@@ -109,6 +109,8 @@ def bind(
     backend = "eager" if group.differentiable else backends.choose(state.param.device)
     holds_arrays = grows or controls.offload or chosen.excursions or backend == "eager"
     reusable = not (changed or holds_arrays or rows is not None)
+    if reusable:  # a survey cannot tell when an array of another library is replaced
+        reusable = IRREGULAR not in adapter.survey([param, *map(state.arrays.get, state.buffers)])[:, 1]
     task = Task(shape, buffers, state.facts, setting.number, rows)
     binding = Binding(position, chosen, backend, task, state, changed, reusable)
     for label, buffer in binding.written:

@@ -37,7 +37,8 @@ def initial_state(adapter: Adapter, group: Group, param: Any, position: int, off
     setting = configure(adapter, 0, group)
     state = ParamState(adapter, group, param, position, {}, offload)
     dtypes = (state.param.dtype, state.param.dtype, state.cell_dtype)
-    state.complete(recipe(setting.trace, state.storage, Controls().treatment, dtypes), setting.numbers)
+    with adapter.recording(False):
+        state.complete(recipe(setting.trace, state.storage, Controls().treatment, dtypes), setting.numbers)
     return state.arrays
 
 

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import functools
-import os
 from collections.abc import Sequence
 
 import numpy as np
 
-from stepfuse.backends.llvm import driver, jit
+from stepfuse.backends.llvm import driver, forks, jit
 from stepfuse.backends.llvm.render import lanes_of, render
 from stepfuse.backends.table import Columns, Table
 from stepfuse.backends.work import ArgumentRows, Library, Task
@@ -23,17 +22,6 @@ _SPAWNED_SHARE = 4 * driver.CHUNK
 _HANDFUL = driver.CHUNK // 4
 # Rules with several passes finish whole tensors of at least this many elements together, while in cache.
 _WAVE = 8 * driver.CHUNK
-
-_forked = False
-
-
-def _note_fork() -> None:
-    """OpenMP's pool does not survive a fork, and waiting for it would hang."""
-    global _forked
-    _forked = True
-
-
-os.register_at_fork(after_in_child=_note_fork)
 
 
 def source(program: Program, target: jit.Target | None = None) -> str:
@@ -137,7 +125,7 @@ class LlvmJob:
         record, threads = self._records[index], self._library.threads()
         if not self.program.passes[index].body:
             chunks = range(0)
-        openmp = 0 if _forked else threads.openmp
+        openmp = 0 if forks.is_child() else threads.openmp
         if openmp:
             # A team of another size would make OpenMP stop or start threads, so it is all or one.
             count = threads.limit if self._elements > _POOLED_SHARE and len(chunks) > 1 else 1

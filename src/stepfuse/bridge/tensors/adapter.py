@@ -5,11 +5,15 @@ from __future__ import annotations
 import ctypes
 import functools
 import math
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 import torch
 
+from stepfuse.backends.llvm import forks
 from stepfuse.backends.llvm.jit import address_of
 from stepfuse.backends.work import Buffer, Threads
 from stepfuse.bridge.arrays import NUMPY, DirectCourier, row_indices, sparse_pair
@@ -32,6 +36,23 @@ def _openmp() -> int:
     return address_of(found) if found is not None and torch.backends.openmp.is_available() else 0
 
 
+_threads_lent = ContextVar("threads_lent", default=0)
+
+
+@contextmanager
+def _without_openmp(recording: bool) -> Iterator[None]:
+    """Keeps torch's own operators on one thread, as they must be in a forked child. Kernels get the rest."""
+    before = torch.get_num_threads()
+    token = _threads_lent.set(_threads_lent.get() or before)
+    torch.set_num_threads(1)
+    try:
+        with torch.set_grad_enabled(recording):
+            yield
+    finally:
+        torch.set_num_threads(before)
+        _threads_lent.reset(token)
+
+
 def _borrow(array: Any, name: str, write: bool) -> torch.Tensor:
     """Another library's CPU array as a tensor."""
     buffer = NUMPY.describe(array, name, write)
@@ -47,7 +68,6 @@ class TorchAdapter:
     """Implements `runtime.adapter.Adapter`."""
 
     xp: Any = torch
-    recording = staticmethod(torch.set_grad_enabled)
     erf = staticmethod(torch.erf)
     survey = staticmethod(survey.survey)
     aligned = staticmethod(shards.aligned)
@@ -56,7 +76,10 @@ class TorchAdapter:
     capturing = staticmethod(queues.capturing)
 
     def threads(self) -> Threads:
-        return Threads(torch.get_num_threads(), _openmp())
+        return Threads(_threads_lent.get() or torch.get_num_threads(), _openmp())
+
+    def recording(self, enabled: bool) -> AbstractContextManager[Any]:
+        return _without_openmp(enabled) if forks.is_child() else torch.set_grad_enabled(enabled)
 
     def zeros(self, shape: tuple[int, ...], dtype: str, device: str) -> torch.Tensor:
         return torch.zeros(shape, dtype=getattr(torch, dtype), device=device)
