@@ -100,6 +100,7 @@ class AdaSum(torch.optim.Optimizer):
     _joined: int  # how many parameters have been made equal on all ranks
     _model: Any  # the group, and the parameters' layouts, as they were last checked
     _layout: list[int] | None  # the positions that the buckets cover
+    _buckets: list[Bucket]
     _deltas: deltas.Deltas | None
 
     def __init__(
@@ -175,9 +176,10 @@ class AdaSum(torch.optim.Optimizer):
         """The buckets for the parameters that have a gradient on some rank."""
         layout = [position for position, form in enumerate(forms) if form != census.ABSENT]
         if layout != self._layout:
-            self._layout = self._deltas = None  # frees the old weights before there are new ones
-            self._buckets = fuse({p: params[p] for p in layout if params[p].numel()}, self._model[0])
-            self._deltas = deltas.Deltas(self._buckets) if self.mode == "delta" else None
+            self._layout, self._deltas, self._buckets = None, None, []  # frees the old weights first
+            adds = self.mode == "delta"
+            self._buckets = fuse({p: params[p] for p in layout if params[p].numel()}, self._model[0], adds)
+            self._deltas = deltas.Deltas(self._buckets) if adds else None
             self._layout = layout
         return self._buckets
 

@@ -33,10 +33,11 @@ def _reals(param: torch.Tensor) -> int:
 
 
 @functools.cache
-def _program(dtype: str) -> Program:
+def _program(dtype: str, adds: bool) -> Program:
     # In float64, products of float32 numbers are exact, and can neither overflow nor underflow.
     combined = adasum(Stored("a", dtype).load(), Stored("b", dtype).load())
-    return Program(Stored("own", dtype).stores(combined.node), "float64")
+    out = Stored("out", dtype)
+    return Program(out.stores((out.load() + combined if adds else combined).node), "float64")
 
 
 def _at(vector: torch.Tensor, span: range, origin: int = 0) -> torch.Tensor:
@@ -44,9 +45,14 @@ def _at(vector: torch.Tensor, span: range, origin: int = 0) -> torch.Tensor:
 
 
 class _Merge:
-    """One level of one bucket: its messages, and the job that combines the span that this rank keeps."""
+    """One level of one bucket: its messages, and the job that combines the span that this rank keeps.
 
-    def __init__(self, level: Level, spans: list[range], own: torch.Tensor, inbox: torch.Tensor) -> None:
+    The combination replaces that span of `own`, or is added to that of `out` if this is another vector.
+    """
+
+    def __init__(
+        self, level: Level, spans: list[range], own: torch.Tensor, inbox: torch.Tensor, out: torch.Tensor
+    ) -> None:
         self.level = level
         self._given = [(peer, _at(own, span)) for peer, span in level.sends]
         self._taken = [(peer, _at(inbox, span, level.kept.start)) for peer, span in level.receives]
@@ -56,8 +62,9 @@ class _Merge:
             ours = TORCH.describe(_at(own, piece), "a bucket")
             theirs = TORCH.describe(_at(inbox, piece, level.kept.start), "a bucket")
             a, b = (ours, theirs) if level.is_first else (theirs, ours)
-            tasks.append(Task((len(piece),), {"own": ours, "a": a, "b": b}))
-        program = _program(dtype_name(own.dtype))
+            target = TORCH.describe(_at(out, piece), "a bucket")
+            tasks.append(Task((len(piece),), {"out": target, "a": a, "b": b}))
+        program = _program(dtype_name(own.dtype), adds=out is not own)
         self._job = backends.bind(backends.choose(str(own.device)), program, tasks, TORCH) if tasks else None
         self._rows = torch.tensor(list(pieces), dtype=torch.int64, device=own.device)
         self._dots = own.new_zeros((len(spans), len(program.reductions)), dtype=torch.float64)
@@ -82,41 +89,42 @@ class _Merge:
 
 
 class Bucket:
-    """Some parameters' places in a vector. Buckets share their memory, so they are used one at a time."""
+    """Some parameters' places in a vector. Buckets share that memory, so they are used one at a time.
 
-    def __init__(self, params: Mapping[int, torch.Tensor], memory: torch.Tensor, group: Any) -> None:
+    Attributes:
+        parts: The vector, as views in the parameters' shapes. Each rank fills these with what it brings.
+        results: Where the combination goes: into `parts`, or with `adds` onto memory of the bucket's own.
+    """
+
+    def __init__(
+        self, params: Mapping[int, torch.Tensor], memory: torch.Tensor, group: Any, adds: bool
+    ) -> None:
         self.positions = list(params)
-        self._shapes = [param.shape for param in params.values()]
-        self._dtype = wire_dtype(params[self.positions[0]])
         self._group = group
         ends = list(accumulate(map(_reals, params.values()), initial=0))
-        self._spans = [range(start, stop) for start, stop in pairwise(ends)]
+        spans = [range(start, stop) for start, stop in pairwise(ends)]
         self.vector, inbox = memory[: ends[-1]], memory[ends[-1] :]
-        self.parts = self.split(self.vector)
-        schedule = levels(dist.get_rank(group), dist.get_world_size(group), ends[-1])
-        self._merges = [_Merge(level, self._spans, self.vector, inbox) for level in schedule]
+        self._result = torch.empty_like(self.vector) if adds else self.vector
+        self.parts, self.results = (
+            [_at(vector, span).view(wire_dtype(p)).view(p.shape) for span, p in zip(spans, params.values())]
+            for vector in (self.vector, self._result)
+        )
+        *earlier, last = levels(dist.get_rank(group), dist.get_world_size(group), ends[-1])
+        self._merges = [_Merge(level, spans, self.vector, inbox, self.vector) for level in earlier]
+        self._merges.append(_Merge(last, spans, self.vector, inbox, self._result))
 
-    def split(self, vector: torch.Tensor) -> list[torch.Tensor]:
-        """Views, in the parameters' shapes, of a vector that is laid out like this bucket."""
-        return [
-            _at(vector, span).view(self._dtype).view(shape) for span, shape in zip(self._spans, self._shapes)
-        ]
-
-    def combine(self, onto: torch.Tensor | None = None) -> None:
-        """Replaces each part by the AdaSum of all ranks', or adds that to a vector that all ranks have.
+    def combine(self) -> None:
+        """Brings the AdaSum of all ranks' `parts` to `results`.
 
         One rank computes each element of the result, and the others copy it, so all agree to the last bit.
         """
         for merge in self._merges:
             merge.combine(self._group)
-        if onto is not None:
-            kept = self._merges[-1].level.kept
-            _at(onto, kept).add_(_at(self.vector, kept))
         for merge in reversed(self._merges):
-            merge.share(self.vector if onto is None else onto, self._group)
+            merge.share(self._result, self._group)
 
 
-def fuse(params: Mapping[int, torch.Tensor], group: Any) -> list[Bucket]:
+def fuse(params: Mapping[int, torch.Tensor], group: Any, adds: bool) -> list[Bucket]:
     """Buckets for parameters, which are given by position."""
     kinds: dict[tuple[torch.dtype, torch.device], list[dict[int, torch.Tensor]]] = {}
     filled: dict[tuple[torch.dtype, torch.device], int] = {}
@@ -132,5 +140,5 @@ def fuse(params: Mapping[int, torch.Tensor], group: Any) -> list[Bucket]:
         longest = max(sum(map(_reals, member.values())) for member in members)
         # At most half of a vector arrives at once.
         memory = torch.empty(longest + (longest + 1) // 2, dtype=dtype.to_real(), device=device)
-        buckets += [Bucket(member, memory, group) for member in members]
+        buckets += [Bucket(member, memory, group, adds) for member in members]
     return buckets

@@ -106,12 +106,10 @@ class _Weights:
 
 
 class Deltas:
-    """Holds the weights from before a local step, in the layout of some buckets."""
+    """Keeps the weights from before a local step in some buckets' `results`, and adds the changes there."""
 
     def __init__(self, buckets: Sequence[Bucket]) -> None:
         self._buckets = buckets
-        self._vectors = [torch.empty_like(bucket.vector) for bucket in buckets]
-        self._parts = [bucket.split(vector) for bucket, vector in zip(buckets, self._vectors)]
         self._updater = Updater(TORCH)
         self._steps: dict[int, torch.Tensor] = {}
 
@@ -120,21 +118,21 @@ class Deltas:
         """Replaces the step that is taken inside the block by the combination of all ranks' steps."""
         weights = _Weights(optimizer)
         with torch.no_grad():
-            for bucket, parts in zip(self._buckets, self._parts):
-                weights.read(bucket.positions, parts)
+            for bucket in self._buckets:
+                weights.read(bucket.positions, bucket.results)
         with _average_held(optimizer):
             yield
         with torch.no_grad():
-            for bucket, vector, parts in zip(self._buckets, self._vectors, self._parts):
-                weights.read(bucket.positions, bucket.parts, minus=parts)
-                bucket.combine(onto=vector)
+            for bucket in self._buckets:
+                weights.read(bucket.positions, bucket.parts, minus=bucket.results)
+                bucket.combine()
             self._write(weights, now)
 
     def _write(self, weights: _Weights, now: int) -> None:
         values: list[Any] = [None] * len(weights.owned)
         states: list[dict[str, Any]] = [{} for _ in values]
-        for bucket, parts in zip(self._buckets, self._parts):
-            for position, part in zip(bucket.positions, parts):
+        for bucket in self._buckets:
+            for position, part in zip(bucket.positions, bucket.results):
                 values[position], states[position] = part, weights.state(position)
                 if weights.owned[position][0].storage.stochastic_rounding:
                     if position not in self._steps:
