@@ -2,6 +2,9 @@
 
 import platform
 import struct
+import subprocess
+import sys
+import textwrap
 
 import ml_dtypes
 import numpy as np
@@ -115,3 +118,23 @@ def test_every_16_bit_value_and_midpoint_converts_exactly(dtype, baseline, reque
 def test_bad_code_is_an_exception_and_not_a_crash(text):
     with pytest.raises(RuntimeError):
         jit.load(text, ["f"])
+
+
+def test_kernels_link_when_the_free_pages_are_gigabytes_apart():
+    script = """
+        import mmap, numpy as np, stepfuse as sf
+        held = []
+        for number in range(4):
+            pages = []
+            for _ in range(8):
+                held.append(mmap.mmap(-1, 3 << 30, flags=mmap.MAP_PRIVATE, prot=0))
+                pages += [mmap.mmap(-1, mmap.PAGESIZE) for _ in range(300)]
+            held += pages
+            for page in pages[150::300]:
+                page.close()
+            param = np.ones(20, np.float32)
+            rule = sf.rule(lambda p, g, s: p * (number + 0.5) + sf.exp(g - 1))
+            sf.Stepper(rule, [param]).step([param.copy()])
+            assert param[0] == number + 1.5
+    """
+    subprocess.run([sys.executable, "-c", textwrap.dedent(script)], check=True, timeout=60)

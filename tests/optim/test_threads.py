@@ -50,7 +50,7 @@ def test_thread_limits_are_respected_and_a_forked_child_can_step():
             signal.alarm(30)
             optimizer.step()
             wrong = (param.numpy() != -3).any()
-            for make in (sf.optim.AdamW, sf.optim.Adagrad, sf.optim.Adafactor):  # these call torch's operators
+            for make in (sf.optim.AdamW, sf.optim.Adagrad, sf.optim.Adafactor):
                 other = make([param])
                 other.step()
                 other.load_state_dict(other.state_dict())

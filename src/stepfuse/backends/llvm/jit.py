@@ -98,7 +98,9 @@ def process_symbol(name: str) -> int:
 
 @functools.cache
 def _linker() -> Any:
-    return llvm.create_lljit_compiler(_machine(host()), suppress_errors=True)
+    # JITLink keeps a module in one mapping. The older linker maps code and constants separately, and aborts
+    # the process if large tensors have left them more than 2 GB apart.
+    return llvm.create_lljit_compiler(_machine(host()), use_jit_link=True, suppress_errors=True)
 
 
 def load(text: str, exports: Iterable[str], optimize: bool = False) -> Any:
