@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from support import processes
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -125,3 +126,24 @@ def test_a_hash_embeddings_optimizer_state_is_sharded_by_way_of_one_process():
     expected = next_rows(whole, optimizer)
     for rows in processes.run(2, resume_and_step, saved):
         torch.testing.assert_close(rows, expected)
+
+
+def through_distributed_checkpoint(folder, load):
+    table = ShardedEmbedding(2)
+    both = {"table": table, "optimizer": trained(table, 1 if load else 5)}
+    (dcp.load if load else dcp.save)(both, checkpoint_id=folder)
+    assert len(both["optimizer"].state) == 1
+    return next_rows(*both.values())
+
+
+def test_an_optimizer_that_is_given_to_distributed_checkpoint_as_it_is_resumes(tmp_path):
+    expected = processes.run(3, through_distributed_checkpoint, tmp_path, False)[0]
+    for rows in processes.run(2, through_distributed_checkpoint, tmp_path, True):
+        torch.testing.assert_close(rows, expected)
+
+
+def test_a_sharded_tables_optimizer_state_is_refused_for_a_hash_embedding():
+    table = ShardedEmbedding(2)
+    saved = trained(table, 1).state_dict()
+    with pytest.raises(ValueError, match="ShardedEmbedding's state"):
+        sf.optim.Adam(HashEmbedding(2).parameters()).load_state_dict(saved)
