@@ -14,7 +14,7 @@ SETTINGS = {
     "Adam": {"amsgrad": True},
     "ASGD": {"t0": 1},
 }
-WHOLE_MATRIX = ("Adafactor", "Muon", "MuonAdamW")
+WHOLE_MATRIX = ("Adafactor", "Muon")
 OPTIMIZERS = [name for name in sf.optim.__all__ if name[0].isupper() and name not in WHOLE_MATRIX]
 STORAGE = [
     (torch.float32, {"state_dtype": torch.int8}),
@@ -143,10 +143,20 @@ def test_keywords_that_cannot_be_lazy_are_refused(options):
         sf.optim.Adam(HashEmbedding(2).parameters(), **options)
 
 
-@pytest.mark.parametrize("name", WHOLE_MATRIX)
-def test_optimizers_of_whole_matrices_are_refused(name):
+def test_muon_alone_refuses_a_table():
     with pytest.raises(ValueError, match="hashed table"):
-        build(name, HashEmbedding(2).parameters())
+        build("Muon", HashEmbedding(2).parameters())
+
+
+def test_adafactor_treats_the_named_rows_as_one_vector():
+    table, keys = HashEmbedding(3), torch.arange(40) << 40
+    vector = table.get(keys).flatten()
+    optimizer, oracle = build("Adafactor", table.parameters()), torch.optim.Adafactor([vector], lr=0.05)
+    for _ in range(4):
+        vector.grad = torch.randn(120)
+        step(table, optimizer, keys, vector.grad.view(40, 3))
+        oracle.step()
+    torch.testing.assert_close(table.get(keys).flatten(), vector)
 
 
 def test_rows_that_a_step_did_not_name_stay_put():

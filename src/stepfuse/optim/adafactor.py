@@ -59,12 +59,12 @@ class Adafactor(MatrixOptimizer):
         for group in self.param_groups:
             (first, second), keywords = group["eps"], self._keywords_of(group)
             as_float32 = keywords.master_weights or keywords.stochastic_rounding
-            for (factored, dtype), params in self._runs(group["params"], lambda p: (p.ndim > 1, p.dtype)):
+            for factored, params in self._runs(group):
+                dtype = params[0].dtype
                 # torch's default is the type's own epsilon, which in 16 bits damps all small gradients.
-                wide = torch.promote_types(
-                    dtype, torch.float32 if as_float32 or not dtype.is_floating_point else dtype
-                )
-                floor = torch.finfo(wide).eps if first is None else first
+                if as_float32 or not dtype.is_floating_point:
+                    dtype = torch.promote_types(dtype, torch.float32)
+                floor = torch.finfo(dtype).eps if first is None else first
                 hypers = {**self._hypers(group), "eps": (floor, second), "factored": factored}
                 groups.append(self._group(group, params, hypers))
         return groups

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from typing import Any
 
 from torch import Tensor
 
@@ -12,28 +12,25 @@ from stepfuse.bridge.tensors import shards
 from stepfuse.bridge.tensors.adapter import TORCH
 from stepfuse.optim.base import FusedOptimizer
 
-Kind = TypeVar("Kind")
-
 
 class MatrixOptimizer(FusedOptimizer):
     """An optimizer whose rule needs each matrix whole, and in one place."""
 
     _torch_scalars = True
 
-    @staticmethod
-    def _runs(
-        params: Sequence[Tensor], kind: Callable[[Tensor], Kind]
-    ) -> Iterator[tuple[Kind, list[Tensor]]]:
-        """Runs of neighbouring parameters of one kind, which keeps every parameter's position."""
-        return ((key, list(run)) for key, run in itertools.groupby(params, kind))
+    def _runs(self, group: dict[str, Any]) -> Iterator[tuple[bool, list[Tensor]]]:
+        """Runs of neighbours of one dtype that all are, or are not, matrices. Positions are kept."""
+        runs = itertools.groupby(group["params"], lambda param: (self._is_matrix(group, param), param.dtype))
+        return ((is_matrix, list(run)) for (is_matrix, _), run in runs)
 
-    def _matrices(self, group: dict[str, Any]) -> list[Tensor]:
-        """The parameters that the rule treats as matrices."""
-        return [param for param in group["params"] if param.ndim > 1]
+    def _is_matrix(self, group: dict[str, Any], param: Tensor) -> bool:
+        """Whether the rule treats the parameter as a matrix. A hashed table's rows are not one."""
+        return param.ndim > 1 and TORCH.generations(param) is None
 
     def _check_group(self, group: dict[str, Any]) -> None:
         super()._check_group(group)
-        name, keywords, matrices = type(self).__name__, self._keywords_of(group), self._matrices(group)
+        name, keywords = type(self).__name__, self._keywords_of(group)
+        matrices = [param for param in group["params"] if self._is_matrix(group, param)]
         conflicts = {
             "lazy=True": keywords.lazy and matrices,
             "offload='cpu'": keywords.offload is not None,
@@ -52,6 +49,5 @@ class MatrixOptimizer(FusedOptimizer):
             if grad is not None and param.is_complex():
                 raise RuntimeError(
                     f"{type(self).__name__} does not support complex parameters, such as parameter "
-                    f"{position}. "
-                    "Use AdamW for it."
+                    f"{position}. Use AdamW for it."
                 )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any, ClassVar
 
 from torch import Tensor
@@ -67,6 +66,9 @@ class Muon(MatrixOptimizer):
         defaults = own_arguments(locals())
         super().__init__(params, defaults, keywords)
 
+    def _is_matrix(self, group: dict[str, Any], param: Tensor) -> bool:
+        return True
+
     def _check_group(self, group: dict[str, Any]) -> None:
         _check_iteration(group)
         for param in group["params"]:
@@ -116,12 +118,8 @@ class MuonAdamW(MatrixOptimizer):
         defaults = own_arguments(locals())
         super().__init__(params, defaults, keywords)
 
-    @staticmethod
-    def _takes_muon(group: dict[str, Any], param: Tensor) -> bool:
-        return bool(group["use_muon"]) and param.ndim == 2
-
-    def _matrices(self, group: dict[str, Any]) -> list[Tensor]:
-        return [param for param in group["params"] if self._takes_muon(group, param)]
+    def _is_matrix(self, group: dict[str, Any], param: Tensor) -> bool:
+        return bool(group["use_muon"]) and param.ndim == 2 and super()._is_matrix(group, param)
 
     def _check_group(self, group: dict[str, Any]) -> None:
         _check_iteration(group)
@@ -133,7 +131,7 @@ class MuonAdamW(MatrixOptimizer):
             adamw = rules.adamw._complete(
                 {name: group[name] for name in ("lr", "betas", "eps", "weight_decay")}
             )
-            for is_matrix, params in self._runs(group["params"], functools.partial(self._takes_muon, group)):
+            for is_matrix, params in self._runs(group):
                 run = self._group(group, params, {**self._hypers(group), "eps": group["ns_eps"]})
                 groups.append(run if is_matrix else run._replace(rule=rules.adamw, hypers=adamw))
         return groups
