@@ -30,7 +30,7 @@ def master(optimizer, param):
     state = optimizer.state.get(param, {})
     if "master_bits" in state:
         return (param.detach().float().view(torch.int32) + state["master_bits"]).view(torch.float32)
-    return state.get("master", param.detach())
+    return state.get("sf_master", param.detach())
 
 
 def train(
@@ -56,7 +56,7 @@ def train(
         assert getattr(optimizer.optimizer, "skipped", optimizer.skipped) == optimizer.skipped
         optimizer.zero_grad()
     assert not any("ema_decay" in group for group in optimizer.param_groups)
-    averages = [state["ema"] for param in params if "ema" in (state := optimizer.state[param])]
+    averages = [state["sf_ema"] for param in params if "sf_ema" in (state := optimizer.state[param])]
     return [master(optimizer, param) for param in params], averages
 
 

@@ -138,10 +138,10 @@ def test_mistakes_in_a_rule_name_the_remedy(function, error, message):
         run(sf.rule(state={"scale": sf.State(scalar=True)})(function), 1)
 
 
-@pytest.mark.parametrize("name", ["step", "ema", "m_codes", "two words"])
+@pytest.mark.parametrize("name", ["step", "sf_ema", "m_codes", "two words"])
 def test_reserved_state_names_are_refused(name):
     with pytest.raises(ValueError, match=name):
-        sf.rule(state=(name,))(lambda param, grad, state: param)
+        sf.rule(state=("m", name))(lambda param, grad, state: param)
 
 
 @pytest.mark.parametrize(

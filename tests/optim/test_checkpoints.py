@@ -79,7 +79,7 @@ def test_our_keywords_survive_torchs_checkpoint():
     train(optimizer, params, 1)
     state = optimizer.state[params[0]]
     assert optimizer.grad_norm > 0.1 and state["step"] == 6
-    assert state["exp_avg"].dtype == torch.float32 and {"ema", "master_bits"} <= state.keys()
+    assert state["exp_avg"].dtype == torch.float32 and {"sf_ema", "master_bits"} <= state.keys()
 
 
 STATE_DTYPES = [torch.float32, torch.bfloat16, torch.int8]

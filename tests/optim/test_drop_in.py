@@ -224,3 +224,13 @@ def test_a_step_wide_keyword_set_on_a_group_is_not_ignored():
     optimizer.param_groups[0]["max_grad_norm"] = 0.1
     with pytest.raises(ValueError, match="spans all groups"):
         train(optimizer, params, 1)
+
+
+def test_the_users_own_entries_in_the_state_are_left_alone():
+    params = parameters(SHAPES, torch.bfloat16)
+    optimizer = ADAMW.ours(params, master_weights=True)
+    own = {"ema": torch.ones(3), "master": torch.ones(2), "note": "kept"}
+    train(optimizer, params, 1)
+    optimizer.state[params[0]].update(own)
+    train(optimizer, params, 2)
+    assert all(optimizer.state[params[0]][name] is value for name, value in own.items())

@@ -129,7 +129,7 @@ def test_the_average_of_16_bit_weights_is_float32(master_weights):
         train(optimizer, [param], [step])
         train(oracle, [wide], [step])
         expected.lerp_((wide if master_weights else param).detach().double(), 0.001)
-    torch.testing.assert_close(optimizer.state[param]["ema"], expected.float(), rtol=3e-7, atol=1e-8)
+    torch.testing.assert_close(optimizer.state[param]["sf_ema"], expected.float(), rtol=3e-7, atol=1e-8)
 
 
 def test_the_average_exports_as_a_models_state():

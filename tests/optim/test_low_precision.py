@@ -11,8 +11,8 @@ each_half = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 
 def master_of(optimizer, param):
     state = optimizer.state[param]
-    if "master" in state:
-        return state["master"]
+    if "sf_master" in state:
+        return state["sf_master"]
     return (param.detach().float().view(torch.int32) + state["master_bits"]).view(torch.float32)
 
 

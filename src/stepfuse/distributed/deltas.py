@@ -25,7 +25,7 @@ from stepfuse.runtime.updater import Updater
 Tensors = Sequence[torch.Tensor]
 
 # The state that stands for the weights, and so must be the same on every rank. The rest stays local.
-_WEIGHT_STATE = ("ema", "master", "master_bits")
+_WEIGHT_STATE = ("sf_ema", "sf_master", "master_bits")
 _PLAIN = Keywords()
 
 
@@ -81,7 +81,7 @@ class _Weights:
         group, param = self.owned[position]
         if not (group.storage.master_weights and dtype_name(param.dtype) in SIXTEEN_BIT):
             return None
-        arrays = {name: array for name, array in self.state(position).items() if name != "ema"}
+        arrays = {name: array for name, array in self.state(position).items() if name != "sf_ema"}
         state = ParamState(TORCH, group, param, position, arrays, offload=False)
         form = stored_param(state.param.dtype, group.storage)
         return (form, {"param": state.param, **state.buffers}) if state.buffers else None

@@ -15,8 +15,7 @@ from stepfuse.lang.tracing import Outputs, Tracer
 
 REQUIRED = inspect.Parameter.empty
 # Names that the state object and the storage options use for themselves.
-_RESERVED = ("step", "fresh", "param", "grad", "ema", "master", "master_bits", "generations")
-_RESERVED_ENDINGS = ("_codes", "_scales")
+_RESERVED = ("step", "fresh", "param", "grad", "sf_ema", "sf_master", "master_bits", "generations")
 
 
 @dataclass(frozen=True)
@@ -104,7 +103,9 @@ def _declarations(state: Iterable[str] | Mapping[str, State]) -> dict[str, State
             raise ValueError(
                 f"state name {name!r} is not valid. Use an identifier that starts with a letter."
             )
-        if name in _RESERVED or name.endswith(_RESERVED_ENDINGS):
+        if name in _RESERVED or any(
+            name == other + end for other in declared for end in ("_codes", "_scales")
+        ):
             raise ValueError(f"state name {name!r} is one that stepfuse keeps for itself. Choose another.")
         if not isinstance(spec, State) or not (isinstance(spec.start, Real) or callable(spec.start)):
             raise TypeError(f"state[{name!r}] is {spec!r}. Give sf.State(start=<number or function>).")

@@ -125,7 +125,7 @@ class CopyMaster(Stored):
 
     @property
     def slots(self) -> tuple[Slot, ...]:
-        return Slot(self.name, self.dtype), Slot("master", "float32")
+        return Slot(self.name, self.dtype), Slot("sf_master", "float32")
 
     def load(self) -> Expr:
         weight, master = (leaf("load", slot) for slot in self.slots)
@@ -149,7 +149,7 @@ def stored_param(dtype: str, storage: Storage) -> Stored:
 
 def stored_state(name: str, param_dtype: str, storage: Storage) -> Stored:
     """The form of parameter-shaped state."""
-    if name == "ema":
+    if name == "sf_ema":
         return Stored(name, compute_dtype(param_dtype))
     if storage.state_dtype == "int8":
         return Quantized(name, "int8")
@@ -182,7 +182,7 @@ class Recipe:
         param_dtype, grad_dtype, cell_dtype = dtypes
         self.compute = compute_dtype(param_dtype)
         self.param = stored_param(param_dtype, storage)
-        shaped = [name for name in trace.starts if name not in trace.scalars] + ["ema"] * storage.ema
+        shaped = [name for name in trace.starts if name not in trace.scalars] + ["sf_ema"] * storage.ema
         forms = {name: stored_state(name, param_dtype, storage) for name in shaped}
         if any(isinstance(form, (Stochastic, Quantized)) for form in (self.param, *forms.values())):
             trace = counting(trace)
@@ -191,8 +191,8 @@ class Recipe:
 
         updates = dict(trace.updates)
         if storage.ema:
-            average, weight = leaf("input", "ema"), self.param.kept(Expr(updates["param"]))
-            updates["ema"] = (average + (1 - leaf("arg", "@ema_decay")) * (weight - average)).node
+            average, weight = leaf("input", "sf_ema"), self.param.kept(Expr(updates["param"]))
+            updates["sf_ema"] = (average + (1 - leaf("arg", "@ema_decay")) * (weight - average)).node
         stores: dict[Slot, Node] = {}
         for name, value in updates.items():
             stores.update((self.param if name == "param" else self.state[name]).stores(value))
@@ -200,7 +200,7 @@ class Recipe:
         leaves = {node("input", attr=name): form.load().node for name, form in forms.items()}
         leaves.update({node("cell", attr=name): form.load().node for name, form in cells.items()})
         leaves[node("input", attr="param")] = self.param.load().node
-        starts = {**trace.starts, "ema": node("input", attr="param")}
+        starts = {**trace.starts, "sf_ema": node("input", attr="param")}
         self.starts = dict(zip(self.state, substitute([starts[name] for name in self.state], leaves)))
         grad, factor = Stored("grad", grad_dtype).load(), grad_factor(treatment)
         leaves[node("input", attr="grad")] = (grad if factor is None else grad * factor).node

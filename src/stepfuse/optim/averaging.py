@@ -23,7 +23,7 @@ def averages(optimizer: FusedOptimizer) -> Averages:
         raise RuntimeError(
             "This optimizer has ema_decay=None, so it keeps no average. Pass ema_decay=0.999, say."
         )
-    return {param: state["ema"] for param, state in optimizer.state.items() if "ema" in state}
+    return {param: state["sf_ema"] for param, state in optimizer.state.items() if "sf_ema" in state}
 
 
 @contextlib.contextmanager

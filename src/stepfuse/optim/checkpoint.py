@@ -78,7 +78,7 @@ def _converted(
         )
     # torch's SGD keeps a sparse momentum for a sparse gradient.
     saved = {name: v.to_dense() if getattr(v, "is_sparse", False) else v for name, v in saved.items()}
-    for name in ("master", "master_bits"):
+    for name in ("sf_master", "master_bits"):
         if getattr(saved.get(name), "dtype", None) in (torch.bfloat16, torch.float16):
             del saved[name]  # torch's loader has cast it, and its steps have left it behind
     if getattr(saved.get("master_bits"), "dtype", None) is torch.int32:  # saved from shards

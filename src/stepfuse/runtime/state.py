@@ -33,7 +33,7 @@ from stepfuse.runtime.request import Group
 
 FORMAT = 1  # the version of the state layouts that torch does not have
 GENERATIONS = Slot("generations", "int32")
-_OPTIONAL = ("ema", "master", "master_bits")
+_OPTIONAL = ("sf_ema", "sf_master", "master_bits")
 
 
 def require_known_format(version: Any) -> None:
@@ -112,7 +112,7 @@ class ParamState:
         for name in self._shapes.keys() & self.arrays.keys():
             self._conform_own_shape(name)
         elementwise = [name for name, spec in declared.items() if not (spec.scalar or name in self._shapes)]
-        for name in elementwise + ["ema"] * self.storage.ema:
+        for name in elementwise + ["sf_ema"] * self.storage.ema:
             self._conform_elementwise(stored_state(name, self.param.dtype, self.storage))
         extras = stored_param(self.param.dtype, self.storage).slots[1:]
         for slot in (*extras, *[GENERATIONS] * (self.generations is not None)):
