@@ -92,7 +92,8 @@ def test_matches_torchs_adagrad_whose_state_does_not_start_at_zero():
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_every_optimizer_starts_new_rows_afresh(name):
-    assert_matches_fixed_rows(lambda p: build(name, p), lambda p: build(name, p, lazy=True))
+    twin, options = ("AdamW", {"weight_decay": 0.1}) if name == "MuonAdamW" else (name, {})
+    assert_matches_fixed_rows(lambda p: build(name, p), lambda p: build(twin, p, lazy=True, **options))
 
 
 @pytest.mark.parametrize("name", ["Adam", "Adagrad"])

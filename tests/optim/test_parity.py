@@ -127,3 +127,11 @@ def test_muon_with_adamw_is_both_under_one_clip():
         for optimizer in (both, muon, adamw):
             optimizer.step()
     torch.testing.assert_close(mine, theirs)
+
+
+def test_muons_unclamped_scaling_shrinks_a_wide_matrixs_step():
+    (start,), (plain,), (scaled,) = (
+        trained(sf.optim.Muon, [(4, 16)], steps, lr=0.5, weight_decay=0.0, adjust_lr_fn=scaling)
+        for steps, scaling in ((0, None), (1, None), (1, "spectral_unclamped"))
+    )
+    torch.testing.assert_close(scaled - start, (plain - start) / 2)

@@ -16,7 +16,7 @@ from stepfuse.rules.matrices import muon
 from stepfuse.runtime.request import Group
 
 _COEFFICIENTS = (3.4445, -4.775, 2.0315)
-_SCALINGS = (None, "original", "match_rms_adamw")
+_SCALINGS = (None, "original", "match_rms_adamw", "spectral_unclamped")
 _ITERATION: Ranges = {
     "ns_coefficients": [ANY, ANY, ANY],
     "ns_steps": Range(0, 100, "[)", "Number of steps must be less than 100, but ns_steps is"),

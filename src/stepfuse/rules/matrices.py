@@ -98,6 +98,8 @@ def muon(
     columns = leaf("fact", "size") / rows
     if adjust_lr_fn == "match_rms_adamw":
         scale = 0.2 * sqrt(maximum(rows, columns))
+    elif adjust_lr_fn == "spectral_unclamped":
+        scale = sqrt(rows / columns)
     else:
         scale = sqrt(maximum(1, rows / columns))
     return shrink(param, lr, weight_decay) - lr * scale * direction
