@@ -92,6 +92,11 @@ def test_mindspore_tensors_are_written_and_their_views_refused(dtype):
     assert data.tolist() == [[2, 4], [3, 5]]
 
 
+NUMPY_EXPORTS_FLAGS = pytest.mark.skipif(
+    np.lib.NumpyVersion(np.__version__) < "2.1.0", reason="needs DLPack 1.0"
+)
+
+
 def frozen():
     array = np.ones(2, np.float32)
     array.flags.writeable = False
@@ -101,9 +106,11 @@ def frozen():
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (frozen, "read-only"),
+        pytest.param(frozen, "read-only", marks=NUMPY_EXPORTS_FLAGS),
         (lambda: type("Array", (OldExporter,), {"__module__": "jaxlib._jax"})(torch.ones(2)), "read-only"),
-        (lambda: Exporter(np.ones(2, np.float32), copy=True), "exports a copy"),
+        pytest.param(
+            lambda: Exporter(np.ones(2, np.float32), copy=True), "exports a copy", marks=NUMPY_EXPORTS_FLAGS
+        ),
         (lambda: CopyingOldExporter(torch.ones(2)), "exports a copy"),
     ],
 )

@@ -85,6 +85,7 @@ def test_a_rate_set_inside_the_compiled_function_applies_to_that_step(tensor):
     eager_and_compiled(lambda params: ADAMW.ours(params, lr=rate()), body, fullgraph=False)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="Dynamo cannot set an optimizer's attributes")
 def test_the_norm_and_a_scalers_verdict_cross_the_graph():
     def body(optimizer, params):
         optimizer.grad_scale, optimizer.found_inf = torch.tensor(4.0), (params[1].grad[0] > 0).float()

@@ -25,7 +25,7 @@ _GETTERS = ("data_ptr", "storage_size", "storage_offset", "dtype", "device_index
 # The words of the record that the native loop is given; the getters come first.
 _DATA, _STORAGE_SIZE, _STORAGE_OFFSET, _DTYPE, _DEVICE_INDEX, _DIM, _SIZES, _STRIDES = range(8)
 _GET_ITEM, _IS_SUBTYPE, _NONE, _TENSOR, _TYPE_AT, _IMPL_AT, _KEYS_AT, _ODD_KEYS, _DENSE_KEY = range(8, 17)
-_IMPL_BYTES = 176  # the C++ object is no smaller than this
+_MOST_IMPL_BYTES = 256  # the search for the keys, which end the C++ object, stops here
 _AHEAD = 6
 
 
@@ -71,7 +71,7 @@ def _scan(api: int, items: int, count: int, out: int) -> int:
         if index + 2 * _AHEAD < count:
             prefetch(call(peek(api, _GET_ITEM), items, index + 2 * _AHEAD))
             impl = _impl(api, call(peek(api, _GET_ITEM), items, index + _AHEAD))
-            for offset in range(0, _IMPL_BYTES + 64, 64):
+            for offset in range(0, peek(api, _KEYS_AT) + 64, 64):
                 prefetch(impl + offset)
         item = call(peek(api, _GET_ITEM), items, index)
         found = ABSENT if item == peek(api, _NONE) else IRREGULAR
@@ -88,11 +88,10 @@ def _scan(api: int, items: int, count: int, out: int) -> int:
 ROUTINES = Native(_mix, _read, _impl, _scan, hold_gil=True)
 
 
-def _only_offset(samples: list[tuple[int, int]], size: int) -> int:
-    """The one offset at which each (address, word) sample holds its word."""
+def _find_offset(samples: list[tuple[int, int]], size: int) -> int:
+    """The first offset at which each (address, word) sample holds its word."""
     offsets = range(0, size - 7, 8)
-    (found,) = (o for o in offsets if all(ctypes.c_uint64.from_address(a + o).value == w for a, w in samples))
-    return found
+    return next(o for o in offsets if all(ctypes.c_uint64.from_address(a + o).value == w for a, w in samples))
 
 
 def _key_bits(*names: str) -> int:
@@ -113,13 +112,13 @@ def _native_record() -> np.ndarray | None:
         samples = [plain, plain._neg_view(), torch.empty(2, device="meta"), torch.nn.Parameter(plain)]
         keys = [(t._cdata, torch._C._dispatch_keys(t).raw_repr()) for t in samples]
         offsets = [
-            _only_offset([(id(t), id(type(t))) for t in samples], object.__basicsize__),
-            _only_offset([(id(t), t._cdata) for t in samples], torch._C.TensorBase.__basicsize__),
-            _only_offset(keys, _IMPL_BYTES),
+            _find_offset([(id(t), id(type(t))) for t in samples], object.__basicsize__),
+            _find_offset([(id(t), t._cdata) for t in samples], torch._C.TensorBase.__basicsize__),
+            _find_offset(keys, _MOST_IMPL_BYTES),
         ]
         usual = _key_bits("CPU", "CUDA", "AutogradCPU", "ADInplaceOrView", "AutocastCPU", "AutocastCUDA")
         dense = _key_bits("CPU") & _key_bits("CUDA")
-    except (AttributeError, OSError, RuntimeError, TypeError, ValueError):
+    except (AttributeError, OSError, RuntimeError, StopIteration, TypeError):
         return None
     python = [address_of(ctypes.pythonapi.PyList_GetItem), address_of(ctypes.pythonapi.PyType_IsSubtype)]
     return np.array([*getters, *python, id(None), id(torch.Tensor), *offsets, ~usual, dense], np.int64)
