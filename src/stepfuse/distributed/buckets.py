@@ -20,7 +20,7 @@ from stepfuse.lang.storage import Stored
 from stepfuse.rules.adasum import adasum
 
 # The real numbers in a bucket, unless one tensor has more. More takes fewer messages, and more memory.
-CAPACITY = 2**23
+CAPACITY = 2**24
 
 
 def wire_dtype(param: torch.Tensor) -> torch.dtype:

@@ -17,7 +17,7 @@ from stepfuse.backends.llvm import forks
 from stepfuse.backends.llvm.jit import address_of
 from stepfuse.backends.work import Buffer, Threads
 from stepfuse.bridge.arrays import NUMPY, DirectCourier, row_indices, sparse_pair
-from stepfuse.bridge.tensors import queues, shards, survey
+from stepfuse.bridge.tensors import pages, queues, shards, survey
 from stepfuse.bridge.tensors.courier import CudaCourier
 from stepfuse.lang.dtypes import ITEMSIZE
 from stepfuse.lang.graph import Slot
@@ -154,8 +154,8 @@ class TorchAdapter:
             return shards.spread_like(scales, param, scales_shape(shape))
         dtype = _COMPLEX[slot.dtype] if param.is_complex() else getattr(torch, slot.dtype)
         layout = torch.contiguous_format if slot.dtype == "int8" else torch.preserve_format
-        zeros = torch.zeros_like(part, dtype=dtype, device=device, memory_format=layout)
-        return shards.spread_like(zeros, param, shape)
+        blank = torch.empty_like(part, dtype=dtype, device=device, memory_format=layout)
+        return shards.spread_like(pages.advise_huge(blank).zero_(), param, shape)
 
     def empty_like(self, array: torch.Tensor, dtype: str) -> torch.Tensor:
         return torch.empty_like(array, dtype=getattr(torch, dtype))
