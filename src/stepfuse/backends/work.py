@@ -73,10 +73,11 @@ class Task:
 
 
 class Threads(NamedTuple):
-    """How many threads a CPU kernel may use, and the address of `GOMP_parallel` (0 without OpenMP)."""
+    """How many threads a CPU kernel may use, and OpenMP's functions if there are any."""
 
     limit: int
-    openmp: int = 0
+    openmp: int = 0  # the address of `GOMP_parallel`
+    thread_number: int = 0  # and of `omp_get_thread_num`
 
 
 class Location(NamedTuple):

@@ -37,13 +37,13 @@ CHUNK = 1 << 16  # elements; fixed, so that reductions add in one order at any t
 _TILE = 512
 _TILE_BYTES = 8 * _TILE
 _LINES_AHEAD = 6
+_LINE_BYTES = 64  # each counter of chunks taken has a cache line to itself
 
 # The words of a launch record.
 TABLE, ROW_BYTES, FIRST_TASK, LAST_TASK, MAPS, CHUNKS, LAST_CHUNK, GRAB = range(8)
 PREPARE, BODY, ARGUMENTS, ARGUMENT_BYTES, UNIFORMS, PARTIALS, PARTIAL_BYTES, LANES = range(8, 16)
-OPERAND_COUNT, THREADS, OPENMP, SPAWN, JOIN, MIRROR = range(16, 22)
-NEXT_CHUNK = 32  # every thread writes it, so it has a cache line to itself
-OPERANDS = 48
+OPERAND_COUNT, THREADS, OPENMP, THREAD_NUMBER, SPAWN, JOIN, ARRIVALS, COUNTERS = range(16, 24)
+FIRST_CHUNK, BACKWARD, OPERANDS = range(24, 27)
 # The words of each operand's record, and its flags.
 ADDRESS_COLUMN, MAP_COLUMN, ITEM_BYTES, FLAGS, OPERAND_WORDS = range(5)
 READ, WRITTEN, PER_BLOCK = 1, 2, 4
@@ -185,14 +185,29 @@ def _run_chunk(launch: int, chunk: int, space: int) -> None:
 
 
 def _work(launch: int) -> None:
-    """One thread's share: pulls chunks until none are left."""
+    """One thread's share: its own part of the chunks, then whatever the other threads have left.
+
+    A thread gets the same part in every pass, since data in another core's cache is slower than memory.
+    """
     space = stack((peek(launch, OPERAND_COUNT) + 1) * _TILE_BYTES)
-    while True:
-        first = fetch_add(launch + 8 * NEXT_CHUNK, peek(launch, GRAB))
-        if first >= peek(launch, LAST_CHUNK):
-            return
-        for chunk in range(first, min(first + peek(launch, GRAB), peek(launch, LAST_CHUNK))):
-            _run_chunk(launch, peek(launch, MIRROR) - chunk if peek(launch, MIRROR) else chunk, space)
+    parts = peek(launch, THREADS)
+    grab = peek(launch, GRAB)
+    count = peek(launch, LAST_CHUNK) - peek(launch, FIRST_CHUNK)
+    own = (
+        call(peek(launch, THREAD_NUMBER)) & 0xFFFF
+        if peek(launch, OPENMP)
+        else fetch_add(launch + 8 * ARRIVALS, 1)
+    )
+    for turn in range(parts):
+        part = (own + turn) % parts
+        start = peek(launch, FIRST_CHUNK) + count * part // parts
+        length = peek(launch, FIRST_CHUNK) + count * (part + 1) // parts - start
+        while True:
+            first = fetch_add(peek(launch, COUNTERS) + _LINE_BYTES * part, grab)
+            if first >= length:
+                break
+            for index in range(first, min(first + grab, length)):
+                _run_chunk(launch, start + (length - 1 - index if peek(launch, BACKWARD) else index), space)
 
 
 def run(launch: int) -> None:
@@ -204,6 +219,8 @@ def run(launch: int) -> None:
             arguments = peek(launch, ARGUMENTS) + peek(row, GROUP) * peek(launch, ARGUMENT_BYTES)
             call(peek(launch, PREPARE), row, arguments)
     threads = peek(launch, THREADS)
+    poke(launch, COUNTERS, stack(_LINE_BYTES * threads))
+    clear(peek(launch, COUNTERS), _LINE_BYTES * threads)
     if threads > 1 and peek(launch, OPENMP):
         call(peek(launch, OPENMP), entry(_work), launch, threads, 0)
         return

@@ -132,9 +132,9 @@ class LlvmJob:
         else:
             count = max(1, min(threads.limit, len(chunks), self._elements // _SPAWNED_SHARE))
         record[driver.FIRST_TASK], record[driver.LAST_TASK] = tasks.start, tasks.stop
-        record[driver.NEXT_CHUNK], record[driver.LAST_CHUNK] = chunks.start, chunks.stop
+        record[driver.FIRST_CHUNK], record[driver.LAST_CHUNK] = chunks.start, chunks.stop
         record[driver.THREADS], record[driver.OPENMP] = count, openmp
-        record[driver.MIRROR] = chunks.start + chunks.stop - 1 if backward else 0
+        record[driver.THREAD_NUMBER], record[driver.BACKWARD] = threads.thread_number, backward
         driver.ROUTINES[driver.run](self._addresses[index])
 
     def fold(self, index: int, tasks: range, chunks: range) -> None:

@@ -30,10 +30,11 @@ _SPARSE_LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.s
 
 
 @functools.cache
-def _openmp() -> int:
-    """`GOMP_parallel` in the OpenMP runtime that torch loaded. A second pool would fight it for the cores."""
-    found = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
-    return address_of(found) if found is not None and torch.backends.openmp.is_available() else 0
+def _openmp() -> tuple[int, ...]:
+    """Functions of the OpenMP runtime that torch loaded. A second pool would fight it for the cores."""
+    library = ctypes.CDLL(torch._C.__file__)
+    found = [getattr(library, name, None) for name in ("GOMP_parallel", "omp_get_thread_num")]
+    return tuple(map(address_of, found)) if None not in found and torch.backends.openmp.is_available() else ()
 
 
 _threads_lent = ContextVar("threads_lent", default=0)
@@ -76,7 +77,7 @@ class TorchAdapter:
     capturing = staticmethod(queues.capturing)
 
     def threads(self) -> Threads:
-        return Threads(_threads_lent.get() or torch.get_num_threads(), _openmp())
+        return Threads(_threads_lent.get() or torch.get_num_threads(), *_openmp())
 
     def recording(self, enabled: bool) -> AbstractContextManager[Any]:
         return _without_openmp(enabled) if forks.is_child() else torch.set_grad_enabled(enabled)
