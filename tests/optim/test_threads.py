@@ -88,16 +88,21 @@ def test_an_interrupted_step_leaves_each_tensor_wholly_updated_or_untouched():
 
     optimizer = sf.optim.from_rule(count)(params)
     optimizer.step()
+    interrupted = 0
     previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
     try:
         for delay in range(1, 40):
-            with pytest.raises(KeyboardInterrupt):
+            try:
                 signal.setitimer(signal.ITIMER_REAL, delay * 53e-6)
                 for _ in range(5000):
                     optimizer.step()
+            except KeyboardInterrupt:  # Python drops one that lands in a finalizer, so a few may be missed
+                interrupted += 1
+            assert torch.is_grad_enabled()
             for param in params:
                 state = optimizer.state[param]
                 assert (param == state["step"]).all() and (state["total"] == state["step"]).all()
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, previous)
+    assert interrupted > 30

@@ -43,7 +43,12 @@ def unwrapped_by_schedulers(step: Function) -> Function:
 def run(optimizer: FusedOptimizer, given: Any = None) -> None:
     """Takes a step, and does what the schedulers' wrapper would have done."""
     optimizer._opt_called = True  # type: ignore[attr-defined]
-    optimizer._update(given)
+    recording = torch.is_grad_enabled()
+    try:
+        optimizer._update(given)
+    finally:
+        # Ctrl-C can land on the edge of the step's own no-grad block, and would leave autograd off for good.
+        torch.set_grad_enabled(recording)
 
 
 def _all_params(optimizer: FusedOptimizer) -> list[Tensor]:
