@@ -47,16 +47,17 @@ class Adagrad(FusedOptimizer):
     ) -> None:
         defaults = own_arguments(locals())
         super().__init__(params, defaults, keywords)
-        # torch makes this optimizer's state at once, so that `share_memory` can come before any step.
+        # torch makes this optimizer's state at once. A weight average must wait for the first step, and
+        # distributed checkpoints take any state to be all of it, so then the rest waits too.
+        if not any(group.storage.ema for group in self._groups()):
+            self._create_state()
+
+    def _create_state(self) -> None:
+        offload = self._keywords.controls.offload
         for position, (group, param) in enumerate(self._members()):
-            if (
-                param.layout is torch.strided
-                and not param.is_meta
-                and (param.is_floating_point() or param.is_complex())
-            ):
-                self.state[param] = initial_state(
-                    TORCH, group, param, position, self._keywords.controls.offload
-                )
+            is_float = param.is_floating_point() or param.is_complex()
+            if is_float and param.layout is torch.strided and not (param.is_meta or self.state.get(param)):
+                self.state[param] = initial_state(TORCH, group, param, position, offload)
 
     def _hypers(self, group: Mapping[str, Any]) -> dict[str, Any]:
         # torch ignores a group's own start value.
@@ -67,6 +68,7 @@ class Adagrad(FusedOptimizer):
 
     def share_memory(self) -> None:
         """Moves the accumulators to shared memory, for training from several processes."""
+        self._create_state()
         for state in self.state.values():
             for name, value in state.items():
                 if name != "step":
