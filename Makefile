@@ -3,7 +3,7 @@ BIN := .venv/bin
 TORCHRUN := $(BIN)/torchrun --master-addr 127.0.0.1 --nproc-per-node
 SUITES := dense,mixed,small,startup,compat,sparse,layers,matrix,scaling,training
 
-.PHONY: test lint test-slow test-install gpu-check demo examples frameworks figures docs
+.PHONY: test lint test-slow test-install test-resolve gpu-check demo examples frameworks figures docs
 .PHONY: bench bench-peers bench-adasum
 
 test: lint
@@ -20,6 +20,9 @@ test-slow: .venv/ready
 
 test-install:
 	PYTHON=$(PYTHON) scripts/check_install.sh
+
+test-resolve:
+	PYTHON=$(PYTHON) scripts/check_resolve.sh
 
 # Uses $(PYTHON) as it is, since that is where a CUDA build of torch is.
 gpu-check:

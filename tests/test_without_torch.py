@@ -23,7 +23,7 @@ SCRIPT = """
         try:
             getattr(sf, name).paddle
         except ImportError as error:
-            assert "stepfuse[torch]" in str(error), error
+            assert "pip install '.[torch]'" in str(error), error
         else:
             raise AssertionError(name)
 """

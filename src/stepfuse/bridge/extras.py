@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import importlib
 
+# By path, because a package called stepfuse on the index would be someone else's.
+INSTALL_TORCH = "In your clone of stepfuse, run: pip install '.[torch]'"
+
 
 def require_torch(user: str) -> None:
     """Raises ImportError, naming the remedy, unless torch can be imported."""
@@ -12,5 +15,4 @@ def require_torch(user: str) -> None:
     except ModuleNotFoundError as error:
         if error.name != "torch":
             raise
-        message = f"{user} needs torch. Install the `torch` extra: pip install 'stepfuse[torch]'."
-        raise ModuleNotFoundError(message, name="torch") from None
+        raise ModuleNotFoundError(f"{user} needs torch. {INSTALL_TORCH}", name="torch") from None
