@@ -115,4 +115,4 @@ def test_commands_that_need_torch_name_the_extra(command):
     done = without_torch(command)
     assert done.returncode == 1
     (line,) = done.stderr.splitlines()
-    assert "stepfuse[torch]" in line
+    assert "pip install '.[torch]'" in line

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 
 import stepfuse
+from stepfuse.bridge.extras import INSTALL_TORCH
 from stepfuse.cli import bench, demo, explain, info
 from stepfuse.cli.arguments import UsageError, check_environment
 
@@ -48,8 +49,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except ModuleNotFoundError as error:
         if error.name not in _TORCH_EXTRA:
             raise
-        remedy = "Install the `torch` extra: pip install 'stepfuse[torch]'."
-        print(f"{name} needs {error.name}. {remedy}", file=sys.stderr)
+        print(f"{name} needs {error.name}. {INSTALL_TORCH}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

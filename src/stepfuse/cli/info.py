@@ -15,6 +15,7 @@ from stepfuse import backends
 from stepfuse.backends.llvm import jit
 from stepfuse.backends.work import Threads
 from stepfuse.bridge.arrays import NUMPY
+from stepfuse.bridge.extras import INSTALL_TORCH
 
 _LABEL_WIDTH = 18
 _VECTOR_FEATURES = ("sse", "ssse", "avx", "fma", "f16c", "neon", "sve", "fullfp16", "bf16")
@@ -38,7 +39,7 @@ def _torch_facts() -> dict[str, str]:
         from stepfuse.bridge.tensors.adapter import TORCH
     except (ImportError, OSError) as error:
         if getattr(error, "name", None) == "torch":
-            return {"torch": "not installed (pip install 'stepfuse[torch]')"}
+            return {"torch": f"not installed. {INSTALL_TORCH}"}
         return {"torch": f"fails to import: {error}"}
     gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
     return {
@@ -52,7 +53,7 @@ def _back_ends() -> str:
     if backends.forced():
         return f"{backends.forced()} everywhere, as STEPFUSE_BACKEND asks"
     has_triton = importlib.util.find_spec("triton") is not None
-    cuda = "triton on CUDA" if has_triton else "eager on CUDA (triton comes with stepfuse[gpu])"
+    cuda = "triton on CUDA" if has_triton else "eager on CUDA (triton comes with a GPU build of torch)"
     return f"llvm on the CPU, {cuda}, eager elsewhere"
 
 
