@@ -1,5 +1,6 @@
 """With no torch and no compiler on the path, arrays still work and the rest says what to install."""
 
+import os
 import subprocess
 import sys
 import textwrap
@@ -30,7 +31,8 @@ SCRIPT = """
 
 
 def test_arrays_work_and_torch_only_names_say_which_extra_to_install():
+    environment = {"PATH": "", "PYTHONPATH": os.environ.get("PYTHONPATH", "")}
     done = subprocess.run(
-        [sys.executable, "-c", textwrap.dedent(SCRIPT)], env={"PATH": ""}, capture_output=True, text=True
+        [sys.executable, "-c", textwrap.dedent(SCRIPT)], env=environment, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr

@@ -1,10 +1,11 @@
 """The step under torch.compile: one graph, compiled once, with the eager step's bits."""
 
-import inspect
+import sys
 
 import pytest
 import torch
 from support.optimizers import ADAMW, assert_same, each, parameters, set_grads, snapshot
+from torch._dynamo.comptime import ComptimeContext
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import stepfuse as sf
@@ -117,18 +118,48 @@ def test_a_group_added_later_is_stepped():
     assert [param[0] for param in params] == [-2, -1]
 
 
-def test_torchs_private_names_are_still_there():
-    from torch._dynamo.comptime import ComptimeContext, ComptimeVar
-    from torch._dynamo.side_effects import SideEffects
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_compiled_step_follows_swapped_parameters(in_place):
+    old, new = torch.zeros(2), torch.zeros(2)
+    optimizer = sf.optim.SGD([old], lr=1.0)
+    step = torch.compile(step_and_clear, backend="aot_eager", fullgraph=True)
+    for swaps in (False, True):
+        old.grad, new.grad = torch.ones(2), torch.full((2,), 3.0)
+        if swaps and in_place:
+            optimizer.param_groups[0]["params"][0] = new
+        elif swaps:
+            optimizer.param_groups[0]["params"] = [new]
+        step(optimizer, [])
+    assert (old.tolist(), new.tolist(), new.grad) == ([-1, -1], [-3, -3], None)
 
-    hint = "torch changed a private name that optim/graph.py relies on"
-    source = inspect.getsource(torch.optim.lr_scheduler.LRScheduler)
-    assert "_wrapped_by_lr_sched" in source and "_opt_called" in source, hint
-    assert hasattr(ComptimeContext, "_i_will_not_complain_if_bc_breaks_InstructionTranslator"), hint
-    assert hasattr(ComptimeVar, "_i_will_not_complain_if_bc_breaks_VariableTracker"), hint
-    assert all(
-        hasattr(SideEffects, name) for name in ("store_attr", "is_modified", "__contains__", "__getitem__")
-    ), hint
+
+def test_loading_a_checkpoint_compiles_nothing_again():
+    counter, params = CompileCounterWithBackend("aot_eager"), parameters(ADAMW.shapes)
+    optimizer = ADAMW.ours(params)
+    step = torch.compile(step_and_clear, backend=counter, fullgraph=True)
+    for count in range(3):
+        set_grads(params, count)
+        step(optimizer, params)
+        optimizer.load_state_dict(optimizer.state_dict())
+    assert (counter.frame_count, optimizer.state[params[0]]["step"]) == (1, 3)
+
+
+@pytest.mark.parametrize("lacks", ["a module", "a method"])
+def test_without_dynamos_private_names_the_step_ends_the_graph(monkeypatch, lacks):
+    if lacks == "a module":
+        torch.compile(torch.neg, backend="eager")(torch.ones(1))  # Dynamo itself imports the module once
+        monkeypatch.setitem(sys.modules, "torch._dynamo.comptime", None)
+    else:
+        monkeypatch.delattr(ComptimeContext, "_i_will_not_complain_if_bc_breaks_InstructionTranslator")
+
+    def body(optimizer, params):
+        optimizer.param_groups[0]["weight_decay"] = 0.7
+        step_and_clear(optimizer, params)
+
+    eager_and_compiled(ADAMW.ours, body, fullgraph=False)
+    torch.compiler.reset()
+    with pytest.raises(torch._dynamo.exc.Unsupported):
+        eager_and_compiled(ADAMW.ours, step_and_clear, fullgraph=True)
 
 
 @pytest.mark.parametrize("before", [False, True])

@@ -62,3 +62,8 @@ def test_a_pickle_keeps_its_step_keywords():
     model.bias.grad = torch.tensor([1.0, torch.inf])
     optimizer.step()
     assert optimizer.skipped
+
+
+def test_a_pickle_keeps_mindspores_order_of_parameters():
+    saved = load("mindspore_ordered")
+    assert list(map(id, saved["optimizer"].parameters)) == list(map(id, saved["model"].parameters()))

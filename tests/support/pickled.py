@@ -54,6 +54,12 @@ def mindspore_adam():
     return model, mindspore.Adam(named, rate, eps=0.02, weight_decay=0.3, loss_scale=4.0)
 
 
+def mindspore_ordered():
+    model = linear()
+    groups = [{"params": [model.bias], "lr": 0.2}, {"params": [model.weight]}]
+    return model, mindspore.Momentum([*groups, {"order_params": model.parameters()}], 0.1, 0.5)
+
+
 def paddle_adamw():
     model = linear()
     return model, paddle.AdamW(
@@ -80,6 +86,7 @@ EXACT = {
     "adafactor": lambda: on_a_model(sf.optim.Adafactor, lr=0.05, weight_decay=0.1),
     "stepper": stepper,
     "mindspore": mindspore_adam,
+    "mindspore_ordered": mindspore_ordered,
     "paddle": paddle_adamw,
     "adasum": adasum,
 }

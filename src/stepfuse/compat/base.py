@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from stepfuse.bridge.tensors.private import untraced
+from stepfuse.optim import graph
 from stepfuse.optim.base import FusedOptimizer
-from stepfuse.optim.graph import untraced
 from stepfuse.runtime.keywords import NAMES
 from stepfuse.runtime.request import Group
 from stepfuse.runtime.state import FORMAT
@@ -99,9 +100,7 @@ class PortedOptimizer(FusedOptimizer):
         ]
 
     def _parameters(self) -> list[torch.Tensor]:
-        if torch.compiler.is_compiling():
-            return self._capture.params
-        return [param for group in self.param_groups for param in group["params"]]
+        return graph.parameters(self)
 
     @untraced
     def state_dict(self) -> dict[str, Any]:

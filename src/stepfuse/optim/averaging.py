@@ -5,19 +5,17 @@ from __future__ import annotations
 import contextlib
 import copy
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from stepfuse.bridge.tensors import shards
-
-if TYPE_CHECKING:
-    from stepfuse.optim.base import FusedOptimizer
+from stepfuse.optim.groups import GroupedOptimizer
 
 Averages = dict[torch.Tensor, torch.Tensor]
 
 
-def averages(optimizer: FusedOptimizer) -> Averages:
+def averages(optimizer: GroupedOptimizer) -> Averages:
     """Each parameter's average. One that has never been updated is its own average, and is left out."""
     if not any(group.storage.ema for group in optimizer._groups()):
         raise RuntimeError(

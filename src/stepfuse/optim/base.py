@@ -1,11 +1,10 @@
-"""What every stepfuse optimizer shares: groups, the step keywords, and the step itself."""
+"""What every stepfuse optimizer shares: the step, checkpoints, copies and the weight average."""
 
 from __future__ import annotations
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping
 from itertools import chain, repeat
 from operator import attrgetter, is_
 from typing import Any, ClassVar
@@ -13,18 +12,14 @@ from typing import Any, ClassVar
 import torch
 from torch.optim.optimizer import ParamsT
 
-from stepfuse.bridge.tensors import shards
+from stepfuse.bridge.tensors import private
 from stepfuse.bridge.tensors.adapter import TORCH
-from stepfuse.lang.dtypes import dtype_name
-from stepfuse.lang.rule import Rule
-from stepfuse.optim import averaging, checkpoint, graph, ranges
-from stepfuse.runtime.keywords import NAMES, PER_GROUP, Keywords, separate
-from stepfuse.runtime.request import Controls, Group
+from stepfuse.bridge.tensors.private import untraced
+from stepfuse.optim import averaging, checkpoint, graph
+from stepfuse.optim.groups import GroupedOptimizer
+from stepfuse.runtime.request import Controls
 from stepfuse.runtime.updater import Updater
 
-# torch's choices between implementations. There is one implementation here, so most change nothing.
-TORCH_FLAGS = ("foreach", "fused", "capturable", "differentiable")
-_STEP_WIDE = frozenset(NAMES).difference(PER_GROUP)
 _NO_STATE: dict[str, Any] = {}
 _grad_of = attrgetter("grad")
 
@@ -38,40 +33,20 @@ def own_arguments(frame: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-class FusedOptimizer(torch.optim.Optimizer):
+class FusedOptimizer(GroupedOptimizer):
     """A torch optimizer that runs a rule. Subclasses name the rule, and pass their arguments up."""
 
-    _rule: ClassVar[Rule]
-    _ranges: ClassVar[ranges.Ranges] = ranges.COMMON
-    # torch keeps per-tensor scalars in float32 even for float64 parameters, and its checkpoints show it.
-    _torch_scalars: ClassVar[bool] = False
     # Attributes that copies and pickles carry, besides torch's.
-    _persistent: ClassVar[tuple[str, ...]] = ("_keywords", "_step_supports_amp_scaling")
+    _persistent: ClassVar[tuple[str, ...]] = ("_keywords", private.UNSCALES_ITSELF)
 
     def __init__(self, params: ParamsT, defaults: dict[str, Any], options: Mapping[str, Any]) -> None:
-        self._keywords, rest = separate(self._rule, options)
-        for name, value in rest.items():
-            if name not in TORCH_FLAGS and name not in self._rule._defaults:
-                known = ", ".join(dict.fromkeys([*defaults, *NAMES]))
-                raise TypeError(
-                    f"{type(self).__name__} has no argument {name!r} (given {value!r}). It takes: {known}."
-                )
-        defaults = {**defaults, **rest}
-        ranges.check(defaults, self._ranges)
-        if defaults.get("fused"):
-            if defaults.get("differentiable"):
-                raise RuntimeError("`fused` does not support `differentiable`. Drop one of them.")
-            if defaults.get("foreach"):
-                raise RuntimeError("`fused` and `foreach` cannot be `True` together. Neither is needed here.")
-            # Only on request, as in torch: Lightning refuses to clip for optimizers that declare this.
-            self._step_supports_amp_scaling = True
         self._restart()
-        super().__init__(params, defaults)
+        super().__init__(params, defaults, options)
 
     def _restart(self) -> None:
         self._updater = Updater(TORCH)
         self._averaging = False
-        self._capture = graph.Capture(self)
+        self._handle = graph.register(self)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), **{n: vars(self)[n] for n in self._persistent if n in vars(self)}}
@@ -80,97 +55,9 @@ class FusedOptimizer(torch.optim.Optimizer):
         super().__setstate__(state)
         if "_updater" not in vars(self):
             self._restart()
-            for group in self.param_groups:
-                self._capture.add(group)
-
-    @graph.untraced
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Adds a group. It may have its own `lazy`, `ema_decay`, `state_dtype` and rounding keywords."""
-        super().add_param_group(param_group)
-        try:
-            self._check_group(self.param_groups[-1])
-        except BaseException:
-            self.param_groups.pop()
-            raise
-        self._capture.add(self.param_groups[-1])
-        if "norm_group" in self.param_groups[-1]:
-            # ZeRO copies its keywords into the groups, copies them back from here, and saves them. A process
-            # group can be neither pickled nor copied, and the constructor has it already.
-            self.param_groups[-1]["norm_group"] = None
-
-    def _check_group(self, group: dict[str, Any]) -> None:
-        """Refuses what cannot work. Subclasses add their own reasons."""
-        ranges.check(group, self._ranges, types_only=True)
-        for name in self._ranges.keys() & group.keys():
-            if isinstance(self._ranges[name], list) and hasattr(group[name], "shape"):
-                group[name] = tuple(group[name])  # such as an array of two betas
-        keywords = self._keywords_of(group)
-        if group.get("differentiable") and keywords.in_use:
-            raise ValueError(
-                f"differentiable=True cannot be combined with {keywords.in_use[0]}: autograd does not see "
-                "through the step keywords. Drop one of them."
-            )
-        for param in group["params"]:
-            shards.check_param(
-                param, keywords.norm_group, bool(keywords.offload), bool(group.get("differentiable"))
-            )
-            keywords.check_param(
-                param.is_complex(), dtype_name(param.dtype), TORCH.generations(param) is not None
-            )
 
     def _check_gradients(self, params: list[torch.Tensor], grads: list[torch.Tensor | None]) -> None:
         """Refuses gradients that the runtime would take but that this optimizer must not."""
-
-    def _rule_of(self, group: Mapping[str, Any]) -> Rule:
-        return self._rule
-
-    def _keywords_of(self, group: Mapping[str, Any]) -> Keywords:
-        rule = self._rule_of(group)
-        # ZeRO copies the constructor's keywords into the groups, so equal values pass.
-        for name in _STEP_WIDE.intersection(group):
-            ours = getattr(self._keywords, name)
-            if (
-                name not in rule._defaults
-                and group[name] is not None
-                and group[name] is not ours
-                and group[name] != ours
-            ):
-                raise ValueError(
-                    f"A group has {name}={group[name]!r}, but {name} spans all groups. "
-                    "Pass it to the constructor."
-                )
-        return self._keywords.for_group(rule, group)
-
-    def _set_keyword(self, name: str, value: Any) -> None:
-        self._keywords = replace(self._keywords, **{name: value})
-        for group in self.param_groups:
-            if name in group and name not in self._rule_of(group)._defaults:
-                group[name] = value
-
-    def _hypers(self, group: Mapping[str, Any]) -> dict[str, Any]:
-        """The rule's arguments for a group in this step."""
-        return {name: group.get(name, default) for name, default in self._rule_of(group)._defaults.items()}
-
-    def _group(
-        self, group: Mapping[str, Any], params: Sequence[torch.Tensor], hypers: Mapping[str, Any]
-    ) -> Group:
-        """Some or all of a torch group's parameters, as the runtime takes them."""
-        wide = torch.get_default_dtype() is torch.float64
-        return (
-            self._keywords_of(group)
-            .group(self._rule_of(group), params, hypers)
-            ._replace(
-                differentiable=bool(group.get("differentiable")),
-                cell_dtype=("float64" if wide else "float32") if self._torch_scalars else None,
-            )
-        )
-
-    def _groups(self) -> list[Group]:
-        """Every parameter once, in an order that never changes."""
-        return [self._group(group, group["params"], self._hypers(group)) for group in self.param_groups]
-
-    def _members(self) -> list[tuple[Group, torch.Tensor]]:
-        return [(group, param) for group in self._groups() for param in group.params]
 
     def _states(self, params: list[torch.Tensor]) -> list[dict[str, Any]]:
         # Hashing a tensor runs Python code, so the usual case, state in the parameters' order, avoids it.
@@ -181,14 +68,14 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _controls(self) -> Controls:
         controls = self._keywords.controls
-        # GradScaler sets these for the length of a step, if `_step_supports_amp_scaling` asks it to.
+        # GradScaler sets these for the length of a step, if the optimizer has `fused=True`.
         scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
         if scale is not None:
             own = 1.0 if controls.loss_scale is None else controls.loss_scale
             controls = controls._replace(loss_scale=scale.double() * own)
         return controls if found_inf is None else controls._replace(found_inf=found_inf)
 
-    def _update(self, given: Mapping[int, tuple[torch.Tensor, torch.Tensor | None]] | None = None) -> None:
+    def _update(self, given: graph.Given | None = None) -> None:
         """Runs the step. `given` maps a parameter's id to the tensor to write and the gradient to use."""
         if self._averaging:
             raise RuntimeError(
@@ -210,33 +97,44 @@ class FusedOptimizer(torch.optim.Optimizer):
 
         self._updater.step(groups, grads, self._states(params), store, self._controls())
 
-    @graph.unwrapped_by_schedulers
+    @untraced
+    def _run(self, given: graph.Given | None = None) -> None:
+        """Takes a step, for `step()` or for a compiled graph."""
+        private.note_step(self)
+        recording = torch.is_grad_enabled()
+        try:
+            self._update(given)
+        finally:
+            # Ctrl-C can land on the edge of the step's own no-grad block, and leave autograd off for good.
+            torch.set_grad_enabled(recording)
+
+    @private.unwrapped_by_schedulers
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates every parameter that has a gradient, after calling `closure` if there is one."""
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() and graph.is_traceable(self):
             graph.traced_step(self)
         else:
-            graph.run(self)
+            self._run()
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drops every gradient, or fills it with zeros."""
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() and private.can_inspect_trace():
             graph.traced_zero_grad(self, set_to_none)
         else:
             super().zero_grad(set_to_none)
 
-    @graph.untraced
+    @untraced
     def state_dict(self) -> dict[str, Any]:
         """torch's layout. Step keywords are left out: they belong to the constructor."""
         with self.register_state_dict_post_hook(checkpoint.export, prepend=True):
             return super().state_dict()
 
-    @graph.untraced
+    @untraced
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Loads a checkpoint of ours or torch's. State is copied, and converted to this storage."""
         loader = checkpoint.Loader()
@@ -246,7 +144,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             super().load_state_dict(state_dict)
 
     @property
-    @graph.untraced  # a compiled step does not declare its state, so traced code must not see it
+    @untraced  # a compiled step does not declare its state, so traced code must not see it
     def state(self) -> defaultdict[torch.Tensor, Any]:
         return vars(self)["state"]
 
@@ -255,7 +153,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         vars(self)["state"] = value
 
     @property
-    @graph.untraced
+    @untraced
     def grad_norm(self) -> torch.Tensor | None:
         """The last step's gradient norm, unscaled and before clipping, if a keyword needed it measured."""
         norm = self._updater.verdict.norm
@@ -265,7 +163,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         return norm.clone() if wide else norm.float()
 
     @property
-    @graph.untraced
+    @untraced
     def skipped(self) -> bool:
         """Whether the last step was skipped for an inf or NaN gradient. On a GPU, reading it waits."""
         return bool(self._updater.verdict.skip)
@@ -276,7 +174,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         return self._keywords.max_grad_norm
 
     @max_grad_norm.setter
-    @graph.untraced
+    @untraced
     def max_grad_norm(self, value: Any) -> None:
         self._set_keyword("max_grad_norm", value)
 
@@ -286,7 +184,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         return self._keywords.loss_scale
 
     @loss_scale.setter
-    @graph.untraced
+    @untraced
     def loss_scale(self, value: Any) -> None:
         self._set_keyword("loss_scale", value)
 

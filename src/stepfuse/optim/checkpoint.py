@@ -3,25 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from stepfuse.bridge.tensors import shards
 from stepfuse.bridge.tensors.adapter import TORCH
 from stepfuse.lang.storage import Storage
+from stepfuse.optim.groups import GroupedOptimizer
 from stepfuse.runtime.keywords import NAMES
 from stepfuse.runtime.request import Group
 from stepfuse.runtime.state import FORMAT, ParamState, partition, require_known_format
-
-if TYPE_CHECKING:
-    from stepfuse.optim.base import FusedOptimizer
 
 # It goes in the groups, because distributed checkpoints drop any other top-level key.
 _FORMAT_KEY = "stepfuse_format"
 
 
-def _keyword_names(optimizer: FusedOptimizer, group: Mapping[str, Any]) -> list[str]:
+def _keyword_names(optimizer: GroupedOptimizer, group: Mapping[str, Any]) -> list[str]:
     return [
         name
         for name in NAMES
@@ -47,7 +45,7 @@ def export(optimizer: Any, state_dict: dict[str, Any]) -> None:
 
 
 def _merged_group(
-    optimizer: FusedOptimizer, group: dict[str, Any], saved: Mapping[str, Any]
+    optimizer: GroupedOptimizer, group: dict[str, Any], saved: Mapping[str, Any]
 ) -> dict[str, Any]:
     """The saved group, with this optimizer's step keywords, and its flags where an older torch saved none."""
     require_known_format(saved.get(_FORMAT_KEY, FORMAT))

@@ -1,89 +1,72 @@
-"""The step under `torch.compile`, and everything else in `optim` that relies on torch's private names.
+"""The step under `torch.compile`.
 
 A traced step is one custom operator. It finds the optimizer by a handle, and reads hyper-parameters and state
-when it runs, so a schedule never compiles the graph again. A test checks each private name.
+when it runs, so a schedule never compiles the graph again.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Mapping
+from typing import Any, Protocol
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
-from torch._dynamo.comptime import comptime
-from torch._dynamo.variables import ConstantVariable
 
+from stepfuse.bridge.tensors import private
 from stepfuse.bridge.tensors.adapter import TORCH
+from stepfuse.runtime.keywords import Keywords
 
-if TYPE_CHECKING:
-    from stepfuse.optim.base import FusedOptimizer
+# For each parameter's id, the tensor to write and the gradient to use.
+Given = Mapping[int, tuple[Tensor, Any]]
 
-Function = TypeVar("Function", bound=Callable[..., Any])
 
-_optimizers: WeakValueDictionary[int, FusedOptimizer] = WeakValueDictionary()
+class Steppable(Protocol):
+    """What a traced step needs of an optimizer."""
+
+    _handle: Tensor
+    _keywords: Keywords
+
+    def _run(self, given: Given | None = None) -> None: ...
+
+
+_optimizers: WeakValueDictionary[int, Steppable] = WeakValueDictionary()
 _numbers = itertools.count()
 _SCALER_INPUTS = ("grad_scale", "found_inf")
 
 
-def untraced(function: Function) -> Function:
-    """Keeps Dynamo out of a function: a call to it ends the graph."""
-    return torch.compiler.disable(function)
+def register(optimizer: Steppable) -> Tensor:
+    """The handle by which a compiled step finds this optimizer."""
+    number = next(_numbers)
+    _optimizers[number] = optimizer
+    return torch.tensor(number, device="cpu")
 
 
-def unwrapped_by_schedulers(step: Function) -> Function:
-    """Keeps off the wrapper that schedulers put round `step`, which Dynamo cannot trace."""
-    step._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
-    return step
+def _groups(optimizer: Steppable) -> list[dict[str, Any]]:
+    # If traced code reads the attribute, Dynamo guards every rate in the groups.
+    return optimizer.__dict__["param_groups"]
 
 
-@untraced
-def run(optimizer: FusedOptimizer, given: Any = None) -> None:
-    """Takes a step, and does what the schedulers' wrapper would have done."""
-    optimizer._opt_called = True  # type: ignore[attr-defined]
-    recording = torch.is_grad_enabled()
-    try:
-        optimizer._update(given)
-    finally:
-        # Ctrl-C can land on the edge of the step's own no-grad block, and would leave autograd off for good.
-        torch.set_grad_enabled(recording)
+def parameters(optimizer: Steppable) -> list[Tensor]:
+    """Every parameter, in a way that traced code may use."""
+    return [param for group in _groups(optimizer) for param in group["params"]]
 
 
-def _all_params(optimizer: FusedOptimizer) -> list[Tensor]:
-    return [param for group in optimizer.param_groups for param in group["params"]]
-
-
-class Capture:
-    """All that traced code reads of an optimizer. Dynamo would guard every rate in `param_groups`."""
-
-    def __init__(self, optimizer: FusedOptimizer) -> None:
-        number = next(_numbers)
-        _optimizers[number] = optimizer
-        self.handle = torch.tensor(number, device="cpu")
-        self.params: list[Tensor] = []
-        self.traceable = True
-
-    def add(self, group: dict[str, Any]) -> None:
-        """Takes in a new group."""
-        plain = all(
-            type(p) in (Tensor, torch.nn.Parameter) and TORCH.generations(p) is None for p in group["params"]
-        )
-        self.traceable = self.traceable and plain and not group.get("differentiable")
-        self.params = [*self.params, *group["params"]]
+def is_traceable(optimizer: Steppable) -> bool:
+    """Whether the step can be an operator in the graph."""
+    if not private.can_inspect_trace() or any(group.get("differentiable") for group in _groups(optimizer)):
+        return False
+    return all(
+        type(param) in (Tensor, torch.nn.Parameter) and TORCH.generations(param) is None
+        for param in parameters(optimizer)
+    )
 
 
 def _step(
     params: list[Tensor], grads: list[Tensor | None], handle: Tensor, scaler: list[Tensor | None]
 ) -> None:
     optimizer = _optimizers[int(handle)]
-    own = optimizer._capture.params
-    if list(map(id, own)) != list(map(id, _all_params(optimizer))):
-        raise RuntimeError(
-            "A group's 'params' list was edited, which a compiled step cannot follow. "
-            "Use add_param_group, or make a new optimizer."
-        )
     # Attributes that traced code sets reach the optimizer only after the graph has run.
     lent = {
         name: value
@@ -93,7 +76,8 @@ def _step(
     vars(optimizer).update(lent)
     try:
         # `params` may be copies that the compiler writes back, so they are matched by position.
-        run(optimizer, {id(key): pair for key, pair in zip(own, zip(params, grads))})
+        pairs = zip(parameters(optimizer), params, grads, strict=True)
+        optimizer._run({id(own): (param, grad) for own, param, grad in pairs})
     finally:
         for name in lent:
             delattr(optimizer, name)
@@ -108,60 +92,34 @@ torch.library.custom_op(
 ).register_fake(lambda params, grads, handle, scaler: None)
 
 
-def _side_effects(context: Any) -> Any:
-    return context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output.side_effects
-
-
-def _variable(context: Any, name: str) -> Any:
-    return context.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker().realize()
-
-
-def _unshare_none(context: Any) -> None:
-    _side_effects(context).store_attr(_variable(context, "param"), "grad", ConstantVariable(None))
-
-
-def _drop_grad(param: Tensor) -> None:
-    param.grad = None
-    # Dynamo has one object for None, and reading it back from `.grad` relabels it as that gradient. In
-    # torch 2.13 that leaves stale gradients behind, and breaks later compilations.
-    comptime(_unshare_none)
-
-
-def _flush_changes(context: Any) -> None:
-    """Ends the graph if traced code has changed a hyper-parameter or state, unseen by the operator."""
-    effects, optimizer = _side_effects(context), _variable(context, "optimizer").value
-    values = [value for group in optimizer.param_groups for name, value in group.items() if name != "params"]
+def _read_by_operator(optimizer: Any) -> list[Any]:
+    """The containers and tensors that the operator reads, though they are not among its arguments."""
+    groups = optimizer.param_groups
+    values = [value for group in groups for name, value in group.items() if name != "params"]
     values += [item for value in values if isinstance(value, (tuple, list)) for item in value]
     values += vars(optimizer._keywords).values()
-    values += [value for state in optimizer.state.values() for value in state.values()]
-    tensors = [effects[value] for value in values if isinstance(value, Tensor) and value in effects]
-    if any(
-        group in effects and effects.is_modified(effects[group]) for group in optimizer.param_groups
-    ) or any(tensor.as_proxy().node.users for tensor in tensors):
-        context.graph_break(
-            "a hyper-parameter or state is set before step(): do it outside the compiled function"
-        )
+    for param in parameters(optimizer):
+        values += optimizer.state.get(param, {}).values()
+    tensors = [value for value in values if isinstance(value, Tensor)]
+    return [groups, *groups, *(group["params"] for group in groups), *tensors]
 
 
-def traced_step(optimizer: FusedOptimizer) -> None:
+def traced_step(optimizer: Steppable) -> None:
     """The step, as Dynamo sees it."""
-    capture = optimizer._capture
-    if not capture.traceable:
-        run(optimizer)
-        return
-    comptime(_flush_changes)
+    private.flush_traced_changes(optimizer, _read_by_operator)
     scaler = [getattr(optimizer, name, None) for name in _SCALER_INPUTS]
-    grads = [param.grad for param in capture.params]
-    torch.ops.stepfuse.step(capture.params, grads, capture.handle, scaler)
-    for param, grad in zip(capture.params, grads):
+    params = parameters(optimizer)
+    grads = [param.grad for param in params]
+    torch.ops.stepfuse.step(params, grads, optimizer._handle, scaler)
+    for param, grad in zip(params, grads):
         if grad is None:
-            _drop_grad(param)
+            private.drop_traced_grad(param)
 
 
-def traced_zero_grad(optimizer: FusedOptimizer, set_to_none: bool) -> None:
+def traced_zero_grad(optimizer: Steppable, set_to_none: bool) -> None:
     """`zero_grad`, as Dynamo sees it."""
-    for param in optimizer._capture.params:
+    for param in parameters(optimizer):
         if set_to_none:
-            _drop_grad(param)
+            private.drop_traced_grad(param)
         elif param.grad is not None:
             param.grad.zero_()

@@ -9,15 +9,14 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 
 from stepfuse.bridge.tensors.adapter import TORCH
+from stepfuse.bridge.tensors.private import untraced
 from stepfuse.compat.base import PortedOptimizer
 from stepfuse.compat.mindspore import groups
 from stepfuse.compat.mindspore.arguments import POSITIVE, number, one_for_each
 from stepfuse.compat.mindspore.schedules import LearningRateSchedule
-from stepfuse.optim.graph import untraced
+from stepfuse.optim.graph import Given
 from stepfuse.optim.ranges import ANY, COMMON, Ranges
 from stepfuse.runtime.request import Group
-
-Given = Mapping[int, tuple[torch.Tensor, Any]]
 
 
 class _Trait(NamedTuple):
@@ -43,7 +42,7 @@ class Optimizer(PortedOptimizer):
         defaults: dict[str, Any],
         keywords: Mapping[str, Any],
     ) -> None:
-        given, self._order, self._grouped = groups.separate(params)
+        given, order, self._grouped = groups.separate(params)
         self._fallbacks = {
             "lr": groups.rate("learning_rate", learning_rate),
             "weight_decay": groups.decay(weight_decay),
@@ -57,11 +56,22 @@ class Optimizer(PortedOptimizer):
         )
         self._grouped = True  # a group that is added later is a group
         listed = list(map(id, self._parameters()))
-        if self._order and sorted(map(id, self._order)) != sorted(listed):
+        if order and sorted(map(id, order)) != sorted(listed):
             raise ValueError(
-                f"order_params has {len(self._order)} parameters, which are not the {len(listed)} of the "
+                f"order_params has {len(order)} parameters, which are not the {len(listed)} of the "
                 "groups. List each of those exactly once."
             )
+        self._order = self._positions(order)
+
+    def _positions(self, params: list[torch.Tensor]) -> list[int]:
+        """Where these parameters stand. Positions follow a swap of the tensors, and keep none alive."""
+        found = {id(param): position for position, param in enumerate(self._parameters())}
+        return [found[id(param)] for param in params]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if any(map(torch.is_tensor, state.get("_order", ()))):  # as version 0.1.0 pickled it
+            self._order = self._positions(state["_order"])
 
     def _restart(self) -> None:
         super()._restart()
@@ -140,7 +150,8 @@ class Optimizer(PortedOptimizer):
     @property
     def parameters(self) -> tuple[torch.Tensor, ...]:
         """The parameters, in the order in which `optimizer(grads)` takes their gradients."""
-        return (*self._order, *self._parameters()[len(self._order) :])
+        params = self._parameters()
+        return (*(params[position] for position in self._order), *params[len(self._order) :])
 
     def __call__(self, gradients: Iterable[Any]) -> None:
         """Steps on one gradient for each of `parameters`, and leaves `.grad` alone.

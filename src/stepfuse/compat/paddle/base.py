@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from stepfuse.bridge.tensors.private import untraced
 from stepfuse.compat.base import Named, PortedOptimizer, named
 from stepfuse.compat.paddle import arguments, gradients
 from stepfuse.compat.paddle.scheduler import LRScheduler, require_state
-from stepfuse.optim import ranges
-from stepfuse.optim.graph import untraced
+from stepfuse.optim import graph, ranges
 from stepfuse.runtime.request import Group
 
 _SCHEDULER_KEY = "LR_Scheduler"
@@ -113,7 +113,7 @@ class Optimizer(PortedOptimizer):
             storage = storage._replace(state_dtype="float32")
         return part._replace(storage=storage, scope=number)
 
-    def _update(self, given: gradients.Given | None = None) -> None:
+    def _update(self, given: graph.Given | None = None) -> None:
         if self._scheduler is not None:
             for group in self.param_groups:
                 group["lr"] = self._scheduler()
@@ -157,8 +157,8 @@ class Optimizer(PortedOptimizer):
         """
         if not isinstance(loss, torch.Tensor):
             raise TypeError(f"loss is a {type(loss).__name__}. Give the tensor, before calling item() on it.")
-        if torch.compiler.is_compiling() and not self._capture.traceable:
-            return untraced(self.minimize)(loss)  # shards and tables get their gradients outside the graph
+        if torch.compiler.is_compiling() and not graph.is_traceable(self):
+            return self._minimize_untraced(loss)  # shards and tables get their gradients outside the graph
         params = [param for param in self._parameters() if not gradients.is_frozen(param)]
         differentiates = gradients.compute_if_missing(loss, params)
         try:
@@ -167,6 +167,10 @@ class Optimizer(PortedOptimizer):
         finally:
             if differentiates:
                 self.zero_grad(set_to_none=True)
+
+    @untraced
+    def _minimize_untraced(self, loss: torch.Tensor) -> tuple[None, list[tuple[torch.Tensor, torch.Tensor]]]:
+        return self.minimize(loss)
 
     @untraced
     def state_dict(self) -> dict[str, Any]:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 
-from stepfuse.optim.graph import untraced
-
-Given = Mapping[int, tuple[Tensor, Tensor | None]]
+from stepfuse.bridge.tensors import private
+from stepfuse.optim.graph import Given
 
 
 def is_frozen(param: Tensor) -> bool:
@@ -32,11 +31,13 @@ class Cleared:
     """The zeros that `clear_grad` left, known by their identity and version."""
 
     def __init__(self, grads: Iterable[Tensor | None] = ()) -> None:
-        self._seen = {id(grad): (weakref.ref(grad), grad._version) for grad in grads if grad is not None}
+        self._seen = {
+            id(grad): (weakref.ref(grad), private.version(grad)) for grad in grads if grad is not None
+        }
 
     def _holds(self, grad: Tensor) -> bool:
         reference, version = self._seen.get(id(grad), (None, None))
-        return reference is not None and reference() is grad and grad._version == version
+        return reference is not None and reference() is grad and private.version(grad) == version
 
     def are_all_of(self, grads: Iterable[Tensor | None]) -> bool:
         """Whether there are such zeros, and no other gradient. It never waits for a device."""
@@ -45,7 +46,9 @@ class Cleared:
 
 def _all_zero(grads: Iterable[Tensor]) -> bool:
     # Smallest first, so that the usual answer costs one short sweep.
-    return not any(grad._nnz() if grad.is_sparse else grad.any() for grad in sorted(grads, key=torch.numel))
+    return not any(
+        private.has_entries(grad) if grad.is_sparse else grad.any() for grad in sorted(grads, key=torch.numel)
+    )
 
 
 def _leaves(loss: Tensor) -> dict[int, Tensor]:
@@ -59,7 +62,7 @@ def _leaves(loss: Tensor) -> dict[int, Tensor]:
     return {id(node.variable): node.variable for node in seen if hasattr(node, "variable")}
 
 
-@untraced
+@private.untraced
 def _backward(loss: Tensor, params: Sequence[Tensor]) -> None:
     """Gives gradients to `params` alone, since the loss's other leaves may be another optimizer's."""
     own, leaves = set(map(id, params)), _leaves(loss)
@@ -84,7 +87,7 @@ def compute_if_missing(loss: Tensor, params: Sequence[Tensor]) -> bool:
     if grads and (torch.compiler.is_compiling() or not loss.requires_grad or not _all_zero(grads)):
         return False
     trainable = [param for param in params if param.requires_grad]
-    if torch.compiler.is_compiling() and torch._dynamo.config.trace_autograd_ops:
+    if torch.compiler.is_compiling() and private.traces_backward():
         loss.backward(inputs=trainable)  # without that setting, any backward pass ends the graph
         return True
     try:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from stepfuse.optim.graph import untraced
+from stepfuse.bridge.tensors.private import untraced
 from stepfuse.runtime.state import FORMAT, require_known_format
 
 

@@ -1,0 +1,135 @@
+"""An optimizer's groups: their hyper-parameters and step keywords, checked, as the runtime takes them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import torch
+from torch.optim.optimizer import ParamsT
+
+from stepfuse.bridge.tensors import private, shards
+from stepfuse.bridge.tensors.adapter import TORCH
+from stepfuse.lang.dtypes import dtype_name
+from stepfuse.lang.rule import Rule
+from stepfuse.optim import ranges
+from stepfuse.runtime.keywords import NAMES, PER_GROUP, Keywords, separate
+from stepfuse.runtime.request import Group
+
+# torch's choices between implementations. There is one implementation here, so most change nothing.
+TORCH_FLAGS = ("foreach", "fused", "capturable", "differentiable")
+_STEP_WIDE = frozenset(NAMES).difference(PER_GROUP)
+
+
+class GroupedOptimizer(torch.optim.Optimizer):
+    """The half of an optimizer that says what to step. `FusedOptimizer` adds the step."""
+
+    _rule: ClassVar[Rule]
+    _ranges: ClassVar[ranges.Ranges] = ranges.COMMON
+    # torch keeps per-tensor scalars in float32 even for float64 parameters, and its checkpoints show it.
+    _torch_scalars: ClassVar[bool] = False
+
+    def __init__(self, params: ParamsT, defaults: dict[str, Any], options: Mapping[str, Any]) -> None:
+        self._keywords, rest = separate(self._rule, options)
+        for name, value in rest.items():
+            if name not in TORCH_FLAGS and name not in self._rule._defaults:
+                known = ", ".join(dict.fromkeys([*defaults, *NAMES]))
+                raise TypeError(
+                    f"{type(self).__name__} has no argument {name!r} (given {value!r}). It takes: {known}."
+                )
+        defaults = {**defaults, **rest}
+        ranges.check(defaults, self._ranges)
+        if defaults.get("fused"):
+            if defaults.get("differentiable"):
+                raise RuntimeError("`fused` does not support `differentiable`. Drop one of them.")
+            if defaults.get("foreach"):
+                raise RuntimeError("`fused` and `foreach` cannot be `True` together. Neither is needed here.")
+            # Only on request, as in torch: Lightning refuses to clip for optimizers that declare this.
+            setattr(self, private.UNSCALES_ITSELF, True)
+        super().__init__(params, defaults)
+
+    @private.untraced
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Adds a group. It may have its own `lazy`, `ema_decay`, `state_dtype` and rounding keywords."""
+        super().add_param_group(param_group)
+        try:
+            self._check_group(self.param_groups[-1])
+        except BaseException:
+            self.param_groups.pop()
+            raise
+        if "norm_group" in self.param_groups[-1]:
+            # ZeRO copies its keywords into the groups, copies them back from here, and saves them. A process
+            # group can be neither pickled nor copied, and the constructor has it already.
+            self.param_groups[-1]["norm_group"] = None
+
+    def _check_group(self, group: dict[str, Any]) -> None:
+        """Refuses what cannot work. Subclasses add their own reasons."""
+        ranges.check(group, self._ranges, types_only=True)
+        for name in self._ranges.keys() & group.keys():
+            if isinstance(self._ranges[name], list) and hasattr(group[name], "shape"):
+                group[name] = tuple(group[name])  # such as an array of two betas
+        keywords = self._keywords_of(group)
+        if group.get("differentiable") and keywords.in_use:
+            raise ValueError(
+                f"differentiable=True cannot be combined with {keywords.in_use[0]}: autograd does not see "
+                "through the step keywords. Drop one of them."
+            )
+        for param in group["params"]:
+            shards.check_param(
+                param, keywords.norm_group, bool(keywords.offload), bool(group.get("differentiable"))
+            )
+            keywords.check_param(
+                param.is_complex(), dtype_name(param.dtype), TORCH.generations(param) is not None
+            )
+
+    def _rule_of(self, group: Mapping[str, Any]) -> Rule:
+        return self._rule
+
+    def _keywords_of(self, group: Mapping[str, Any]) -> Keywords:
+        rule = self._rule_of(group)
+        # ZeRO copies the constructor's keywords into the groups, so equal values pass.
+        for name in _STEP_WIDE.intersection(group):
+            ours = getattr(self._keywords, name)
+            if (
+                name not in rule._defaults
+                and group[name] is not None
+                and group[name] is not ours
+                and group[name] != ours
+            ):
+                raise ValueError(
+                    f"A group has {name}={group[name]!r}, but {name} spans all groups. "
+                    "Pass it to the constructor."
+                )
+        return self._keywords.for_group(rule, group)
+
+    def _set_keyword(self, name: str, value: Any) -> None:
+        self._keywords = replace(self._keywords, **{name: value})
+        for group in self.param_groups:
+            if name in group and name not in self._rule_of(group)._defaults:
+                group[name] = value
+
+    def _hypers(self, group: Mapping[str, Any]) -> dict[str, Any]:
+        """The rule's arguments for a group in this step."""
+        return {name: group.get(name, default) for name, default in self._rule_of(group)._defaults.items()}
+
+    def _group(
+        self, group: Mapping[str, Any], params: Sequence[torch.Tensor], hypers: Mapping[str, Any]
+    ) -> Group:
+        """Some or all of a torch group's parameters, as the runtime takes them."""
+        wide = torch.get_default_dtype() is torch.float64
+        return (
+            self._keywords_of(group)
+            .group(self._rule_of(group), params, hypers)
+            ._replace(
+                differentiable=bool(group.get("differentiable")),
+                cell_dtype=("float64" if wide else "float32") if self._torch_scalars else None,
+            )
+        )
+
+    def _groups(self) -> list[Group]:
+        """Every parameter once, in an order that never changes."""
+        return [self._group(group, group["params"], self._hypers(group)) for group in self.param_groups]
+
+    def _members(self) -> list[tuple[Group, torch.Tensor]]:
+        return [(group, param) for group in self._groups() for param in group.params]
