@@ -48,7 +48,7 @@ class Updater:
     def __init__(self, adapter: Adapter) -> None:
         self._adapter = adapter
         self._planner = Planner(adapter)
-        self._turn = threading.Lock()
+        self.turn = threading.RLock()  # callers hold it too, while they read or replace the state
         self._captured: set[Plan] = set()  # a CUDA graph reads their tables for as long as it is replayed
         self.verdict = phases.Verdict()
 
@@ -66,7 +66,7 @@ class Updater:
         parameter's state gains or replaces an array.
         """
         # Work tables serve one step at a time.
-        with self._turn, self._adapter.recording(any(group.differentiable for group in groups)):
+        with self.turn, self._adapter.recording(any(group.differentiable for group in groups)):
             self._step(groups, grads, states, store, controls)
 
     def _step(
