@@ -9,7 +9,7 @@ from typing import Any
 from stepfuse.bridge import adapter_for
 from stepfuse.lang.rule import Rule, require_rule
 from stepfuse.runtime.gradients import describe_floats
-from stepfuse.runtime.keywords import separate
+from stepfuse.runtime.keywords import KeywordAttributes, separate
 from stepfuse.runtime.request import Group
 from stepfuse.runtime.state import FORMAT, ParamState, require_known_format
 from stepfuse.runtime.updater import Updater, configure
@@ -25,7 +25,7 @@ def _listed(arrays: Iterable[Any], name: str) -> list[Any]:
     return list(arrays)
 
 
-class Stepper:
+class Stepper(KeywordAttributes):
     """Updates NumPy, torch, Paddle or MindSpore arrays in place, by a rule.
 
     Args:
@@ -77,6 +77,15 @@ class Stepper:
         vars(self).update(state)
         self._start()
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self).get("hypers", ()) and name not in vars(self):
+            raise AttributeError(f"{name}={value!r} would not be read. Assign to hypers[{name!r}].")
+        super().__setattr__(name, value)
+
+    def _set_keyword(self, name: str, value: Any) -> None:
+        with self._updater.turn:
+            self._keywords = self._keywords.assigned(self._rule, name, value)
+
     def _group(self, overrides: Mapping[str, Any]) -> Group:
         hypers = self._rule._complete({**self.hypers, **overrides})
         return self._keywords.group(self._rule, self.params, hypers)._replace(cell_dtype="float64")
@@ -95,9 +104,10 @@ class Stepper:
                 "states. "
                 "Give one for each, with None for a parameter to leave out."
             )
-        self._updater.step(
-            [self._group(hypers)], grads, self.state, self.state.__setitem__, self._keywords.controls
-        )
+        with self._updater.turn:
+            self._updater.step(
+                [self._group(hypers)], grads, self.state, self.state.__setitem__, self._keywords.controls
+            )
 
     @property
     def grad_norm(self) -> float | None:
@@ -112,7 +122,8 @@ class Stepper:
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the state and hyper-parameters."""
-        return copy.deepcopy({"stepfuse_format": FORMAT, "hypers": self.hypers, "state": self.state})
+        with self._updater.turn:
+            return copy.deepcopy({"stepfuse_format": FORMAT, "hypers": self.hypers, "state": self.state})
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Continues from `state_dict()`. The state is copied, and converted to this stepper's storage."""
@@ -128,9 +139,10 @@ class Stepper:
                 f"{len(self.params)}. "
                 "Load the checkpoint that belongs to these arrays."
             )
-        group, offload = self._group(copy.deepcopy(state_dict["hypers"])), self._keywords.controls.offload
-        self.state = [
-            ParamState(self._adapter, group, param, position, state, offload, loading=True).arrays
-            for position, (param, state) in enumerate(zip(self.params, state_dict["state"]))
-        ]
-        self.hypers = dict(group.hypers)
+        with self._updater.turn:
+            group, offload = self._group(copy.deepcopy(state_dict["hypers"])), self._keywords.controls.offload
+            self.state = [
+                ParamState(self._adapter, group, param, position, state, offload, loading=True).arrays
+                for position, (param, state) in enumerate(zip(self.params, state_dict["state"]))
+            ]
+            self.hypers = dict(group.hypers)

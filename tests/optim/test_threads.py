@@ -1,10 +1,13 @@
 """Thread counts, forks, concurrent steps and interruptions."""
 
+import contextlib
+import functools
 import os
 import signal
 import subprocess
 import sys
 import textwrap
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -12,6 +15,7 @@ import torch
 from support.optimizers import ADAMW, BY_NAME, assert_same, parameters, set_grads, train, trained
 
 import stepfuse as sf
+from stepfuse.runtime.updater import Updater
 
 SHAPES = [(700, 900), (70_001,), (5,)]
 
@@ -106,3 +110,42 @@ def test_an_interrupted_step_leaves_each_tensor_wholly_updated_or_untouched():
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, previous)
     assert interrupted > 30
+
+
+@pytest.mark.parametrize("route", ["optimizer", "stepper"])
+def test_two_threads_take_the_first_step_in_turn(route, monkeypatch):
+    param, grad = torch.zeros(3), torch.ones(3)
+    if route == "stepper":
+        stepper = sf.Stepper(sf.rules.sgd, [param], lr=1.0, momentum=0.5)
+        step = functools.partial(stepper.step, [grad])
+    else:
+        param.grad, step = grad, sf.optim.SGD([param], lr=1.0, momentum=0.5).step
+    meeting, update = threading.Barrier(2), Updater.step
+
+    def after_meeting(*arguments):
+        """Both threads get here together, having read the state, unless one waits for its turn."""
+        with contextlib.suppress(threading.BrokenBarrierError):
+            meeting.wait(0.3)
+        update(*arguments)
+
+    monkeypatch.setattr(Updater, "step", after_meeting)
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda _: step(), range(2)))
+    assert param.tolist() == [-2.5] * 3
+
+
+def test_a_steppers_checkpoint_is_never_taken_inside_a_step():
+    @sf.rule(state=("total",))
+    def count(param, grad, state):
+        state.total = state.total + 1
+        return param
+
+    params = [torch.zeros(100_000, dtype=dtype) for dtype in (torch.float32, torch.float64)]
+    stepper = sf.Stepper(count, params)
+    stepper.step(params)
+    with ThreadPoolExecutor(1) as pool:
+        stepping = pool.submit(lambda: [stepper.step(params) for _ in range(300)])
+        while not stepping.done():
+            first, second = stepper.state_dict()["state"]
+            assert (first["total"] == first["step"]).all() and (second["total"] == first["step"]).all()
+    assert stepper.state[0]["step"] == 301

@@ -15,7 +15,7 @@ from torch.optim.optimizer import ParamsT
 from stepfuse.bridge.tensors import private
 from stepfuse.bridge.tensors.adapter import TORCH
 from stepfuse.bridge.tensors.private import untraced
-from stepfuse.optim import averaging, checkpoint, graph
+from stepfuse.optim import averaging, checkpoint, graph, wrappers
 from stepfuse.optim.groups import GroupedOptimizer
 from stepfuse.runtime.request import Controls
 from stepfuse.runtime.updater import Updater
@@ -37,11 +37,12 @@ class FusedOptimizer(GroupedOptimizer):
     """A torch optimizer that runs a rule. Subclasses name the rule, and pass their arguments up."""
 
     # Attributes that copies and pickles carry, besides torch's.
-    _persistent: ClassVar[tuple[str, ...]] = ("_keywords", private.UNSCALES_ITSELF)
+    _persistent: ClassVar[tuple[str, ...]] = ("_keywords", "_first_keywords", private.UNSCALES_ITSELF)
 
     def __init__(self, params: ParamsT, defaults: dict[str, Any], options: Mapping[str, Any]) -> None:
         self._restart()
         super().__init__(params, defaults, options)
+        wrappers.extend_holders(type(self))
 
     def _restart(self) -> None:
         self._updater = Updater(TORCH)
@@ -55,6 +56,8 @@ class FusedOptimizer(GroupedOptimizer):
         super().__setstate__(state)
         if "_updater" not in vars(self):
             self._restart()
+        vars(self).setdefault("_first_keywords", self._keywords)  # version 0.1.0 did not pickle them
+        wrappers.extend_holders(type(self))  # Accelerate may be imported late, and loads a state dict first
 
     def _check_gradients(self, params: list[torch.Tensor], grads: list[torch.Tensor | None]) -> None:
         """Refuses gradients that the runtime would take but that this optimizer must not."""
@@ -103,7 +106,8 @@ class FusedOptimizer(GroupedOptimizer):
         private.note_step(self)
         recording = torch.is_grad_enabled()
         try:
-            self._update(given)
+            with self._updater.turn:
+                self._update(given)
         finally:
             # Ctrl-C can land on the edge of the step's own no-grad block, and leave autograd off for good.
             torch.set_grad_enabled(recording)
@@ -131,7 +135,7 @@ class FusedOptimizer(GroupedOptimizer):
     @untraced
     def state_dict(self) -> dict[str, Any]:
         """torch's layout. Step keywords are left out: they belong to the constructor."""
-        with self.register_state_dict_post_hook(checkpoint.export, prepend=True):
+        with self._updater.turn, self.register_state_dict_post_hook(checkpoint.export, prepend=True):
             return super().state_dict()
 
     @untraced
@@ -139,18 +143,21 @@ class FusedOptimizer(GroupedOptimizer):
         """Loads a checkpoint of ours or torch's. State is copied, and converted to this storage."""
         loader = checkpoint.Loader()
         # As the last pre-hook and first post-hook, so that the user's hooks see what torch's would.
-        before = self.register_load_state_dict_pre_hook(loader.convert)
-        with before, self.register_load_state_dict_post_hook(loader.install, prepend=True):
+        with (
+            self._updater.turn,
+            self.register_load_state_dict_pre_hook(loader.convert),
+            self.register_load_state_dict_post_hook(loader.install, prepend=True),
+        ):
             super().load_state_dict(state_dict)
 
     @property
     @untraced  # a compiled step does not declare its state, so traced code must not see it
     def state(self) -> defaultdict[torch.Tensor, Any]:
-        return vars(self)["state"]
+        return vars(self._real)["state"]
 
     @state.setter
     def state(self, value: defaultdict[torch.Tensor, Any]) -> None:
-        vars(self)["state"] = value
+        vars(self._real)["state"] = value
 
     @property
     @untraced
@@ -168,25 +175,10 @@ class FusedOptimizer(GroupedOptimizer):
         """Whether the last step was skipped for an inf or NaN gradient. On a GPU, reading it waits."""
         return bool(self._updater.verdict.skip)
 
-    @property
-    def max_grad_norm(self) -> Any:
-        """The clipping threshold. It may be assigned between steps."""
-        return self._keywords.max_grad_norm
-
-    @max_grad_norm.setter
     @untraced
-    def max_grad_norm(self, value: Any) -> None:
-        self._set_keyword("max_grad_norm", value)
-
-    @property
-    def loss_scale(self) -> Any:
-        """What gradients are divided by. It may be assigned between steps."""
-        return self._keywords.loss_scale
-
-    @loss_scale.setter
-    @untraced
-    def loss_scale(self, value: Any) -> None:
-        self._set_keyword("loss_scale", value)
+    def _set_keyword(self, name: str, value: Any) -> None:
+        with self._updater.turn:
+            super()._set_keyword(name, value)
 
     @contextlib.contextmanager
     def averaged(self) -> Iterator[None]:

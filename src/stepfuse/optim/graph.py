@@ -28,6 +28,9 @@ class Steppable(Protocol):
     _handle: Tensor
     _keywords: Keywords
 
+    @property
+    def _real(self) -> Any: ...
+
     def _run(self, given: Given | None = None) -> None: ...
 
 
@@ -45,7 +48,7 @@ def register(optimizer: Steppable) -> Tensor:
 
 def _groups(optimizer: Steppable) -> list[dict[str, Any]]:
     # If traced code reads the attribute, Dynamo guards every rate in the groups.
-    return optimizer.__dict__["param_groups"]
+    return optimizer._real.__dict__["param_groups"]
 
 
 def parameters(optimizer: Steppable) -> list[Tensor]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
@@ -14,7 +13,8 @@ from stepfuse.bridge.tensors.adapter import TORCH
 from stepfuse.lang.dtypes import dtype_name
 from stepfuse.lang.rule import Rule
 from stepfuse.optim import ranges
-from stepfuse.runtime.keywords import NAMES, PER_GROUP, Keywords, separate
+from stepfuse.optim.wrappers import Wrappable
+from stepfuse.runtime.keywords import NAMES, PER_GROUP, KeywordAttributes, Keywords, separate
 from stepfuse.runtime.request import Group
 
 # torch's choices between implementations. There is one implementation here, so most change nothing.
@@ -22,7 +22,7 @@ TORCH_FLAGS = ("foreach", "fused", "capturable", "differentiable")
 _STEP_WIDE = frozenset(NAMES).difference(PER_GROUP)
 
 
-class GroupedOptimizer(torch.optim.Optimizer):
+class GroupedOptimizer(KeywordAttributes, Wrappable):
     """The half of an optimizer that says what to step. `FusedOptimizer` adds the step."""
 
     _rule: ClassVar[Rule]
@@ -32,6 +32,7 @@ class GroupedOptimizer(torch.optim.Optimizer):
 
     def __init__(self, params: ParamsT, defaults: dict[str, Any], options: Mapping[str, Any]) -> None:
         self._keywords, rest = separate(self._rule, options)
+        self._first_keywords = self._keywords
         for name, value in rest.items():
             if name not in TORCH_FLAGS and name not in self._rule._defaults:
                 known = ", ".join(dict.fromkeys([*defaults, *NAMES]))
@@ -88,15 +89,10 @@ class GroupedOptimizer(torch.optim.Optimizer):
 
     def _keywords_of(self, group: Mapping[str, Any]) -> Keywords:
         rule = self._rule_of(group)
-        # ZeRO copies the constructor's keywords into the groups, so equal values pass.
-        for name in _STEP_WIDE.intersection(group):
-            ours = getattr(self._keywords, name)
-            if (
-                name not in rule._defaults
-                and group[name] is not None
-                and group[name] is not ours
-                and group[name] != ours
-            ):
+        for name in _STEP_WIDE.intersection(group).difference(rule._defaults):
+            # ZeRO copies the constructor's keywords into the groups before every step.
+            copies = (None, getattr(self._keywords, name), getattr(self._first_keywords, name))
+            if not any(group[name] is copy for copy in copies) and group[name] not in copies[1:]:
                 raise ValueError(
                     f"A group has {name}={group[name]!r}, but {name} spans all groups. "
                     "Pass it to the constructor."
@@ -104,10 +100,26 @@ class GroupedOptimizer(torch.optim.Optimizer):
         return self._keywords.for_group(rule, group)
 
     def _set_keyword(self, name: str, value: Any) -> None:
-        self._keywords = replace(self._keywords, **{name: value})
-        for group in self.param_groups:
-            if name in group and name not in self._rule_of(group)._defaults:
-                group[name] = value
+        before, after = self._keywords, self._keywords.assigned(self._rule, name, value)
+        if name == "ema_decay":
+            self._require_no_own_decay(value)
+        self._keywords = after
+        try:
+            if after.in_use != before.in_use:
+                for group in self.param_groups:
+                    self._check_group(group)
+        except BaseException:
+            self._keywords = before
+            raise
+
+    def _require_no_own_decay(self, value: Any) -> None:
+        """A group with `"ema_decay": None` stays out of the average. Any other value would win unseen."""
+        own = [group["ema_decay"] for group in self.param_groups if "ema_decay" in group]
+        if len(own) == len(self.param_groups) or any(decay is not None for decay in own):
+            raise AttributeError(
+                f"ema_decay={value!r} would be overridden by the groups' own values, {own}. "
+                "Assign to each group's 'ema_decay'."
+            )
 
     def _hypers(self, group: Mapping[str, Any]) -> dict[str, Any]:
         """The rule's arguments for a group in this step."""

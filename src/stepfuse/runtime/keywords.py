@@ -19,6 +19,8 @@ from stepfuse.runtime.request import Controls, Group
 STATE_DTYPES = ("float32", "bfloat16", "int8")
 # These may differ between parameter groups. The others span the whole step.
 PER_GROUP = ("ema_decay", "master_weights", "stochastic_rounding", "state_dtype", "lazy")
+# These may be assigned between steps. The others decide where and how the state is kept.
+_ASSIGNABLE = ("max_grad_norm", "skip_nonfinite", "loss_scale", "ema_decay")
 _CONFLICTS = {
     ("master_weights", "stochastic_rounding"): "a master copy keeps the bits that rounding would drop",
     ("ema_decay", "lazy"): "the average of the rows that a step leaves out would go stale",
@@ -117,6 +119,20 @@ class Keywords:
                     f"{_CONFLICTS[name, 'lazy']}. Give the table a group, or an optimizer, without {name}."
                 )
 
+    def assigned(self, rule: Rule, name: str, value: Any) -> Keywords:
+        """These keywords with one changed between steps, if it may be."""
+        if name in rule._defaults:
+            raise AttributeError(
+                f"{name}={value!r} cannot be assigned here, because {rule.__name__} has a hyper-parameter of "
+                "that name. Set that in param_groups, or in a Stepper's hypers."
+            )
+        if name not in _ASSIGNABLE and value is not getattr(self, name):
+            raise AttributeError(
+                f"{name}={value!r} cannot be assigned after construction. Pass it to a new optimizer, and "
+                "load this one's state_dict() there."
+            )
+        return replace(self, **{name: value})
+
     def for_group(self, rule: Rule, group: Mapping[str, Any]) -> Keywords:
         """These keywords with a parameter group's own values in their place."""
         own = {name: group[name] for name in PER_GROUP if name in group and name not in rule._defaults}
@@ -130,3 +146,36 @@ def separate(rule: Rule, options: Mapping[str, Any]) -> tuple[Keywords, dict[str
     """Splits keyword arguments into step keywords and the rest. A rule's own names go to the rule."""
     ours = {name: value for name, value in options.items() if name in NAMES and name not in rule._defaults}
     return Keywords(**ours), {name: value for name, value in options.items() if name not in ours}
+
+
+def _attribute(name: str) -> Any:
+    def read(owner: KeywordAttributes) -> Any:
+        return getattr(owner._keywords, name)
+
+    def write(owner: KeywordAttributes, value: Any) -> None:
+        owner._set_keyword(name, value)
+
+    may = "may" if name in _ASSIGNABLE else "may not"
+    read.__doc__ = f"The [step keyword](step-keywords.md). It {may} be assigned between steps."
+    read.__name__, read.__qualname__ = name, f"KeywordAttributes.{name}"
+    return property(read, write)
+
+
+class KeywordAttributes:
+    """Makes each step keyword an attribute, so that an assignment is never silently ignored."""
+
+    _keywords: Keywords
+
+    max_grad_norm = _attribute("max_grad_norm")
+    skip_nonfinite = _attribute("skip_nonfinite")
+    loss_scale = _attribute("loss_scale")
+    ema_decay = _attribute("ema_decay")
+    master_weights = _attribute("master_weights")
+    stochastic_rounding = _attribute("stochastic_rounding")
+    state_dtype = _attribute("state_dtype")
+    lazy = _attribute("lazy")
+    offload = _attribute("offload")
+    norm_group = _attribute("norm_group")
+
+    def _set_keyword(self, name: str, value: Any) -> None:
+        raise NotImplementedError

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, NamedTuple
 
@@ -75,7 +74,6 @@ class Optimizer(PortedOptimizer):
 
     def _restart(self) -> None:
         super()._restart()
-        self._turn = threading.RLock()
         self._called_with: Given | None = None
 
     @untraced
@@ -129,14 +127,13 @@ class Optimizer(PortedOptimizer):
                 f"{type(self).__name__} counts steps on the host, which a CUDA graph would not replay. "
                 "Step outside the graph."
             )
-        with self._turn:
-            step = self.global_step
-            for group, extras in zip(self.param_groups, self._extras):
-                group.update({key: schedule(step) for key, schedule in extras.objects.items()})
-            self._apply(self._called_with or given)
-            if not self.skipped:
-                for group in self.param_groups:
-                    group["global_step"] = step + 1
+        step = self.global_step
+        for group, extras in zip(self.param_groups, self._extras):
+            group.update({key: schedule(step) for key, schedule in extras.objects.items()})
+        self._apply(self._called_with or given)
+        if not self.skipped:
+            for group in self.param_groups:
+                group["global_step"] = step + 1
 
     def _apply(self, given: Given | None) -> None:
         """Updates the parameters, once this step's rates are in place."""
@@ -164,7 +161,7 @@ class Optimizer(PortedOptimizer):
             self._traced_call(params, grads)
             return
         # Through `step`, so that hooks and torch's schedulers see it.
-        with self._turn:
+        with self._updater.turn:
             self._called_with = {id(param): (param, grad) for param, grad in zip(params, grads)}
             try:
                 self.step()
