@@ -19,7 +19,9 @@ from stepfuse.distributed.buckets import Bucket, fuse
 from stepfuse.distributed.groups import get_world_size
 from stepfuse.distributed.overflow import Detector
 from stepfuse.optim.base import FusedOptimizer
+from stepfuse.optim.wrappers import Wrappable
 from stepfuse.runtime.gradients import describe_floats
+from stepfuse.runtime.keywords import NAMES
 from stepfuse.runtime.phases import Verdict
 
 _MODES = ("delta", "grad")
@@ -72,7 +74,7 @@ def _unscaling(optimizer: Any, params: Sequence[torch.Tensor], scale: float) -> 
     yield
 
 
-class AdaSum(torch.optim.Optimizer):
+class AdaSum(Wrappable):
     """Wraps an optimizer, so that all ranks take one combined step (Maleki et al., 2020).
 
     Two ranks' tensors combine as `(1 - a·b / (2|a|²)) a + (1 - a·b / (2|b|²)) b`. Neighbours pair up level by
@@ -129,6 +131,11 @@ class AdaSum(torch.optim.Optimizer):
         return getattr(self.optimizer, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("mode", "optimizer") or (name in NAMES and not hasattr(self.optimizer, name)):
+            raise AttributeError(
+                f"{name}={value!r} cannot be assigned to an AdaSum over {type(self.optimizer).__name__}. "
+                "Make a new AdaSum, over a stepfuse optimizer if it is to take step keywords."
+            )
         settable = isinstance(getattr(type(self.optimizer), name, None), property) and name != "skipped"
         if settable or name in ("param_groups", "state", "defaults"):
             setattr(self.optimizer, name, value)
