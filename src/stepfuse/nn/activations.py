@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch._C import _nn as _native  # what `functional` calls; going there directly pays for our own test
@@ -63,11 +66,18 @@ class GELU(Scriptable, nn.GELU):
     """`x * (1 + erf(x / sqrt(2))) / 2` (Hendrycks and Gimpel, 2016).
 
     With `approximate="tanh"`, `tanh(sqrt(2 / pi) * (x + 0.044715 * x**3))` takes the place of `erf`.
+    As in MindSpore and Paddle, True stands for "tanh" and False for "none".
 
     Example:
         >>> GELU()(torch.tensor([-1.0, 2.0]))
         tensor([-0.1587,  1.9545])
     """
+
+    @functools.wraps(nn.GELU.__init__, assigned=())  # type: ignore[misc]
+    def __init__(self, approximate: str | bool = "none") -> None:
+        if isinstance(approximate, (bool, np.bool_)):
+            approximate = "tanh" if approximate else "none"
+        super().__init__(approximate)
 
     def forward(self, input: Tensor) -> Tensor:
         approximate = self.approximate

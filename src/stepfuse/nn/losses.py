@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -17,6 +21,11 @@ _MSE = Route(layers.mse_loss, float32=2_000_000, bfloat16=500_000, float16=500_0
 _L1_ELEMENTS, _MSE_ELEMENTS = Route(layers.l1_loss), Route(layers.mse_loss)
 _BCE = Route(layers.bce_with_logits, float32=120_000, bfloat16=120_000, float16=120_000)
 
+_REDUCTIONS = ("none", "mean", "sum")
+_BCE_ORDERS: list[tuple[str, ...]] = [
+    ("weight", "reduction", "pos_weight"),
+    ("reduction", "weight", "pos_weight"),
+]
 
 # A broadcast weight is gathered one run at a time, which is slower than torch below this length.
 _SHORTEST_RUN = 32
@@ -38,7 +47,7 @@ def _fused_dtype(
     weights = [weight for weight in optional if weight is not None]
     tensors = [input, target, *weights]
     if not (
-        reduction in ("none", "mean", "sum")
+        reduction in _REDUCTIONS
         and fused.accepts(tensors)
         and all(tensor.device == input.device and tensor.dtype in fused.FLOATS for tensor in tensors)
         and (target.shape, target.stride()) == (input.shape, input.stride())
@@ -51,13 +60,46 @@ def _fused_dtype(
     return dtypes.pop() if len(dtypes) == 1 else None
 
 
+def _by_name(
+    loss: type, args: tuple[Any, ...], kwargs: dict[str, Any], orders: list[tuple[str, ...]]
+) -> dict[str, Any]:
+    """The arguments for torch's class, from its own order or from one of the other frameworks' `orders`.
+
+    Those have `reduction` where torch has a flag, which any word would set. The classes go on showing
+    torch's signature.
+    """
+    for order in orders:
+        place = order.index("reduction")
+        if len(args) <= place or not isinstance(args[place], str):
+            continue
+        named = dict(zip(order, args))
+        if len(args) > len(order) or not kwargs.keys() <= set(order).difference(named):
+            raise TypeError(
+                f"{loss.__name__} got {args[place]!r} by position, so it takes {order}, once each."
+            )
+        if args[place] not in _REDUCTIONS:
+            raise ValueError(f"reduction={args[place]!r} is not supported. Give one of {_REDUCTIONS}.")
+        return {**named, **kwargs}
+    named = inspect.signature(loss).bind(*args, **kwargs).arguments
+    for flag in ("size_average", "reduce"):
+        if isinstance(named.get(flag), (str, Tensor)):
+            raise TypeError(
+                f"{flag}={named[flag]!r} is not a flag. Give reduction and the weights by keyword."
+            )
+    return named
+
+
 class L1Loss(Scriptable, nn.L1Loss):
-    """`|input - target|`, with `reduction` "mean", "sum" or "none".
+    """`|input - target|`, with `reduction` "mean", "sum" or "none". It may come first, as in MindSpore.
 
     Example:
         >>> L1Loss()(torch.tensor([1.0, 5.0]), torch.tensor([2.0, 2.0]))
         tensor(2.)
     """
+
+    @functools.wraps(nn.L1Loss.__init__, assigned=())  # type: ignore[misc]
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(**_by_name(nn.L1Loss, args, kwargs, [("reduction",)]))
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         route = _L1_ELEMENTS if self.reduction == "none" else _L1
@@ -67,12 +109,16 @@ class L1Loss(Scriptable, nn.L1Loss):
 
 
 class MSELoss(Scriptable, nn.MSELoss):
-    """`(input - target) ** 2`, with `reduction` "mean", "sum" or "none".
+    """`(input - target) ** 2`, with `reduction` "mean", "sum" or "none". It may come first, as in MindSpore.
 
     Example:
         >>> MSELoss()(torch.tensor([1.0, 5.0]), torch.tensor([2.0, 2.0]))
         tensor(5.)
     """
+
+    @functools.wraps(nn.MSELoss.__init__, assigned=())  # type: ignore[misc]
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(**_by_name(nn.MSELoss, args, kwargs, [("reduction",)]))
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         route = _MSE_ELEMENTS if self.reduction == "none" else _MSE
@@ -84,6 +130,9 @@ class MSELoss(Scriptable, nn.MSELoss):
 class BCEWithLogitsLoss(Scriptable, nn.BCEWithLogitsLoss):
     """`-weight * (pos_weight * target * log(p) + (1 - target) * log(1 - p))`, for `p = sigmoid(input)`.
 
+    It takes MindSpore's two orders too: `(weight, reduction, pos_weight)`, which is also Paddle's, and
+    `(reduction, weight, pos_weight)`.
+
     Args:
         weight: Scales each element's loss. It broadcasts to the input's shape.
         reduction: "mean", "sum" or "none".
@@ -93,6 +142,10 @@ class BCEWithLogitsLoss(Scriptable, nn.BCEWithLogitsLoss):
         >>> BCEWithLogitsLoss(pos_weight=torch.tensor(3.0))(torch.zeros(2), torch.tensor([0.0, 1.0]))
         tensor(1.3863)
     """
+
+    @functools.wraps(nn.BCEWithLogitsLoss.__init__, assigned=())  # type: ignore[misc]
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(**_by_name(nn.BCEWithLogitsLoss, args, kwargs, _BCE_ORDERS))
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         weight, pos_weight, reduction = self.weight, self.pos_weight, self.reduction
