@@ -10,6 +10,7 @@ import numpy as np
 from stepfuse import rules
 from stepfuse.kernels import kernel, run_together
 from stepfuse.lang.expr import Expr, Value
+from stepfuse.ops import integers
 from stepfuse.ops.arguments import scalar, scalars
 
 
@@ -83,10 +84,18 @@ def _assign_add(data: Expr, value: Expr) -> Expr:
 def assign_add(data: Any, value: Any) -> Any:
     """`data += value`, where `value` is a scalar, or an array of the same dtype that broadcasts to `data`.
 
-    Returns `data`.
+    Integers, such as a step count, are added exactly. Returns `data`.
 
     Example:
         >>> assign_add(np.zeros((2, 2)), np.array([1.0, 2.0])).tolist()
         [[1.0, 2.0], [1.0, 2.0]]
     """
-    return _assign_add(data, scalar("value", value))
+    checked = scalar("value", value)
+    if hasattr(data, "shape") and len(getattr(checked, "shape", ())) > len(data.shape):
+        raise ValueError(
+            f"data has shape {tuple(data.shape)} and is written in place, so it cannot broadcast to value's "
+            f"{tuple(value.shape)}. Give a value with no more axes than data."
+        )
+    if integers.holds_integers(data):
+        return integers.add_in_place(data, value)
+    return _assign_add(data, checked)
