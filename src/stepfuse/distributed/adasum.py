@@ -168,6 +168,8 @@ class AdaSum(Wrappable):
         """The parameters and the number of ranks. New parameters are checked, and made equal on all ranks."""
         params = [param for group in self.param_groups for param in group["params"]]
         size = get_world_size(self.group)
+        if size < 0:
+            raise RuntimeError("This AdaSum's process group has been destroyed. Make a new group and AdaSum.")
         group = self.group or dist.group.WORLD
         model = (group, [(param.shape, param.dtype, param.device) for param in params])
         if model != self._model:
