@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from support import processes
 
-from stepfuse.distributed import destroy_process_group, get_rank, get_world_size, init_process_group
+from stepfuse.distributed import AdaSum, destroy_process_group, get_rank, get_world_size, init_process_group
 
 
 @pytest.fixture(autouse=True)
@@ -81,3 +81,20 @@ def test_ranks_meet_and_a_process_outside_a_group_gets_minus_one(tmp_path):
     with processes.Ranks(3, group=False) as ranks:
         assert ranks.run(join, tmp_path / "given", launched=False) == expected
         assert ranks.run(join, tmp_path / "launched", launched=True) == expected
+
+
+def test_a_destroyed_group_has_no_members():
+    init_process_group()
+    first, second, world = dist.new_group([0]), dist.new_group([0]), dist.group.WORLD
+    optimizer = AdaSum(torch.optim.SGD([torch.zeros(1)]), group=first)
+    for _ in range(2):
+        destroy_process_group(first)
+    assert [(get_rank(group), get_world_size(group)) for group in (first, second)] == [(-1, -1), (0, 1)]
+    with pytest.raises(RuntimeError, match="has been destroyed"):
+        optimizer.step()  # it must not take itself for the only rank
+    destroy_process_group()
+    for restarts in (False, True):
+        if restarts:
+            init_process_group()
+        assert [(get_rank(group), get_world_size(group)) for group in (second, world)] == [(-1, -1)] * 2
+        assert (get_rank(), get_world_size()) == (0, 1)

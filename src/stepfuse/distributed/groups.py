@@ -94,16 +94,25 @@ def init_process_group(
     )
 
 
-def _is_started(group: Any) -> bool:
-    """Whether there are process groups. If not, this must be the only process."""
-    if not (
-        group is None or group is dist.GroupMember.NON_GROUP_MEMBER or isinstance(group, dist.ProcessGroup)
-    ):
+def _is_member(group: Any) -> bool:
+    """Whether this process is in a group that has not been destroyed. None stands for the world."""
+    if group is None:
+        return True
+    if group is dist.GroupMember.NON_GROUP_MEMBER:
+        return False
+    if not isinstance(group, dist.ProcessGroup):
         raise TypeError(f"group={group!r} is not a process group. Give torch.distributed.new_group(ranks).")
+    try:
+        dist.get_backend(group)
+    except ValueError:  # torch no longer lists it
+        return False
+    return True
+
+
+def _is_started() -> bool:
+    """Whether there are process groups. If not, this must be the only process."""
     if dist.is_initialized():
         return True
-    if group is not None:
-        raise RuntimeError(f"group={group!r} belongs to a world that has ended. Make a new group.")
     if (launched := _from_launcher("WORLD_SIZE") or 1) > 1:
         raise RuntimeError(
             f"The launcher started {launched} processes, but they have no process group. "
@@ -113,30 +122,38 @@ def _is_started(group: Any) -> bool:
 
 
 def destroy_process_group(group: dist.ProcessGroup | None = None) -> None:
-    """Ends a group, or by default all of them. With none started, it does nothing.
+    """Ends a group, or by default all of them. If there is none to end, it does nothing.
 
     Example:
         >>> destroy_process_group()
     """
-    if (group is not None or dist.is_initialized()) and _is_started(group):
+    if _is_member(group) and dist.is_initialized():
         dist.destroy_process_group(group)
 
 
 def get_rank(group: dist.ProcessGroup | None = None) -> int:
     """This process's number in the group (by default the world), or -1 if it is outside it.
 
+    No process is in a group that has been destroyed.
+
     Example:
         >>> get_rank()
         0
     """
-    return dist.get_rank(group) if _is_started(group) else 0
+    if not _is_member(group):
+        return -1
+    return dist.get_rank(group) if _is_started() else 0
 
 
 def get_world_size(group: dist.ProcessGroup | None = None) -> int:
     """The number of processes in the group (by default the world), or -1 if this one is outside it.
 
+    No process is in a group that has been destroyed.
+
     Example:
         >>> get_world_size()
         1
     """
-    return dist.get_world_size(group) if _is_started(group) else 1
+    if not _is_member(group):
+        return -1
+    return dist.get_world_size(group) if _is_started() else 1
