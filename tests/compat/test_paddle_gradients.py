@@ -85,3 +85,12 @@ def test_minimize_sees_a_gradient_written_behind_autograds_back():
     weight.grad.data.add_(2)
     optimizer.minimize(weight.sum())
     assert weight.item() == 0.5
+
+
+def test_clear_gradients_is_clear_grad():
+    weight = torch.nn.Parameter(torch.ones(2))
+    optimizer, weight.grad = pd.Adam(parameters=[weight]), torch.ones(2)
+    optimizer.clear_gradients()
+    assert weight.grad.tolist() == [0, 0]
+    optimizer.clear_gradients(set_to_zero=False)
+    assert weight.grad is None

@@ -228,3 +228,26 @@ def test_masters_restart_from_the_weights_after_a_trip_through_torch(dtype):
         optimizer.load_state_dict(between.state_dict())
         train(optimizer, weights, 3)
     assert_same([(p - w).abs() for p, w in zip(params, wide)], [(w.to(dtype) - w).abs() for w in wide])
+
+
+FOREIGN = {"count": 3, "notes": {"step": "warm-up", "sf_ema": None}, "seen": torch.ones(2)}
+
+
+@pytest.mark.parametrize("name", ["SparseAdam", "Adagrad", "AdamW"])
+def test_other_libraries_entries_in_the_state_are_left_alone(name):
+    model = torch.nn.Embedding(3, 2, sparse=True)
+    keywords = {"ema_decay": 0.5} if name == "AdamW" else {}
+    optimizer = getattr(sf.optim, name)(model.parameters(), **keywords)
+    optimizer.state.update(FOREIGN)
+    optimizer.state[model.weight]["note"] = 7
+    assert optimizer.state_dict()["state"][0]["note"] == 7
+    model(torch.tensor([1])).sum().backward()
+    optimizer.step()
+    optimizer.load_state_dict(through_a_file(optimizer.state_dict()))
+    optimizer.step()
+    if name == "Adagrad":
+        optimizer.share_memory()
+    if name == "AdamW":
+        assert_same(optimizer.averaged_state_dict(model)["weight"], optimizer.state[model.weight]["sf_ema"])
+    saved = optimizer.state_dict()["state"]
+    assert (saved[0]["step"], saved["count"], saved["notes"]) == (2, 3, FOREIGN["notes"])

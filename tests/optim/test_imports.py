@@ -28,16 +28,20 @@ def test_importing_the_optimizers_does_not_import_dynamo():
 
 
 def test_torchs_private_names_are_still_there():
-    """If one is gone, stepfuse falls back to something slower. Update bridge/tensors/private.py."""
+    """If one is gone, stepfuse is slower, or misses a check. Update bridge/tensors/private.py."""
     from torch._dynamo.comptime import ComptimeContext, ComptimeVar
     from torch._dynamo.side_effects import SideEffects
+    from torch.distributed.fsdp import _common_utils, _flat_param, _runtime_utils
 
     schedulers = inspect.getsource(torch.optim.lr_scheduler.LRScheduler)
     assert "_wrapped_by_lr_sched" in schedulers and "_opt_called" in schedulers
     assert private.UNSCALES_ITSELF in inspect.getsource(torch.amp.GradScaler)
     assert "_dynamo_marked_constant" in inspect.getsource(torch._dynamo.assume_constant_result)
     assert private.can_inspect_trace()
+    assert "_fsdp_flattened" in inspect.getsource(_common_utils)
+    assert "_unpadded_unsharded_size" in inspect.getsource(_flat_param)
     names = [
+        (_runtime_utils, ["_reshard"]),
         (torch, ["_disable_dynamo"]),
         (torch.Tensor, ["_version", "_nnz"]),
         (torch._dynamo.config, ["trace_autograd_ops"]),

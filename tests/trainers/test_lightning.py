@@ -1,10 +1,14 @@
 """Lightning, which steps through a closure and clips inside it."""
 
+import copy
+
 import lightning
 import pytest
 import torch
+from lightning.fabric.utilities import optimizer as moving
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.plugins.environments import LightningEnvironment
+from support.optimizers import ADAMW, assert_same, parameters, through_a_file, train, trained
 
 import stepfuse as sf
 
@@ -82,3 +86,32 @@ def test_resuming_with_masters_and_int8_is_bit_identical(tmp_path):
         (t.lightning_module.state_dict(), t.optimizers[0].state_dict()["state"]) for t in (resumed, whole)
     ]
     torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+class OnAnotherDevice(torch.Tensor):
+    """Stands in for a GPU's tensor."""
+
+    is_cpu = False
+
+    def cpu(self):
+        return self.as_subclass(torch.Tensor)
+
+
+@pytest.mark.parametrize("device", ["meta", "stand-in"])
+@pytest.mark.parametrize("source", ["stepped", "loaded", "copied"])
+def test_lightning_leaves_offloaded_state_on_the_host(source, device, monkeypatch):
+    def make(params):
+        return ADAMW.ours(params, offload="cpu", master_weights=True, ema_decay=0.5)
+
+    params = parameters(ADAMW.shapes, torch.bfloat16)
+    train(optimizer := make(params), params, 2)
+    if source == "loaded":
+        saved, optimizer = through_a_file(optimizer.state_dict()), make(params)
+        optimizer.load_state_dict(saved)
+    elif source == "copied":
+        params, optimizer = copy.deepcopy((params, optimizer))
+    if device == "stand-in":
+        monkeypatch.setattr(moving, "move_data_to_device", lambda x, _: x.as_subclass(OnAnotherDevice))
+    moving._optimizer_to_device(optimizer, device)  # what a resume calls, after loading the state
+    assert all(value.is_cpu for state in optimizer.state.values() for value in state.values())
+    assert_same(train(optimizer, params, range(2, 4)), trained(make, ADAMW.shapes, 4, torch.bfloat16))

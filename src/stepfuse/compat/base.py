@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from stepfuse.bridge.tensors.private import untraced
+from stepfuse.bridge.tensors.private import in_checkpoint_helper, untraced
 from stepfuse.optim import graph
 from stepfuse.optim.base import FusedOptimizer
 from stepfuse.runtime.keywords import NAMES
@@ -60,7 +60,12 @@ class PortedOptimizer(FusedOptimizer):
     def __init__(self, groups: list[Any], defaults: dict[str, Any], keywords: Mapping[str, Any]) -> None:
         self._require_step_keywords(keywords)
         self._extras: list[Extras] = []
+        self._rates: list[Any] = []  # each group's rate, as its schedule last left it
         super().__init__(groups, defaults, keywords)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._rates = [group["lr"] for group in self.param_groups]
 
     def _require_step_keywords(self, keywords: Mapping[str, Any]) -> None:
         for name in (name for name in keywords if name not in NAMES):
@@ -81,6 +86,17 @@ class PortedOptimizer(FusedOptimizer):
             parts[trait].append(position)
         super().add_param_group({**settings, "params": [member.param for member in members]})
         self._extras.append(Extras(len(members), dict(parts), objects))
+        self._rates.append(self.param_groups[-1]["lr"])
+
+    def _set_scheduled_rate(self, number: int, rate: float) -> None:
+        """Gives a group its schedule's rate, unless the caller has set a rate of 0.
+
+        That is how torch's checkpoint helpers create the state without moving the weights.
+        """
+        group = self.param_groups[number]
+        if group["lr"] == 0 and (self._rates[number] != 0 or in_checkpoint_helper()):
+            return
+        group["lr"] = self._rates[number] = rate
 
     def _part(self, number: int, params: list[torch.Tensor], trait: Any) -> Group:
         """The parameters of group `number` that share a trait, as the runtime takes them."""

@@ -11,9 +11,17 @@ from torch.optim.optimizer import ParamsT
 
 from stepfuse import rules
 from stepfuse.bridge.tensors.adapter import TORCH
+from stepfuse.bridge.tensors.private import untraced
 from stepfuse.optim.base import FusedOptimizer, own_arguments
 from stepfuse.optim.ranges import COMMON, Range, Ranges
 from stepfuse.runtime.updater import initial_state
+
+
+def _is_unused(state: dict[str, Any]) -> bool:
+    """Whether Adagrad's state has taken no step, and no other process may be using it."""
+    total = state.get("sum")
+    is_shared = type(total) is Tensor and total.is_cpu and total.is_shared()
+    return not is_shared and float(state.get("step", 0)) == 0
 
 
 class Adagrad(FusedOptimizer):
@@ -47,17 +55,55 @@ class Adagrad(FusedOptimizer):
     ) -> None:
         defaults = own_arguments(locals())
         super().__init__(params, defaults, keywords)
-        # torch makes this optimizer's state at once. A weight average must wait for the first step, and
-        # distributed checkpoints take any state to be all of it, so then the rest waits too.
+        self._settle_state()
+
+    @untraced
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        if self.state:
+            self._settle_state()
+
+    @untraced
+    def state_dict(self) -> dict[str, Any]:
+        self._follow_swaps()
+        return super().state_dict()
+
+    def _check_params(self) -> None:
+        super()._check_params()
+        self._follow_swaps()
+
+    def _follow_swaps(self) -> None:
+        """Drops the unused state of parameters that a trainer has swapped out, which it would keep alive."""
+        held = {id(param) for _, param in self._members()}
+        states = self._held_state()
+        stale = [param for param in states if id(param) not in held and _is_unused(states[param])]
+        for param in stale:
+            del self.state[param]
+        if stale:
+            self._settle_state()
+
+    def _set_keyword(self, name: str, value: Any) -> None:
+        super()._set_keyword(name, value)
+        if name == "ema_decay" and value is not None:
+            self._settle_state()
+
+    def _settle_state(self) -> None:
+        """Makes all the state or none, since distributed checkpoints take any state to be all of it.
+
+        torch makes this optimizer's state at once, but a weight average must wait for the first step.
+        """
         if not any(group.storage.ema for group in self._groups()):
             self._create_state()
+        elif all(map(_is_unused, self._held_state().values())):
+            for param in self._held_state():
+                del self.state[param]
 
     def _create_state(self) -> None:
         offload = self._keywords.controls.offload
         for position, (group, param) in enumerate(self._members()):
             is_float = param.is_floating_point() or param.is_complex()
             if is_float and param.layout is torch.strided and not (param.is_meta or self.state.get(param)):
-                self.state[param] = initial_state(TORCH, group, param, position, offload)
+                self._store(param, initial_state(TORCH, group, param, position, offload))
 
     def _hypers(self, group: Mapping[str, Any]) -> dict[str, Any]:
         # torch ignores a group's own start value.
@@ -69,9 +115,9 @@ class Adagrad(FusedOptimizer):
     def share_memory(self) -> None:
         """Moves the accumulators to shared memory, for training from several processes."""
         self._create_state()
-        for state in self.state.values():
+        for state in self._held_state().values():
             for name, value in state.items():
-                if name != "step":
+                if name != "step" and isinstance(value, Tensor):
                     value.share_memory_()
 
 

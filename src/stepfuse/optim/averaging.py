@@ -9,24 +9,30 @@ from typing import Any
 
 import torch
 
-from stepfuse.bridge.tensors import shards
+from stepfuse.bridge.tensors import private, shards
 from stepfuse.optim.groups import GroupedOptimizer
 
 Averages = dict[torch.Tensor, torch.Tensor]
 
 
-def averages(optimizer: GroupedOptimizer) -> Averages:
+def _averages(optimizer: GroupedOptimizer) -> Averages:
     """Each parameter's average. One that has never been updated is its own average, and is left out."""
     if not any(group.storage.ema for group in optimizer._groups()):
         raise RuntimeError(
             "This optimizer has ema_decay=None, so it keeps no average. Pass ema_decay=0.999, say."
         )
-    return {param: state["sf_ema"] for param, state in optimizer.state.items() if "sf_ema" in state}
+    if optimizer._origin.is_flattened(optimizer.param_groups):
+        raise ValueError(
+            "A trainer, such as DeepSpeed, has put flat copies in place of the model's parameters, so the "
+            "average is of those. Use FSDP2 (fully_shard), or keep the average outside the optimizer."
+        )
+    return {param: state["sf_ema"] for param, state in optimizer._held_state().items() if "sf_ema" in state}
 
 
 @contextlib.contextmanager
-def swapped(replacements: Averages) -> Iterator[None]:
-    """Holds other values in the parameters for a while. The weights wait beside the averages."""
+def swapped(optimizer: GroupedOptimizer) -> Iterator[None]:
+    """Holds the averages in the parameters for a while. The weights wait beside the averages."""
+    replacements = _averages(optimizer)
     weights = {param: param.detach().to(value.device, copy=True) for param, value in replacements.items()}
     try:
         _assign(replacements)
@@ -37,14 +43,39 @@ def swapped(replacements: Averages) -> Iterator[None]:
 
 @torch.no_grad()
 def _assign(values: Averages) -> None:
+    if any(map(private.is_managed_by_fsdp1, values)):
+        private.drop_fsdp1_copies()
     for param, value in values.items():
         param.copy_(value)
     shards.drop_gathered_copies(values)
 
 
-def export(replacements: Averages, model: torch.nn.Module) -> dict[str, Any]:
-    """The model's state, with replacements in the parameters' own types. Tied weights stay tied."""
+def _require_model(optimizer: GroupedOptimizer, model: torch.nn.Module, state: dict[str, Any]) -> None:
+    """Refuses a model whose live weights would pass for its average."""
+    held = {id(param) for _, param in optimizer._members()}
+    saved = set(map(id, state.values()))
+    own = dict(model.named_parameters())
+    if held.isdisjoint(saved) or any(map(private.is_managed_by_fsdp1, own.values())):
+        raise ValueError(
+            f"The optimizer does not hold the tensors in the state_dict() of this {type(model).__name__}, so "
+            "it has no average for them. Give the model that it trains. Under FSDP1, call "
+            "model.state_dict() inside `with optimizer.averaged():`, and copy the result there."
+        )
+    if optimizer.norm_group is None:
+        return
+    for name, param in own.items():
+        if param.requires_grad and id(param) not in held:
+            raise ValueError(
+                f"The average of {name!r} is on another rank of norm_group. Load the whole optimizer's "
+                "state_dict() into a plain optimizer, and ask that one."
+            )
+
+
+def export(optimizer: GroupedOptimizer, model: torch.nn.Module) -> dict[str, Any]:
+    """The model's state, with the averages in the parameters' own types. Tied weights stay tied."""
+    replacements = _averages(optimizer)
     state = model.state_dict(keep_vars=True)
+    _require_model(optimizer, model, state)
     copies: dict[int, torch.Tensor] = {}
     for name, value in state.items():
         if not isinstance(value, torch.Tensor):

@@ -47,6 +47,7 @@ class FusedOptimizer(GroupedOptimizer):
     def _restart(self) -> None:
         self._updater = Updater(TORCH)
         self._averaging = False
+        self._checked: list[int] = []  # the ids of the last step's parameters
         self._handle = graph.register(self)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -56,7 +57,6 @@ class FusedOptimizer(GroupedOptimizer):
         super().__setstate__(state)
         if "_updater" not in vars(self):
             self._restart()
-        vars(self).setdefault("_first_keywords", self._keywords)  # version 0.1.0 did not pickle them
         wrappers.extend_holders(type(self))  # Accelerate may be imported late, and loads a state dict first
 
     def _check_gradients(self, params: list[torch.Tensor], grads: list[torch.Tensor | None]) -> None:
@@ -86,6 +86,9 @@ class FusedOptimizer(GroupedOptimizer):
             )
         groups = self._groups()
         params = list(chain.from_iterable(group.params for group in groups))
+        if (ids := list(map(id, params))) != self._checked:
+            self._check_params()
+            self._checked = ids
         if given is None:
             grads = list(map(_grad_of, params))
         else:
@@ -94,9 +97,7 @@ class FusedOptimizer(GroupedOptimizer):
         self._check_gradients(params, grads)
 
         def store(position: int, arrays: dict[str, Any]) -> None:
-            state = self.state[params[position]]
-            state.clear()
-            state.update(arrays)
+            self._store(params[position], arrays)
 
         self._updater.step(groups, grads, self._states(params), store, self._controls())
 
@@ -183,13 +184,15 @@ class FusedOptimizer(GroupedOptimizer):
     @contextlib.contextmanager
     def averaged(self) -> Iterator[None]:
         """Swaps the weight average of `ema_decay` into the parameters, and the weights back at the end."""
-        with averaging.swapped(averaging.averages(self)):
+        with self._updater.turn:  # waits for a step that another thread has begun
             outer, self._averaging = self._averaging, True
-            try:
+        try:
+            with averaging.swapped(self):
                 yield
-            finally:
-                self._averaging = outer
+        finally:
+            self._averaging = outer
 
     def averaged_state_dict(self, model: torch.nn.Module) -> dict[str, Any]:
         """A copy of `model.state_dict()` with the weight average in place of each parameter."""
-        return averaging.export(averaging.averages(self), model)
+        with self._updater.turn:
+            return averaging.export(self, model)

@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
-from stepfuse.bridge.tensors import shards
+from stepfuse.bridge.tensors import private, shards
 from stepfuse.bridge.tensors.adapter import TORCH
 from stepfuse.lang.storage import Storage
 from stepfuse.optim.groups import GroupedOptimizer
+from stepfuse.optim.host_state import HostState
 from stepfuse.runtime.keywords import NAMES
 from stepfuse.runtime.request import Group
 from stepfuse.runtime.state import FORMAT, ParamState, partition, require_known_format
@@ -29,9 +30,14 @@ def _keyword_names(optimizer: GroupedOptimizer, group: Mapping[str, Any]) -> lis
 
 def export(optimizer: Any, state_dict: dict[str, Any]) -> None:
     """Removes step keywords from the saved groups, and marks those whose state has a layout of ours."""
+    distributed = private.in_checkpoint_helper()
     for saved, group in zip(state_dict["param_groups"], optimizer.param_groups):
-        for name in _keyword_names(optimizer, group):
-            saved.pop(name, None)
+        for name in saved.keys() & _keyword_names(optimizer, group):
+            if distributed:
+                # A flattened checkpoint must have every key of the group. An empty dict writes nothing.
+                saved[name] = {}
+            else:
+                del saved[name]
         tables = any(TORCH.generations(param) is not None for param in group["params"])
         if tables or optimizer._keywords_of(group).storage != Storage():
             saved[_FORMAT_KEY] = FORMAT
@@ -40,8 +46,13 @@ def export(optimizer: Any, state_dict: dict[str, Any]) -> None:
             if table is not None and (state := table.gather(state_dict["state"].get(key, {}))):
                 state_dict["state"][key] = state
     for key, state in state_dict["state"].items():
+        if isinstance(state, HostState):
+            state_dict["state"][key] = dict(state)
         if isinstance(state, dict) and "master_bits" in state:
-            state_dict["state"][key] = {**state, "master_bits": shards.sendable(state["master_bits"])}
+            bits = state["master_bits"]
+            # Neither gloo nor NCCL carries int16, and torch's helpers broadcast whole tensors too.
+            bits = bits.to(torch.int32) if distributed else shards.sendable(bits)
+            state_dict["state"][key] = {**state, "master_bits": bits}
 
 
 def _merged_group(
@@ -79,7 +90,7 @@ def _converted(
     for name in ("sf_master", "master_bits"):
         if getattr(saved.get(name), "dtype", None) in (torch.bfloat16, torch.float16):
             del saved[name]  # torch's loader has cast it, and its steps have left it behind
-    if getattr(saved.get("master_bits"), "dtype", None) is torch.int32:  # saved from shards
+    if getattr(saved.get("master_bits"), "dtype", None) is torch.int32:  # saved to be sent between ranks
         saved = {**saved, "master_bits": saved["master_bits"].to(torch.int16)}
     return ParamState(TORCH, group, param, position, saved, offload, loading=True).arrays if saved else {}
 
@@ -103,9 +114,12 @@ class Loader:
             if keys[param] in states:
                 # torch.distributed.checkpoint loads what is not a tensor under the key's string form.
                 found = {**states.pop(keys[param]), **states.pop(str(keys[param]), {})}
+                if all(isinstance(value, dict) and not value for value in found.values()):
+                    found = {}  # how a flattened checkpoint shows a parameter that had no state
                 with TORCH.recording(False):
                     self._states[param] = _converted(found, group, param, position, offload)
         return {**state_dict, "state": states, "param_groups": merged}
 
-    def install(self, optimizer: torch.optim.Optimizer) -> None:
-        optimizer.state.update(self._states)
+    def install(self, optimizer: Any) -> None:
+        for param, arrays in self._states.items():
+            optimizer._store(param, arrays)

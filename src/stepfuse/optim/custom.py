@@ -7,12 +7,15 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from stepfuse.bridge.tensors import private
 from stepfuse.bridge.tensors.adapter import TORCH
 from stepfuse.lang.rule import Rule, require_rule
 from stepfuse.optim import ranges
 from stepfuse.optim.base import FusedOptimizer
+from stepfuse.optim.graph import Given
 from stepfuse.runtime.updater import configure
 
 
@@ -27,10 +30,21 @@ class _RuleOptimizer(FusedOptimizer):
         super().__init__(params, self._rule._complete(hypers), options)
         configure(TORCH, 0, self._groups()[0])  # a fault in the rule shows now, not at the first step
 
+    def _update(self, given: Given | None = None) -> None:
+        if not self.state and private.in_checkpoint_helper():
+            # It steps with `lr=0` to create the state. A user's rule may move the weights all the same.
+            given = {id(param): (_stand_in(param), param.grad) for _, param in self._members()}
+        super()._update(given)
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         if type(self) is not _optimizer_class(self._rule):
             return super().__reduce_ex__(protocol)
         return _blank, (self._rule,), self.__getstate__()  # the class has no name to be imported by
+
+
+def _stand_in(param: Tensor) -> Tensor:
+    """A copy to write in a parameter's place. A hashed table has none, and updates only the rows named."""
+    return param if TORCH.generations(param) is not None else param.detach().clone()
 
 
 def _blank(rule: Rule) -> FusedOptimizer:

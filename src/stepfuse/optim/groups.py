@@ -12,7 +12,8 @@ from stepfuse.bridge.tensors import private, shards
 from stepfuse.bridge.tensors.adapter import TORCH
 from stepfuse.lang.dtypes import dtype_name
 from stepfuse.lang.rule import Rule
-from stepfuse.optim import ranges
+from stepfuse.optim import flat, ranges
+from stepfuse.optim.host_state import HostState
 from stepfuse.optim.wrappers import Wrappable
 from stepfuse.runtime.keywords import NAMES, PER_GROUP, KeywordAttributes, Keywords, separate
 from stepfuse.runtime.request import Group
@@ -48,7 +49,20 @@ class GroupedOptimizer(KeywordAttributes, Wrappable):
                 raise RuntimeError("`fused` and `foreach` cannot be `True` together. Neither is needed here.")
             # Only on request, as in torch: Lightning refuses to clip for optimizers that declare this.
             setattr(self, private.UNSCALES_ITSELF, True)
+        self._origin = flat.Origin()
         super().__init__(params, defaults)
+        self._check_params()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Ends `load_state_dict`, as well as unpickling."""
+        super().__setstate__(state)
+        vars(self).setdefault("_first_keywords", self._keywords)  # version 0.1.0 did not pickle them
+        if "_origin" not in vars(self):
+            self._origin = flat.Origin()
+            for group in self.param_groups:
+                self._origin.add(group["params"])
+        if self._keywords.offload:
+            self.state.update({param: HostState(arrays) for param, arrays in self._held_state().items()})
 
     @private.untraced
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -59,6 +73,7 @@ class GroupedOptimizer(KeywordAttributes, Wrappable):
         except BaseException:
             self.param_groups.pop()
             raise
+        self._origin.add(self.param_groups[-1]["params"])
         if "norm_group" in self.param_groups[-1]:
             # ZeRO copies its keywords into the groups, copies them back from here, and saves them. A process
             # group can be neither pickled nor copied, and the constructor has it already.
@@ -76,6 +91,9 @@ class GroupedOptimizer(KeywordAttributes, Wrappable):
                 f"differentiable=True cannot be combined with {keywords.in_use[0]}: autograd does not see "
                 "through the step keywords. Drop one of them."
             )
+        self._check_members(group, keywords)
+
+    def _check_members(self, group: dict[str, Any], keywords: Keywords) -> None:
         for param in group["params"]:
             shards.check_param(
                 param, keywords.norm_group, bool(keywords.offload), bool(group.get("differentiable"))
@@ -83,6 +101,14 @@ class GroupedOptimizer(KeywordAttributes, Wrappable):
             keywords.check_param(
                 param.is_complex(), dtype_name(param.dtype), TORCH.generations(param) is not None
             )
+
+    def _check_params(self) -> None:
+        """Checks all parameters together. It runs again when a trainer has swapped some for others."""
+        for group in self.param_groups:
+            self._check_members(group, self._keywords_of(group))
+        if found := self._origin.flat_shards(self.param_groups):
+            by_fsdp = not self._origin.is_flattened(self.param_groups)
+            flat.check(type(self).__name__, found, self._groups(), self._keywords, by_fsdp)
 
     def _rule_of(self, group: Mapping[str, Any]) -> Rule:
         return self._rule
@@ -108,6 +134,7 @@ class GroupedOptimizer(KeywordAttributes, Wrappable):
             if after.in_use != before.in_use:
                 for group in self.param_groups:
                     self._check_group(group)
+                self._check_params()
         except BaseException:
             self._keywords = before
             raise
@@ -145,3 +172,14 @@ class GroupedOptimizer(KeywordAttributes, Wrappable):
 
     def _members(self) -> list[tuple[Group, torch.Tensor]]:
         return [(group, param) for group in self._groups() for param in group.params]
+
+    def _held_state(self) -> dict[torch.Tensor, dict[str, Any]]:
+        """The parameters' state, without the entries that other libraries keep beside it."""
+        return {key: value for key, value in self.state.items() if isinstance(key, torch.Tensor)}
+
+    def _store(self, param: torch.Tensor, arrays: Mapping[str, Any]) -> None:
+        """Replaces a parameter's state."""
+        if self._keywords.offload and not isinstance(self.state[param], HostState):
+            self.state[param] = HostState()
+        self.state[param].clear()
+        self.state[param].update(arrays)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any, ClassVar
 
 from torch import Tensor
@@ -97,6 +98,7 @@ class MuonAdamW(MatrixOptimizer):
 
     _rule = muon
     _ranges: ClassVar[Ranges] = {**COMMON, "ns_eps": ANY}
+    _warned = False
 
     def __init__(
         self,
@@ -124,6 +126,17 @@ class MuonAdamW(MatrixOptimizer):
     def _check_group(self, group: dict[str, Any]) -> None:
         _check_iteration(group)
         super()._check_group(group)
+
+    def _check_params(self) -> None:
+        super()._check_params()
+        has_matrix = any(self._is_matrix(group, p) for group in self.param_groups for p in group["params"])
+        if not (has_matrix or self._warned):
+            self._warned = True
+            warnings.warn(
+                "MuonAdamW has no matrix for Muon, so it is plain AdamW. Give it 2-D parameters in a group "
+                "with use_muon=True. FSDP1 and DeepSpeed flatten them: use DDP, or torch's ZeRO.",
+                stacklevel=1,
+            )
 
     def _groups(self) -> list[Group]:
         groups = []

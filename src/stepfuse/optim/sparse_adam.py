@@ -64,8 +64,8 @@ class SparseAdam(FusedOptimizer):
     def state_dict(self) -> dict[str, Any]:
         """torch's layout, in which this optimizer alone counts steps in an int."""
         saved = super().state_dict()
-        states = {
-            key: {**state, "step": int(state["step"])} if state else state
-            for key, state in saved["state"].items()
-        }
+        states = dict(saved["state"])
+        for key in (key for group in saved["param_groups"] for key in group["params"]):
+            if "step" in states.get(key, {}):
+                states[key] = {**states[key], "step": int(states[key]["step"])}
         return {**saved, "state": states}

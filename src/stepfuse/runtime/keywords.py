@@ -156,7 +156,7 @@ def _attribute(name: str) -> Any:
         owner._set_keyword(name, value)
 
     may = "may" if name in _ASSIGNABLE else "may not"
-    read.__doc__ = f"The [step keyword](step-keywords.md). It {may} be assigned between steps."
+    read.__doc__ = f"The step keyword. It {may} be assigned between steps."
     read.__name__, read.__qualname__ = name, f"KeywordAttributes.{name}"
     return property(read, write)
 

@@ -1,11 +1,14 @@
-"""The names of torch's that are not public. A later torch may drop any of them, so each has a fallback.
+"""The names of torch's that are not public. A later torch may drop any, so none is needed for a plain step.
 
-Nothing here imports Dynamo until something is being compiled. A test checks that each name is still there.
+Nothing here imports Dynamo with the module. A test checks that each name is still there.
 """
 
 from __future__ import annotations
 
+import gc
 import importlib
+import inspect
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -33,6 +36,43 @@ def unwrapped_by_schedulers(step: Function) -> Function:
 def note_step(optimizer: torch.optim.Optimizer) -> None:
     """Does what the schedulers' wrapper would have done. Without it they warn of the order of calls."""
     vars(optimizer)["_opt_called"] = True
+
+
+def in_checkpoint_helper() -> bool:
+    """Whether the caller runs inside `get_state_dict`, `set_state_dict` or one of their kin.
+
+    They step an optimizer that has no state, and send its checkpoint between ranks. They offer no hook.
+    """
+    module = sys.modules.get("torch.distributed.checkpoint.state_dict")
+    frame = None if module is None else inspect.currentframe()
+    while frame is not None and frame.f_globals is not vars(module):
+        frame = frame.f_back
+    return frame is not None
+
+
+def is_managed_by_fsdp1(param: Tensor) -> bool:
+    """Whether this is FSDP1's flat parameter, or one of the model's own that it has made a view of that."""
+    return getattr(param, "_fsdp_flattened", False)
+
+
+def size_of_flat_parameter(param: Tensor) -> int | None:
+    """How many elements FSDP1's flat parameter has on all ranks together. None for any other tensor."""
+    shape = getattr(param, "_unpadded_unsharded_size", None)
+    return None if shape is None else shape.numel()
+
+
+def drop_fsdp1_copies() -> None:
+    """Makes FSDP1 gather its weights again. It keeps its copies after a forward with no backward."""
+    fsdp = importlib.import_module("torch.distributed.fsdp")
+    reshard = getattr(sys.modules.get("torch.distributed.fsdp._runtime_utils"), "_reshard", None)
+    # A parameter does not know its module, and FSDP1 keeps no list of them.
+    modules = [item for item in gc.get_objects() if issubclass(type(item), fsdp.FullyShardedDataParallel)]
+    if reshard is None or not modules:
+        raise RuntimeError("FSDP1's gathered weights cannot be refreshed here. Use FSDP2 (fully_shard).")
+    for module in modules:
+        has_run = getattr(module, "_is_root", None) is not None
+        if has_run and module._handle is not None and module._handle.uses_sharded_strategy:
+            reshard(module, module._handle, True)
 
 
 def version(tensor: Tensor) -> object:

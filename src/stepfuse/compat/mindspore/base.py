@@ -8,11 +8,12 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 
 from stepfuse.bridge.tensors.adapter import TORCH
-from stepfuse.bridge.tensors.private import untraced
+from stepfuse.bridge.tensors.private import in_checkpoint_helper, untraced
 from stepfuse.compat.base import PortedOptimizer
 from stepfuse.compat.mindspore import groups
 from stepfuse.compat.mindspore.arguments import POSITIVE, number, one_for_each
 from stepfuse.compat.mindspore.schedules import LearningRateSchedule
+from stepfuse.optim import flat
 from stepfuse.optim.graph import Given
 from stepfuse.optim.ranges import ANY, COMMON, Ranges
 from stepfuse.runtime.request import Group
@@ -108,6 +109,13 @@ class Optimizer(PortedOptimizer):
                 "buckets. Drop one of them."
             )
 
+    def _check_params(self) -> None:
+        super()._check_params()
+        found = self._origin.flat_shards(self.param_groups) if "centralize" in self._rule._defaults else {}
+        for group in self.param_groups:
+            if self._centralizes(group) and any(id(param) in found for param in group["params"]):
+                raise flat.needs_whole_tensors("grad_centralization=True")
+
     def _centralizes(self, group: Mapping[str, Any]) -> bool:
         return group["grad_centralization"]
 
@@ -128,10 +136,16 @@ class Optimizer(PortedOptimizer):
                 "Step outside the graph."
             )
         step = self.global_step
-        for group, extras in zip(self.param_groups, self._extras):
-            group.update({key: schedule(step) for key, schedule in extras.objects.items()})
+        for index, (group, extras) in enumerate(zip(self.param_groups, self._extras)):
+            for key, schedule in extras.objects.items():
+                if key == "lr":
+                    self._set_scheduled_rate(index, schedule(step))
+                else:
+                    group[key] = schedule(step)
+        # A checkpoint helper's step only creates the state, and must not use up a step of the schedule.
+        counts = bool(self.state) or not in_checkpoint_helper()
         self._apply(self._called_with or given)
-        if not self.skipped:
+        if counts and not self.skipped:
             for group in self.param_groups:
                 group["global_step"] = step + 1
 

@@ -72,6 +72,17 @@ class Optimizer(PortedOptimizer):
         super()._restart()
         self._cleared = gradients.Cleared()
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for group in self.param_groups:
+            self._reserve_scheduler_key(group)
+
+    def _reserve_scheduler_key(self, group: dict[str, Any]) -> None:
+        """torch restores from a flattened checkpoint only the keys that a live group has."""
+        group.pop(_SCHEDULER_KEY, None)
+        if self._scheduler is not None:
+            group[_SCHEDULER_KEY] = None
+
     @untraced
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Adds a group. Its `learning_rate` multiplies the base rate; its other keys replace the defaults."""
@@ -94,6 +105,7 @@ class Optimizer(PortedOptimizer):
         if self.param_groups:
             given["lr"] = self.get_lr()
         self._add(arguments.settings(given), members, map(self._trait, members), {"clip": clip})
+        self._reserve_scheduler_key(self.param_groups[-1])
 
     def _trait(self, member: Named) -> Trait:
         return Trait()
@@ -115,8 +127,8 @@ class Optimizer(PortedOptimizer):
 
     def _update(self, given: graph.Given | None = None) -> None:
         if self._scheduler is not None:
-            for group in self.param_groups:
-                group["lr"] = self._scheduler()
+            for number in range(len(self.param_groups)):
+                self._set_scheduled_rate(number, self._scheduler())
         if given and self._cleared.are_all_of(grad for _, grad in given.values()):
             warnings.warn(
                 "A compiled step found only the zeros that clear_grad() left, which a compiled minimize() "
@@ -142,6 +154,10 @@ class Optimizer(PortedOptimizer):
     def clear_grad(self, set_to_zero: bool = True) -> None:
         """Fills the gradients with zeros, as Paddle does, or with `set_to_zero=False` drops them."""
         self.zero_grad(set_to_none=not set_to_zero)
+
+    def clear_gradients(self, set_to_zero: bool = True) -> None:
+        """`clear_grad`, under Paddle's older name."""
+        self.clear_grad(set_to_zero)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drops every gradient, or fills it with zeros."""
@@ -189,8 +205,6 @@ class Optimizer(PortedOptimizer):
         if saved is not None:
             require_state(saved)
         super().load_state_dict(state_dict)
-        for group in self.param_groups:
-            group.pop(_SCHEDULER_KEY, None)
         if saved is not None and self._scheduler is not None:
             self._scheduler.set_state_dict(saved)
 
