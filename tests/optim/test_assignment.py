@@ -113,6 +113,7 @@ def test_an_assignment_that_could_not_take_effect_changes_nothing(make, name, er
     assert getattr(optimizer, name) is None
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="Dynamo cannot set an optimizer's attributes")
 def test_an_assignment_inside_a_compiled_function_applies_to_that_step():
     param = torch.zeros(1)
     optimizer, param.grad = sf.optim.SGD([param], lr=1.0), torch.full((1,), 10.0)

@@ -118,14 +118,16 @@ def test_a_group_added_later_is_stepped():
     assert [param[0] for param in params] == [-2, -1]
 
 
-@pytest.mark.parametrize("in_place", [False, True])
-def test_a_compiled_step_follows_swapped_parameters(in_place):
+@pytest.mark.parametrize("swapped", ["tensor", "list", "groups"])
+def test_a_compiled_step_follows_swapped_parameters(swapped):
     old, new = torch.zeros(2), torch.zeros(2)
     optimizer = sf.optim.SGD([old], lr=1.0)
     step = torch.compile(step_and_clear, backend="aot_eager", fullgraph=True)
     for swaps in (False, True):
         old.grad, new.grad = torch.ones(2), torch.full((2,), 3.0)
-        if swaps and in_place:
+        if swaps and swapped == "groups":
+            optimizer.param_groups = [{**optimizer.param_groups[0], "params": [new]}]
+        elif swaps and swapped == "tensor":
             optimizer.param_groups[0]["params"][0] = new
         elif swaps:
             optimizer.param_groups[0]["params"] = [new]

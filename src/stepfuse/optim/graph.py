@@ -27,9 +27,8 @@ class Steppable(Protocol):
 
     _handle: Tensor
     _keywords: Keywords
-
-    @property
-    def _real(self) -> Any: ...
+    _traced_groups: list[dict[str, Any]]
+    param_groups: list[dict[str, Any]]
 
     def _run(self, given: Given | None = None) -> None: ...
 
@@ -47,8 +46,8 @@ def register(optimizer: Steppable) -> Tensor:
 
 
 def _groups(optimizer: Steppable) -> list[dict[str, Any]]:
-    # If traced code reads the attribute, Dynamo guards every rate in the groups.
-    return optimizer._real.__dict__["param_groups"]
+    # If traced code reads `param_groups`, Dynamo guards every rate in the groups.
+    return optimizer._traced_groups if torch.compiler.is_compiling() else optimizer.param_groups
 
 
 def parameters(optimizer: Steppable) -> list[Tensor]:

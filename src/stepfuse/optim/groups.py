@@ -30,6 +30,7 @@ class GroupedOptimizer(KeywordAttributes, Wrappable):
     _ranges: ClassVar[ranges.Ranges] = ranges.COMMON
     # torch keeps per-tensor scalars in float32 even for float64 parameters, and its checkpoints show it.
     _torch_scalars: ClassVar[bool] = False
+    _traced_groups: list[dict[str, Any]]
 
     def __init__(self, params: ParamsT, defaults: dict[str, Any], options: Mapping[str, Any]) -> None:
         self._keywords, rest = separate(self._rule, options)
@@ -56,6 +57,7 @@ class GroupedOptimizer(KeywordAttributes, Wrappable):
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Ends `load_state_dict`, as well as unpickling."""
         super().__setstate__(state)
+        self.param_groups = vars(self)["param_groups"]  # torch has gone round the setter
         vars(self).setdefault("_first_keywords", self._keywords)  # version 0.1.0 did not pickle them
         if "_origin" not in vars(self):
             self._origin = flat.Origin()
@@ -63,6 +65,15 @@ class GroupedOptimizer(KeywordAttributes, Wrappable):
                 self._origin.add(group["params"])
         if self._keywords.offload:
             self.state.update({param: HostState(arrays) for param, arrays in self._held_state().items()})
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        return self._traced_groups if torch.compiler.is_compiling() else vars(self._real)["param_groups"]
+
+    @param_groups.setter
+    def param_groups(self, groups: list[dict[str, Any]]) -> None:
+        # The same list under a second name, which a compiled step can read without a guard on each rate.
+        vars(self._real).update(param_groups=groups, _traced_groups=groups)
 
     @private.untraced
     def add_param_group(self, param_group: dict[str, Any]) -> None:

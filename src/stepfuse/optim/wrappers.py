@@ -22,8 +22,8 @@ _HOLDERS = (
     ("accelerate.optimizer", "AcceleratedOptimizer", "optimizer", True),
     ("torch.distributed.optim", "ZeroRedundancyOptimizer", "optim", False),
 )
-# These would step or clear behind the back of a wrapper that is accumulating gradients.
-_NOT_FORWARDED = ("minimize", "clear_grad", "clear_gradients")
+# A holder has the first two of its own. The rest would step or clear while it is accumulating gradients.
+_NOT_FORWARDED = ("state", "param_groups", "minimize", "clear_grad", "clear_gradients")
 
 
 class Wrappable(torch.optim.Optimizer):
@@ -94,7 +94,7 @@ def _forwarded(name: str, attribute: str) -> property:
 @functools.cache
 def _extend(holder: type, attribute: str, holds_all: bool, kind: type) -> None:
     for name in dir(kind):
-        if name.startswith("_") or name in (*_NOT_FORWARDED, "state") or hasattr(holder, name):
+        if name.startswith("_") or name in _NOT_FORWARDED or hasattr(holder, name):
             continue
         # A method such as `averaged` would pass off this rank's parameters as the whole model.
         if holds_all or isinstance(getattr(kind, name), property):
