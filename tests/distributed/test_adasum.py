@@ -9,7 +9,8 @@ from support import processes
 from support.adasum import assert_identical, drawn, oracle
 
 import stepfuse as sf
-from stepfuse.distributed import AdaSum, buckets, halving
+from stepfuse.distributed import AdaSum
+from stepfuse.distributed.adasum import buckets, halving
 
 SHAPES = [(1,), (), (7,), (4, 0), (33, 5), (2,), (70001,), (3, 4, 5)]
 WORLDS = [2, 3, 4, 5, *(pytest.param(size, marks=pytest.mark.slow) for size in (6, 7, 8, 11))]

@@ -11,7 +11,7 @@ import torch
 
 from stepfuse.backends.work import Buffer, Task
 from stepfuse.bridge.tensors.adapter import TORCH
-from stepfuse.distributed.buckets import Bucket
+from stepfuse.distributed.adasum.buckets import Bucket
 from stepfuse.lang.dtypes import SIXTEEN_BIT, dtype_name
 from stepfuse.lang.storage import Stored, assignment, stored_param
 from stepfuse.optim.base import FusedOptimizer

@@ -14,10 +14,10 @@ import torch.distributed as dist
 
 from stepfuse.bridge.tensors import shards
 from stepfuse.bridge.tensors.adapter import TORCH
-from stepfuse.distributed import census, deltas, gradients
-from stepfuse.distributed.buckets import Bucket, fuse
+from stepfuse.distributed.adasum import census, deltas, gradients
+from stepfuse.distributed.adasum.buckets import Bucket, fuse
+from stepfuse.distributed.adasum.overflow import Detector
 from stepfuse.distributed.groups import get_world_size
-from stepfuse.distributed.overflow import Detector
 from stepfuse.optim.base import FusedOptimizer
 from stepfuse.runtime.gradients import describe_floats
 from stepfuse.runtime.phases import Verdict

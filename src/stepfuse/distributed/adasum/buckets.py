@@ -13,7 +13,7 @@ import torch.distributed as dist
 from stepfuse import backends
 from stepfuse.backends.work import Task
 from stepfuse.bridge.tensors.adapter import TORCH
-from stepfuse.distributed.halving import Level, exchange, levels, overlap
+from stepfuse.distributed.adasum.halving import Level, exchange, levels, overlap
 from stepfuse.lang.dtypes import dtype_name
 from stepfuse.lang.program import Program
 from stepfuse.lang.storage import Stored

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from stepfuse.bridge.tensors import shards
-from stepfuse.distributed.buckets import Bucket
-from stepfuse.distributed.census import DENSE
+from stepfuse.distributed.adasum.buckets import Bucket
+from stepfuse.distributed.adasum.census import DENSE
 
 
 def _named_rows(param: torch.Tensor, dims: int, group: Any) -> torch.Tensor:

@@ -1,0 +1,5 @@
+"""Adaptive summation of the ranks' updates."""
+
+from stepfuse.distributed.adasum.optimizer import AdaSum
+
+__all__ = ["AdaSum"]
