@@ -10,7 +10,7 @@ import torch
 
 from stepfuse.bridge.tensors import shards
 from stepfuse.distributed.adasum.buckets import Bucket
-from stepfuse.distributed.adasum.census import DENSE
+from stepfuse.distributed.adasum.rank_agreement import DENSE
 
 
 def _named_rows(param: torch.Tensor, dims: int, group: Any) -> torch.Tensor:

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from stepfuse.bridge.tensors import shards
 from stepfuse.bridge.tensors.adapter import TORCH
-from stepfuse.distributed.adasum import census, deltas, gradients
+from stepfuse.distributed.adasum import deltas, gradients, rank_agreement
 from stepfuse.distributed.adasum.buckets import Bucket, fuse
 from stepfuse.distributed.adasum.overflow import Detector
 from stepfuse.distributed.groups import get_world_size
@@ -165,16 +165,16 @@ class AdaSum(torch.optim.Optimizer):
         model = (group, [(param.shape, param.dtype, param.device) for param in params])
         if model != self._model:
             _check_params(params)
-            census.require_same_model(params, self.mode, group, size)
+            rank_agreement.require_same_model(params, self.mode, group, size)
             if size > 1:
-                census.copy_from_first_rank(params[self._joined :], group)
+                rank_agreement.copy_from_first_rank(params[self._joined :], group)
                 self._joined = len(params)
             self._model, self._layout, self._deltas = model, None, None
         return params, size
 
     def _buckets_for(self, params: Sequence[torch.Tensor], forms: Sequence[int]) -> list[Bucket]:
         """The buckets for the parameters that have a gradient on some rank."""
-        layout = [position for position, form in enumerate(forms) if form != census.ABSENT]
+        layout = [position for position, form in enumerate(forms) if form != rank_agreement.ABSENT]
         if layout != self._layout:
             self._layout, self._deltas, self._buckets = None, None, []  # frees the old weights first
             adds = self.mode == "delta"
@@ -196,7 +196,9 @@ class AdaSum(torch.optim.Optimizer):
         combines_gradients, combines_deltas = (size > 1 and self.mode == mode for mode in ("grad", "delta"))
         now = deltas.clock(inner) if combines_deltas else 0
         grads = [param.grad for param in params]
-        agreed = census.take(grads, found_inf or self._detector.overflows(grads), scale, now, group, size)
+        agreed = rank_agreement.reach(
+            grads, found_inf or self._detector.overflows(grads), scale, now, group, size
+        )
         self.skipped = agreed.overflow
         if agreed.overflow:
             if isinstance(inner, FusedOptimizer):

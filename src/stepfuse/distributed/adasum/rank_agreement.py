@@ -16,7 +16,7 @@ ABSENT = -1
 DENSE = 1000
 
 
-class Census(NamedTuple):
+class RankAgreement(NamedTuple):
     """The same on every rank."""
 
     overflow: bool  # some rank has an inf or NaN gradient
@@ -36,13 +36,13 @@ def _form(grad: torch.Tensor | None) -> int:
     return ABSENT if grad is None else DENSE if grad.layout is torch.strided else grad.sparse_dim()
 
 
-def take(
+def reach(
     grads: Sequence[torch.Tensor | None], overflowed: bool, scale: float, clock: int, group: Any, size: int
-) -> Census:
+) -> RankAgreement:
     """Compares notes with the other ranks, in one all-reduce."""
     ours = [overflowed, -scale, clock, *map(_form, grads)]
     overflow, negated, latest, *forms = _largest(ours, group, size)
-    return Census(bool(overflow), -negated, int(latest), list(map(int, forms)))
+    return RankAgreement(bool(overflow), -negated, int(latest), list(map(int, forms)))
 
 
 def require_same_model(params: Sequence[torch.Tensor], mode: str, group: Any, size: int) -> None:
