@@ -13,8 +13,8 @@ from pathlib import Path
 
 import torch
 
-from stepfuse.distributed.embedding_exchange import Peers
-from stepfuse.distributed.embedding_shards import State, by_rows, recut_state, recut_table
+from stepfuse.distributed.embedding.exchange import Peers
+from stepfuse.distributed.embedding.shards import State, by_rows, recut_state, recut_table
 from stepfuse.nn.embedding import files, snapshot
 from stepfuse.nn.embedding.store import Store
 
@@ -35,7 +35,9 @@ def _kind_of(optimizer: torch.optim.Optimizer | None, weight: torch.Tensor) -> s
     return type(optimizer).__name__
 
 
-def save(directory: Path, peers: Peers, store: Store, optimizer: torch.optim.Optimizer | None) -> None:
+def save_directory(
+    directory: Path, peers: Peers, store: Store, optimizer: torch.optim.Optimizer | None
+) -> None:
     kind = _kind_of(optimizer, store.weight)
 
     def write_shard() -> tuple[str, str]:
@@ -97,7 +99,9 @@ def _read(
     return table, {**scalars, **recut_state(peers, states)} if kind else {}
 
 
-def load(directory: Path, peers: Peers, store: Store, optimizer: torch.optim.Optimizer | None) -> None:
+def load_directory(
+    directory: Path, peers: Peers, store: Store, optimizer: torch.optim.Optimizer | None
+) -> None:
     found = []
     # No rank changes anything until all have read their part.
     peers.gather("load()", lambda: found.append(_read(directory, peers, store, optimizer)))

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from stepfuse.distributed.embedding_exchange import Peers
+from stepfuse.distributed.embedding.exchange import Peers
 from stepfuse.nn.embedding.index import KeyIndex
 from stepfuse.nn.embedding.snapshot import Snapshot
 from stepfuse.nn.embedding.store import Store

@@ -13,14 +13,12 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from stepfuse.distributed import embedding_files
-from stepfuse.distributed.embedding_exchange import Fetch, Peers, Route
-from stepfuse.distributed.embedding_shards import Partition, recut_table
+from stepfuse.distributed.embedding.directory import load_directory, save_directory
+from stepfuse.distributed.embedding.exchange import Fetch, Peers, Route
+from stepfuse.distributed.embedding.shards import Partition, recut_table
 from stepfuse.nn.embedding import HashEmbedding, exports, snapshot
 from stepfuse.nn.embedding.arguments import flat_keys, flat_rows
 from stepfuse.nn.embedding.store import Store
-
-__all__ = ["ShardedEmbedding"]
 
 
 class ShardedEmbedding(HashEmbedding):
@@ -146,12 +144,12 @@ class ShardedEmbedding(HashEmbedding):
     def save(self, directory: str | os.PathLike[str], optimizer: torch.optim.Optimizer | None = None) -> None:
         """Replaces the checkpoint in a shared directory, atomically. Each rank writes its own rows."""
         with self._open() as store:
-            embedding_files.save(Path(directory), self._peers, store, optimizer)
+            save_directory(Path(directory), self._peers, store, optimizer)
 
     def load(self, directory: str | os.PathLike[str], optimizer: torch.optim.Optimizer | None = None) -> None:
         """Loads what `save` wrote, at any world size. On an error, no rank changes anything."""
         with self._open() as store:
-            embedding_files.load(Path(directory), self._peers, store, optimizer)
+            load_directory(Path(directory), self._peers, store, optimizer)
 
     def export_file(self, path: str | os.PathLike[str], incremental: bool = False) -> None:
         """Has the first rank write one file for the whole table, which a `HashEmbedding` can import."""
