@@ -200,7 +200,7 @@ class NumpyAdapter:
             np.add.at(sums.reshape(-1), places.reshape(-1), values.astype(sums.dtype, copy=False).reshape(-1))
         return distinct, sums
 
-    def generations(self, param: Any) -> Any:
+    def table(self, param: Any) -> None:
         return None
 
     def mark_written(self, arrays: list[Any]) -> None:

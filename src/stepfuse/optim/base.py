@@ -114,9 +114,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             shards.check_param(
                 param, keywords.norm_group, bool(keywords.offload), bool(group.get("differentiable"))
             )
-            keywords.check_param(
-                param.is_complex(), dtype_name(param.dtype), TORCH.generations(param) is not None
-            )
+            keywords.check_param(param.is_complex(), dtype_name(param.dtype), TORCH.table(param) is not None)
 
     def _check_gradients(self, params: list[torch.Tensor], grads: list[torch.Tensor | None]) -> None:
         """Refuses gradients that the runtime would take but that this optimizer must not."""

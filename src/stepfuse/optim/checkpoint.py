@@ -12,7 +12,7 @@ from stepfuse.bridge.tensors.adapter import TORCH
 from stepfuse.lang.storage import Storage
 from stepfuse.runtime.keywords import NAMES
 from stepfuse.runtime.request import Group
-from stepfuse.runtime.state import FORMAT, ParamState, partition, require_known_format
+from stepfuse.runtime.state import FORMAT, ParamState, require_known_format
 
 if TYPE_CHECKING:
     from stepfuse.optim.base import FusedOptimizer
@@ -34,11 +34,11 @@ def export(optimizer: Any, state_dict: dict[str, Any]) -> None:
     for saved, group in zip(state_dict["param_groups"], optimizer.param_groups):
         for name in _keyword_names(optimizer, group):
             saved.pop(name, None)
-        tables = any(TORCH.generations(param) is not None for param in group["params"])
+        tables = any(TORCH.table(param) is not None for param in group["params"])
         if tables or optimizer._keywords_of(group).storage != Storage():
             saved[_FORMAT_KEY] = FORMAT
         for key, param in zip(saved["params"], group["params"]):
-            table = partition(param)
+            table = TORCH.table(param)
             if table is not None and (state := table.gather(state_dict["state"].get(key, {}))):
                 state_dict["state"][key] = state
     for key, state in state_dict["state"].items():
@@ -69,13 +69,8 @@ def _converted(
     saved: dict[str, Any], group: Group, param: torch.Tensor, position: int, offload: bool
 ) -> dict[str, Any]:
     """A copy of one parameter's saved state, in the form that its group asks for."""
-    if (table := partition(param)) is not None:
-        saved = table.scatter(saved)
-    elif "shards" in saved and TORCH.generations(param) is not None:
-        raise ValueError(
-            f"The checkpoint holds a ShardedEmbedding's state for parameter {position}, which is a "
-            "HashEmbedding's. Load it for a ShardedEmbedding, which also runs in one process."
-        )
+    if (table := TORCH.table(param)) is not None:
+        saved = dict(table.scatter(saved))
     # torch's SGD keeps a sparse momentum for a sparse gradient.
     saved = {name: v.to_dense() if getattr(v, "is_sparse", False) else v for name, v in saved.items()}
     for name in ("sf_master", "master_bits"):

@@ -68,7 +68,7 @@ class Capture:
     def add(self, group: dict[str, Any]) -> None:
         """Takes in a new group."""
         plain = all(
-            type(p) in (Tensor, torch.nn.Parameter) and TORCH.generations(p) is None for p in group["params"]
+            type(p) in (Tensor, torch.nn.Parameter) and TORCH.table(p) is None for p in group["params"]
         )
         self.traceable = self.traceable and plain and not group.get("differentiable")
         self.params = [*self.params, *group["params"]]

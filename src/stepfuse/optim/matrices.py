@@ -25,7 +25,7 @@ class MatrixOptimizer(FusedOptimizer):
 
     def _is_matrix(self, group: dict[str, Any], param: Tensor) -> bool:
         """Whether the rule treats the parameter as a matrix. A hashed table's rows are not one."""
-        return param.ndim > 1 and TORCH.generations(param) is None
+        return param.ndim > 1 and TORCH.table(param) is None
 
     def _check_group(self, group: dict[str, Any]) -> None:
         super()._check_group(group)
@@ -35,7 +35,7 @@ class MatrixOptimizer(FusedOptimizer):
             "lazy=True": keywords.lazy and matrices,
             "offload='cpu'": keywords.offload is not None,
             "differentiable=True": group.get("differentiable"),
-            "a hashed table": any(TORCH.generations(param) is not None for param in matrices),
+            "a hashed table": any(TORCH.table(param) is not None for param in matrices),
             "a sharded parameter": any(shards.describe(param, "A parameter") for param in matrices),
         }
         for conflict in (conflict for conflict, found in conflicts.items() if found):

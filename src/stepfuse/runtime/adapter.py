@@ -9,6 +9,7 @@ import numpy as np
 
 from stepfuse.backends.work import Buffer, Library
 from stepfuse.lang.graph import Slot
+from stepfuse.runtime.tables import Table
 
 # Fingerprints with a meaning of their own.
 ABSENT = 0  # None
@@ -62,8 +63,8 @@ class Adapter(Library, Protocol):
     def merge_rows(self, indices: Any, values: Any) -> tuple[Any, Any]:
         """Ascending distinct indices, and the contiguous sums of their values, each added in order."""
 
-    def generations(self, param: Any) -> Any:
-        """None, unless the parameter is a growing table: then an int32 per row that changes on reuse."""
+    def table(self, param: Any) -> Table | None:
+        """The hashed table whose rows the parameter holds, if there is one."""
 
     def mark_written(self, arrays: list[Any]) -> None:
         """Tells autograd, if there is one, that these arrays changed."""

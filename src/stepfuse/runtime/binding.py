@@ -78,7 +78,11 @@ def bind(
 ) -> Binding:
     """Checks one parameter, and makes the state that it lacks without storing it."""
     group = setting.group
-    state = ParamState(adapter, group, param, position, old_state, controls.offload)
+    own_state = old_state
+    if (table := adapter.table(param)) is not None:
+        own_state = table.before_step(old_state)
+        grad = table.by_slots(grad, f"the gradient of parameter {position}")
+    state = ParamState(adapter, group, param, position, own_state, controls.offload)
     shape, grows = state.param.shape, state.generations is not None
     name = f"the gradient of {state.name}"
     lazy = group.lazy or grows

@@ -45,11 +45,6 @@ def require_known_format(version: Any) -> None:
         )
 
 
-def partition(param: Any) -> Any:
-    """How a table's rows are spread over ranks (`distributed.embedding_shards.Partition`), or None."""
-    return getattr(param, "_stepfuse_partition", None)
-
-
 def _is_zero(start: Node) -> bool:
     value = start.args[0] if start.op == "spread" else start
     return value.op == "const" and repr(value.attr) == "0.0"
@@ -78,10 +73,11 @@ class ParamState:
         self.param = buffer = describe_floats(adapter, param, self.name, write=not loading)
         if offload and buffer.shard is not None:
             raise ValueError(f"offload='cpu' cannot hold sharded {self.name}. Use FSDP's own CPU offload.")
-        if (table := partition(param)) is not None and table.groups:
+        self.table = table = adapter.table(param)
+        if table is not None and table.groups:
             self.param = buffer = buffer._replace(shard=Shard(table.groups, buffer.shape, 0, whole_rows=True))
         self.device = "cpu" if offload else buffer.device
-        self.generations = adapter.generations(param)
+        self.generations: Any = None if table is None else table.generations
         self.storage = group.storage
         if self.storage.state_dtype == "int8" and buffer.shard is not None and not buffer.shard.whole_rows:
             # Blocks would straddle ranks, and a checkpoint could not be cut again for another world size.

@@ -114,3 +114,7 @@ class Updater:
         for batch in updates:
             batch.finish(numbers)
         excursions.run(adapter, [binding for binding in brief if binding.recipe.excursions], numbers)
+        for binding, state in pending:
+            if state.table is not None:
+                rows = binding.task.rows
+                state.table.after_step(rows.indices.array if rows is not None and rows.dims == 1 else None)

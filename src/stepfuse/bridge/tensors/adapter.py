@@ -23,6 +23,7 @@ from stepfuse.lang.dtypes import ITEMSIZE
 from stepfuse.lang.graph import Slot
 from stepfuse.lang.quantize import scales_shape
 from stepfuse.runtime.adapter import Courier
+from stepfuse.runtime.tables import KeylessTable, Table
 
 _NAMES = {getattr(torch, name): name for name in ITEMSIZE}
 _COMPLEX = {"float16": torch.complex32, "float32": torch.complex64, "float64": torch.complex128}
@@ -185,8 +186,10 @@ class TorchAdapter:
         sums = torch.nn.functional.embedding_bag(order, rows, counts.cumsum(0) - counts, mode="sum")
         return distinct, sums.reshape(shape)
 
-    def generations(self, param: torch.Tensor) -> torch.Tensor | None:
-        return getattr(param, "_stepfuse_generations", None)
+    def table(self, param: torch.Tensor) -> Table | None:
+        # A pickled weight has only its generations, which release 0.1.0 kept under the second name.
+        found = getattr(param, "_stepfuse_table", getattr(param, "_stepfuse_generations", None))
+        return KeylessTable(found) if isinstance(found, torch.Tensor) else found
 
     def mark_written(self, arrays: list[Any]) -> None:
         try:
