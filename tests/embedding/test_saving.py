@@ -147,8 +147,11 @@ def changed(tensor, place, value):
 
 
 DAMAGE = {
-    "newer": ("header", lambda t: changed(t, 0, 2), "Upgrade"),
+    "newer": ("header", lambda t: changed(t, 0, 3), "Upgrade"),
     "short header": ("header", lambda t: t[:2], "damaged"),
+    "unknown initializer": ("header", lambda t: changed(t, 5, 9), "initializer"),
+    "negative std": ("header", lambda t: changed(t, 7, -(2**62)), "std="),
+    "no admission": ("header", lambda t: changed(t, 8, 0), "admit_after=0"),
     "free slot out of range": ("header", lambda t: changed(t, 3, 2**40), "free slots"),
     "free slot in use": ("header", lambda t: changed(t, 3, 0), "free slots"),
     "free slots in a loop": ("keys", lambda t: changed(t, 9, 5), "free slots"),
@@ -256,7 +259,7 @@ def test_any_damage_is_an_error_that_changes_nothing(tmp_path):
 
 def test_a_newer_export_asks_for_an_upgrade(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(files, "FORMAT", "2")
+        patch.setattr(files, "FORMAT", "3")
         HashEmbedding(1).export_file(tmp_path / "table")
     with pytest.raises(ValueError, match="upgrade stepfuse"):
         HashEmbedding(1).import_file(tmp_path / "table")

@@ -10,7 +10,8 @@ import torch
 
 import stepfuse as sf
 from stepfuse.nn.embedding import HashEmbedding
-from stepfuse.nn.embedding.index import KeyIndex
+from stepfuse.nn.embedding.change import Change
+from stepfuse.nn.embedding.index import NONE, KeyIndex
 
 EDGES = [0, -1, 1, -(2**63), 2**63 - 1, 2**32, -(2**32), 2**31, 2**53 + 1, 2**53]
 
@@ -78,29 +79,37 @@ def test_behaves_as_a_dict(seed, admit_after, evict_after):
         assert contents(table) == rows
 
 
+def exchange(index, leaving, arriving):
+    change = Change()
+    slots = index.exchange(change, leaving, arriving)
+    for _ in range(2):  # as after an interrupt
+        change.apply()
+    return slots
+
+
 def test_a_full_index_survives_churn():
     """Removal moves buckets round the end of a crowded array."""
     rng, index, slots = np.random.default_rng(0), KeyIndex.empty(), {}
     for _ in range(1500):
         new = np.setdiff1d(rng.integers(-40, 40, 16 - len(slots)), list(slots)).astype(np.int64)
-        slots.update(zip(new.tolist(), index.add(new).tolist()))
+        slots.update(zip(new.tolist(), exchange(index, NONE, new).tolist()))
         assert index.find(np.arange(-40, 40)).tolist() == [slots.get(key, -1) for key in range(-40, 40)]
-        index.remove(np.array([slots.pop(key) for key in rng.choice(list(slots), 3, replace=False)]))
+        exchange(index, np.array([slots.pop(key) for key in rng.choice(list(slots), 3, replace=False)]), NONE)
     assert index.capacity == 16
 
 
 def test_keys_that_share_a_tag_stay_apart():
     """Among this many keys, about ten pairs agree in all 32 bits that a bucket keeps."""
-    keys, index = np.arange(300_000) * 7919, KeyIndex.empty()
-    slots = index.add(keys)
+    keys, index = np.arange(300_000) * 7919, KeyIndex.empty(300_000)
+    slots = exchange(index, NONE, keys)
     assert np.array_equal(index.find(keys), slots)
     assert (index.find(keys + 1) == -1).all()
 
 
 @pytest.mark.parametrize("stride", [1, 2**16, 2**32, 2**47, 2**32 + 1, -(10**9)])
 def test_patterned_keys_probe_no_further_than_random_ones(stride):
-    index = KeyIndex.empty()
-    index.add(np.arange(20_000) * stride)
+    index = KeyIndex.empty(20_000)
+    exchange(index, NONE, np.arange(20_000) * stride)
     places = np.flatnonzero(index._buckets)
     size = len(index._buckets)
     homes = (index._buckets[places].view(np.uint64) >> np.uint64(32)).astype(np.int64) * size >> 32

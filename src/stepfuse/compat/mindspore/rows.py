@@ -14,6 +14,7 @@ from stepfuse.kernels import Kernel
 from stepfuse.rules import mindspore
 from stepfuse.runtime.gradients import describe_gradient
 from stepfuse.runtime.request import Group
+from stepfuse.runtime.tables import Table
 
 _with_decay = Kernel(mindspore.listed_rows, inplace=(), mixed_dtypes=True)
 _ALREADY_PREPARED = {"weight_decay": 0.0, "centralize": False}
@@ -55,8 +56,8 @@ class RowSparseOptimizer(Optimizer):
             for group in self._groups():
                 decay, centralize = group.hypers["weight_decay"], group.hypers["centralize"]
                 for param in group.params:
-                    (weight, grad), table = pairs[id(param)], TORCH.generations(param) is not None
-                    if _is_sparse(grad) and (decay or centralize or (table and scaled)):
+                    (weight, grad), table = pairs[id(param)], TORCH.table(param)
+                    if _is_sparse(grad) and (decay or centralize or (table is not None and scaled)):
                         pairs[id(param)] = weight, self._prepare(weight, grad, decay, centralize, table)
                         self._prepared.add(id(param))
             return super()._apply(pairs)
@@ -64,7 +65,9 @@ class RowSparseOptimizer(Optimizer):
             self._prepared.clear()
 
     @torch.no_grad()
-    def _prepare(self, weight: torch.Tensor, grad: Any, decay: float, centralize: bool, table: bool) -> Any:
+    def _prepare(
+        self, weight: torch.Tensor, grad: Any, decay: float, centralize: bool, table: Table | None
+    ) -> Any:
         """The gradient that gives MindSpore's, once the step has divided it by the loss scale."""
         if self.max_grad_norm is not None:
             raise ValueError(
@@ -72,12 +75,15 @@ class RowSparseOptimizer(Optimizer):
                 "changes first, by decay, centralization or a table's loss scale. Give that parameter a "
                 "group without them, or clip before the step."
             )
-        name = "a sparse gradient"
+        name, hashed = "a sparse gradient", table is not None
+        if table is not None:
+            table.before_step({})  # the rows are read below, ahead of the step itself
+            grad = table.by_slots(grad, name)
         parts = TORCH.sparse_parts(grad, name)
         if parts is None:
             raise TypeError(f"A gradient is a {type(grad).__name__}. Give a tensor, or (indices, values).")
         # Only for its checks, which must come before the indices are used.
-        describe_gradient(TORCH, grad, TORCH.describe(weight, "its parameter"), name, True, table)
+        describe_gradient(TORCH, grad, TORCH.describe(weight, "its parameter"), name, True, hashed)
         indices, values = parts[0], TORCH.describe(parts[1], name, write=False).array
         if centralize and len(indices) != 1:
             raise ValueError(
@@ -86,7 +92,7 @@ class RowSparseOptimizer(Optimizer):
             )
         # 16 bits could overflow on a scaled decay, or lose it beside the gradient.
         rows = weight[tuple(indices)].to(torch.promote_types(weight.dtype, torch.float32))
-        values = _with_decay(rows, values, weight_decay=decay, loss_scale=self.loss_scale, table=table)
+        values = _with_decay(rows, values, weight_decay=decay, loss_scale=self.loss_scale, table=hashed)
         if centralize:
             values -= mindspore.row_means(torch, values)[0]
         return torch.sparse_coo_tensor(indices, values, weight.shape, check_invariants=False)

@@ -47,7 +47,7 @@ def _check_optimizer(optimizer: Any, mode: Any) -> None:
 
 def _check_params(params: Sequence[torch.Tensor]) -> None:
     for position, param in enumerate(params):
-        if shards.is_distributed(param) or TORCH.generations(param) is not None:
+        if shards.is_distributed(param) or TORCH.table(param) is not None:
             kind = "a DTensor" if shards.is_distributed(param) else "a hashed table"
             raise ValueError(
                 f"Parameter {position} is {kind}, whose rows differ between ranks, but AdaSum combines whole "

@@ -15,7 +15,8 @@ import torch
 
 from stepfuse.distributed.embedding.exchange import Peers
 from stepfuse.distributed.embedding.shards import State, by_rows, recut_state, recut_table
-from stepfuse.nn.embedding import files, snapshot
+from stepfuse.nn.embedding import drafts, files, snapshot
+from stepfuse.nn.embedding.change import Change
 from stepfuse.nn.embedding.store import Store
 
 _MANIFEST, _MANIFEST_KIND, _SHARD_KIND = "manifest.safetensors", "sharded table", "table shard"
@@ -46,7 +47,7 @@ def save_directory(
         tensors.update(snapshot.take(store), weight=store.weight)
         directory.mkdir(parents=True, exist_ok=True)
         name = f"shard-{peers.rank}-{secrets.token_hex(8)}.safetensors"
-        return name, files.write(directory / name, _SHARD_KIND, tensors)
+        return name, files.write(directory / name, _SHARD_KIND, tensors, {})
 
     shards = dict(peers.gather("save()", write_shard))
 
@@ -55,7 +56,10 @@ def save_directory(
             return
         if missing := [name for name in shards if not (directory / name).exists()]:
             raise FileNotFoundError(f"Rank 0 cannot see {missing} in {directory}. Give a shared directory.")
-        files.write(directory / _MANIFEST, _MANIFEST_KIND, {}, shards=json.dumps(shards), optimizer=kind)
+        files.write(
+            directory / _MANIFEST, _MANIFEST_KIND, {}, {"shards": json.dumps(shards), "optimizer": kind}
+        )
+        drafts.remove_abandoned(directory, others_have_finished=True)
         for path in directory.iterdir():
             if _SHARD_NAME.fullmatch(path.name) and path.name not in shards:
                 path.unlink()
@@ -73,7 +77,7 @@ def _read_shard(path: Path, checksum: str) -> tuple[files.Tensors, State]:
 def _read(
     directory: Path, peers: Peers, store: Store, optimizer: torch.optim.Optimizer | None
 ) -> tuple[snapshot.Snapshot, State]:
-    kind, width = _kind_of(optimizer, store.weight), store.weight.shape[1]
+    kind = _kind_of(optimizer, store.weight)
     _, facts = files.read(directory / _MANIFEST, _MANIFEST_KIND)
     if kind not in ("", facts["optimizer"]):
         raise ValueError(
@@ -83,7 +87,7 @@ def _read(
     listed = [(directory / name, checksum) for name, checksum in json.loads(facts["shards"]).items()]
     if len(listed) == peers.size:
         tensors, state = _read_shard(*listed[peers.rank])
-        return snapshot.check(tensors, width), state
+        return snapshot.check(tensors, store), state
     scalars: State = {}
     states = []
 
@@ -93,7 +97,7 @@ def _read(
             rows = by_rows(state)
             scalars.update({name: value for name, value in state.items() if name not in rows})
             states.append((tensors["keys"], tensors["generations"], rows))  # mapped from the file, not copied
-            yield snapshot.check(tensors, width)
+            yield snapshot.check(tensors, store)
 
     table = recut_table(peers, tables())
     return table, {**scalars, **recut_state(peers, states)} if kind else {}
@@ -106,7 +110,10 @@ def load_directory(
     # No rank changes anything until all have read their part.
     peers.gather("load()", lambda: found.append(_read(directory, peers, store, optimizer)))
     ((table, state),) = found
-    table.install(store, store.weight)
+    change = Change()
+    table.install(change, store, store.weight)
     if optimizer is not None:
         # The next step checks these, and converts them to the optimizer's storage.
-        optimizer.state[store.weight] = {k: v.to(store.weight.device, copy=True) for k, v in state.items()}
+        copies = {name: value.to(store.weight.device, copy=True) for name, value in state.items()}
+        change.put(optimizer.state, store.weight, copies)
+    store.commit(change)

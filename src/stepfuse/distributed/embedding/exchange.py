@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import zlib
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -26,10 +27,14 @@ class Peers:
     def __init__(self, group: dist.ProcessGroup | None) -> None:
         self.group, self.rank, self.size = group, get_rank(group), get_world_size(group)
         self.routes = 0  # how many the ranks have made together
+        self._process = os.getpid()
         if self.rank < 0:
             raise ValueError(
                 f"group={group!r} does not hold this process. Build the table on its ranks only."
             )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _process=os.getpid())
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Peers:
         return self
@@ -42,6 +47,11 @@ class Peers:
             raise RuntimeError(
                 f"This table was built as rank {self.rank} of {self.size}, and is now on rank {now[0]} of "
                 f"{now[1]}. Build it after init_process_group(), and move rows with a checkpoint."
+            )
+        if self.size > 1 and os.getpid() != self._process:
+            raise RuntimeError(
+                f"This process was forked from rank {self.rank}, and would speak on that rank's connections. "
+                "Use a ShardedEmbedding in the ranks' own processes, and not in a DataLoader's workers."
             )
         return self.size == 1
 

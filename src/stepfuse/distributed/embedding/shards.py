@@ -6,19 +6,16 @@ turn, in slot order. So they agree on the new slots, whichever is loaded first.
 
 from __future__ import annotations
 
-import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 
 from stepfuse.distributed.embedding.exchange import Peers
 from stepfuse.nn.embedding.index import KeyIndex
 from stepfuse.nn.embedding.snapshot import Snapshot
-from stepfuse.nn.embedding.store import Store
 
 State = dict[str, Any]
 
@@ -49,7 +46,7 @@ def recut_table(peers: Peers, shards: Iterable[Snapshot]) -> Snapshot:
         waiting.append((shard.waiting, _own_slots(peers, shard.waiting.keys, shard.waiting.generations)))
         erased.append(shard.erased[peers.owns(shard.erased)])
     weight = torch.cat([*rows, torch.zeros_like(shard.weight[:1])])
-    facts = (shard.seed, shard.clock, shard.export_id)  # the same on every rank
+    facts = (shard.seed, shard.clock, shard.export_id, shard.settings)  # the same on every rank
     return Snapshot(weight, _joined_index(indexes), _joined_index(waiting), np.concatenate(erased), *facts)
 
 
@@ -73,51 +70,3 @@ def recut_state(peers: Peers, shards: Iterable[tuple[torch.Tensor, torch.Tensor,
         name: torch.cat([*pieces, pieces[0].new_zeros(1, *pieces[0].shape[1:])])
         for name, pieces in parts.items()
     }
-
-
-class Partition:
-    """What optimizers find on a sharded table's weight, as `_stepfuse_partition`."""
-
-    def __init__(self, store: Store, peers: Peers) -> None:
-        self._store, self._peers = weakref.ref(store), peers  # a cycle would keep a dropped table in memory
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(None), ()  # an unpickled table marks its weight again
-
-    @property
-    def groups(self) -> tuple[Any, ...]:
-        """The process groups that the weight's norms span."""
-        return () if self._peers.alone else (self._peers.group or dist.group.WORLD,)
-
-    def gather(self, state: Mapping[str, Any]) -> State:
-        """The weight's optimizer state on all ranks, in a form that any one of them can save."""
-        store, rows = self._store(), by_rows(state)
-        if store is None:
-            raise RuntimeError(
-                "The optimizer's ShardedEmbedding has been deleted. Keep it until after saving."
-            )
-
-        def own() -> tuple[torch.Tensor, torch.Tensor, State]:
-            with store.open():
-                keys, generations = map(torch.from_numpy, (store.index.keys, store.index.generations))
-                return keys.clone(), generations.clone(), {k: v.to("cpu", copy=True) for k, v in rows.items()}
-
-        shards = tuple(self._peers.gather("optimizer.state_dict()", own))
-        scalars = {name: value for name, value in state.items() if name not in rows}
-        return {**scalars, "shards": shards} if rows else scalars
-
-    def scatter(self, saved: Mapping[str, Any]) -> State:
-        """This rank's part of what `gather` gave, at any world size."""
-        state = dict(saved)
-        shards = state.pop("shards", None)
-        if shards is None:
-            if by_rows(state) and self._peers.size > 1:
-                raise ValueError(
-                    "The checkpoint holds a HashEmbedding's optimizer state, whose rows name no keys, so it "
-                    f"cannot be cut for {self._peers.size} ranks. Load it for a ShardedEmbedding in one "
-                    "process, and save it from there."
-                )
-            return state
-        if len(shards) == self._peers.size:
-            return {**state, **shards[self._peers.rank][2]}
-        return {**state, **recut_state(self._peers, shards)}

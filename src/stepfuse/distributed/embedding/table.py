@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,9 +16,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 from stepfuse.distributed.embedding.directory import load_directory, save_directory
 from stepfuse.distributed.embedding.exchange import Fetch, Peers, Route
-from stepfuse.distributed.embedding.shards import Partition, recut_table
+from stepfuse.distributed.embedding.hook import ShardedHook
+from stepfuse.distributed.embedding.shards import recut_table
 from stepfuse.nn.embedding import HashEmbedding, exports, snapshot
 from stepfuse.nn.embedding.arguments import flat_keys, flat_rows
+from stepfuse.nn.embedding.module import locked
+from stepfuse.nn.embedding.settings import Settings
 from stepfuse.nn.embedding.store import Store
 
 
@@ -46,22 +50,13 @@ class ShardedEmbedding(HashEmbedding):
         super().__init__(embedding_dim, **options)
         self._peers, store = Peers(group), self._store
         self._last_lookup = store.clock
-        settings = (self.embedding_dim, self.weight.dtype, store.admit_after, store.evict_after)
+        settings = (self.embedding_dim, self.weight.dtype, Settings.of(store))
         seeds = self._peers.gather(f"ShardedEmbedding{settings}", lambda: store.initializer.seed)
         store.initializer = replace(store.initializer, seed=seeds[0])
-        self._mark()
+        self._connect(self._new_hook())
 
-    def _mark(self) -> None:
-        vars(self.weight)["_stepfuse_partition"] = Partition(self._store, self._peers)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._mark()
-
-    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
-        super()._apply(fn, recurse)
-        self._mark()
-        return self
+    def _new_hook(self) -> ShardedHook:
+        return ShardedHook(self._store, self._peers)
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, *rest: Any, **named: Any
@@ -71,7 +66,6 @@ class ShardedEmbedding(HashEmbedding):
             whole = {name: state_dict.pop(prefix + name) for name in snapshot.NAMES}
             state_dict.update({f"{prefix}weight": whole["weight"], f"{prefix}_extra_state": (whole,)})
         super()._load_from_state_dict(state_dict, prefix, *rest, **named)
-        self._mark()
 
     @staticmethod
     def exclude_from_ddp(model: torch.nn.Module) -> None:
@@ -87,9 +81,8 @@ class ShardedEmbedding(HashEmbedding):
 
     def _lookup(self, keys: np.ndarray, insert: bool, repeats: np.ndarray | None = None) -> torch.Tensor:
         tracked = torch.is_grad_enabled() and self.weight.requires_grad
-        with self._open() as store:
-            # A step that only some ranks took has parted the replicas of the model beside the table.
-            stepped, self._last_lookup = store.clock != self._last_lookup, store.clock
+        # A step that only some ranks took has parted the replicas of the model beside the table.
+        stepped, self._last_lookup = self._store.clock != self._last_lookup, self._store.clock
         call = f"a lookup (inserting: {insert}, with gradient: {tracked}, after a step: {stepped})"
         route = Route(self._peers, f"{call} on {self._label}", keys)
         return Fetch.apply(super()._lookup(route.keys, insert, route.repeats), route)
@@ -120,14 +113,14 @@ class ShardedEmbedding(HashEmbedding):
     def _settings(self) -> dict[str, Any]:
         return {**super()._settings(), "group": self._peers.group}
 
+    @locked
     def get_extra_state(self) -> tuple[dict[str, torch.Tensor], ...]:
         """Every rank's contents, which is what `state_dict` holds."""
-        with self._open() as store:
 
-            def own() -> dict[str, torch.Tensor]:
-                return {"weight": self.weight.detach().to("cpu", copy=True), **snapshot.take(store)}
+        def own() -> dict[str, torch.Tensor]:
+            return {"weight": self.weight.detach().to("cpu", copy=True), **snapshot.take(self._store)}
 
-            return tuple(self._peers.gather("state_dict()", own))
+        return tuple(self._peers.gather("state_dict()", own))
 
     def _saved(self, store: Store, keep_vars: bool) -> dict[str, Any]:
         weight = self.weight if keep_vars else self.weight.new_empty(0, self.embedding_dim)
@@ -138,40 +131,42 @@ class ShardedEmbedding(HashEmbedding):
         if not (isinstance(shards, tuple | list) and shards and all(isinstance(s, Mapping) for s in shards)):
             raise ValueError("The checkpoint holds no shards. Load a ShardedEmbedding's state_dict().")
         if len(shards) == peers.size:
-            return snapshot.check(shards[peers.rank], self.embedding_dim)
-        return recut_table(peers, (snapshot.check(shard, self.embedding_dim) for shard in shards))
+            return snapshot.check(shards[peers.rank], self._store)
+        return recut_table(peers, (snapshot.check(shard, self._store) for shard in shards))
 
+    @locked
     def save(self, directory: str | os.PathLike[str], optimizer: torch.optim.Optimizer | None = None) -> None:
         """Replaces the checkpoint in a shared directory, atomically. Each rank writes its own rows."""
-        with self._open() as store:
-            save_directory(Path(directory), self._peers, store, optimizer)
+        save_directory(Path(directory), self._peers, self._store, optimizer)
 
+    @locked
     def load(self, directory: str | os.PathLike[str], optimizer: torch.optim.Optimizer | None = None) -> None:
         """Loads what `save` wrote, at any world size. On an error, no rank changes anything."""
-        with self._open() as store:
-            load_directory(Path(directory), self._peers, store, optimizer)
+        load_directory(Path(directory), self._peers, self._store, optimizer)
 
+    @locked
     def export_file(self, path: str | os.PathLike[str], incremental: bool = False) -> None:
         """Has the first rank write one file for the whole table, which a `HashEmbedding` can import."""
-        call = f"export_file(incremental={bool(incremental)})"
-        with self._open() as store:
-            own, digests = exports.collect(store, incremental)
-            parts = self._peers.gather(call, lambda: own)
-            whole = replace(
-                own,
-                keys=np.concatenate([part.keys for part in parts]),
-                values=torch.cat([part.values for part in parts]),
-                erased=np.concatenate([part.erased for part in parts]),
-            )
-            ids = self._peers.gather(call, lambda: 0 if self._peers.rank else exports.write(path, whole))
-            exports.confirm(store, own, digests, ids[0])
+        call, peers = f"export_file(incremental={bool(incremental)})", self._peers
+        own, digests = exports.collect(self._store, incremental)
+        parts = peers.gather(call, lambda: own)
+        whole = replace(
+            own,
+            keys=np.concatenate([part.keys for part in parts]),
+            values=torch.cat([part.values for part in parts]),
+            erased=np.concatenate([part.erased for part in parts]),
+        )
+        confirm = functools.partial(exports.confirm, self._store, own, digests)
+        checksums = peers.gather(call, lambda: "" if peers.rank else exports.write(path, whole, confirm))
+        if peers.rank:
+            confirm(checksums[0])
 
+    @locked
     def import_file(self, path: str | os.PathLike[str]) -> None:
         """Imports any table's export. Each rank reads the file, and keeps its own keys."""
-        with self._open() as store:
-            found = []
-            self._peers.gather("import_file()", lambda: found.append(exports.read(path, store)))
-            ((export, export_id),) = found
-            own = self._peers.owns(export.keys)
-            values = export.values[torch.from_numpy(own)]
-            exports.apply(store, replace(export, keys=export.keys[own], values=values), export_id)
+        found = []
+        self._peers.gather("import_file()", lambda: found.append(exports.read(path, self._store)))
+        ((export, export_id),) = found
+        own = self._peers.owns(export.keys)
+        values = export.values[torch.from_numpy(own)]
+        exports.apply(self._store, replace(export, keys=export.keys[own], values=values), export_id)

@@ -1,4 +1,4 @@
-"""Full and incremental exports: keys and rows, with no slots and no optimizer state.
+"""Full and incremental exports: keys, rows and settings, with no slots and no optimizer state.
 
 A table keeps a 64-bit digest of each row as it was last exported, and compares them at the next export. That
 costs a read of the table, but it notices every change, whoever made it and whenever.
@@ -6,15 +6,19 @@ costs a read of the table, but it notices every change, whoever made it and when
 
 from __future__ import annotations
 
+import json
 import os
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
 
 import numpy as np
 import torch
 
-from stepfuse.nn.embedding import files, routines
+from stepfuse.nn.embedding import edits, files, routines, settings
 from stepfuse.nn.embedding.arguments import FLOATS
-from stepfuse.nn.embedding.index import run
+from stepfuse.nn.embedding.change import Change
+from stepfuse.nn.embedding.index import NONE, run
+from stepfuse.nn.embedding.settings import Settings
 from stepfuse.nn.embedding.store import Store
 
 _KIND = "table export"
@@ -30,47 +34,56 @@ class Export:
     erased: np.ndarray
     seed: int
     base: int
+    settings: Settings | None  # format 1 has none
 
 
 def _id(checksum: str) -> int:
     return int(checksum[:15], 16) or 1
 
 
-def _digests(store: Store, slots: np.ndarray) -> np.ndarray:
-    digests, step = np.empty(len(slots), np.int64), max(1, _CHUNK // store.weight.shape[1])
-    for start in range(0, len(slots), step):
-        rows = store.rows(slots[start : start + step]).cpu().contiguous().view(torch.uint8)
-        if rows.shape[1] % 8:
-            rows = torch.nn.functional.pad(rows, (0, -rows.shape[1] % 8))
-        run(routines.digest_rows, rows.numpy(), len(rows), rows.shape[1] // 8, digests[start:])
+def _digests(store: Store, rows: torch.Tensor, picked: np.ndarray) -> np.ndarray:
+    digests, step = np.empty(len(picked), np.int64), max(1, _CHUNK // rows.shape[1])
+    for start in range(0, len(picked), step):
+        chunk = rows.index_select(0, store.beside(picked[start : start + step]))
+        chunk = chunk.cpu().contiguous().view(torch.uint8)
+        if chunk.shape[1] % 8:
+            chunk = torch.nn.functional.pad(chunk, (0, -chunk.shape[1] % 8))
+        run(routines.digest_rows, chunk.numpy(), len(chunk), chunk.shape[1] // 8, digests[start:])
     return digests
 
 
 def collect(store: Store, incremental: bool) -> tuple[Export, np.ndarray]:
     """The next export, and its rows' digests. The table is unchanged until `confirm`."""
-    slots, erased, base = store.index.slots(), np.empty(0, np.int64), store.export_id if incremental else 0
-    digests = _digests(store, slots)
+    slots, erased, base = store.index.slots(), NONE, store.export_id if incremental else 0
+    digests = _digests(store, store.weight.data, slots)
     if base:
         changed = digests != store.index.column("digests", np.int64)[slots]
         slots, digests = slots[changed], digests[changed]
         erased = np.concatenate([erased, *store.erased])
         erased = np.unique(erased[store.index.find(erased) < 0])
-    return Export(
-        store.index.keys[slots], store.rows(slots).cpu(), erased, store.initializer.seed, base
-    ), digests
+    keys, rows = store.index.keys[slots], store.rows(slots).cpu()
+    return Export(keys, rows, erased, store.initializer.seed, base, Settings.of(store)), digests
 
 
-def confirm(store: Store, export: Export, digests: np.ndarray, export_id: int) -> None:
+def confirm(store: Store, export: Export, digests: np.ndarray, checksum: str) -> None:
     """Makes an export that has been written the base of the next."""
-    store.index.column("digests", np.int64)[store.index.find(export.keys)] = digests
-    store.export_id, store.erased = export_id, []
+    change = Change()
+    change.put(store.index.column("digests", np.int64), store.index.find(export.keys), digests)
+    change.set(store, export_id=_id(checksum), erased=[])
+    store.commit(change)
 
 
-def write(path: str | os.PathLike[str], export: Export) -> int:
-    """Writes an export, and returns its id."""
+def write(path: str | os.PathLike[str], export: Export, written: Callable[[str], None]) -> str:
+    """Writes an export, and returns its checksum. `written` is as for `files.write`."""
+    assert export.settings is not None
     keys, erased = torch.from_numpy(export.keys), torch.from_numpy(export.erased)
     tensors = {"keys": keys, "values": export.values, "erased": erased}
-    return _id(files.write(path, _KIND, tensors, seed=str(export.seed), base=str(export.base)))
+    facts = {
+        "seed": str(export.seed),
+        "base": str(export.base),
+        "settings": json.dumps(asdict(export.settings)),
+    }
+    return files.write(path, _KIND, tensors, facts, written)
 
 
 def read(path: str | os.PathLike[str], store: Store) -> tuple[Export, int]:
@@ -83,30 +96,29 @@ def read(path: str | os.PathLike[str], store: Store) -> tuple[Export, int]:
             f"{path} has rows of shape {tuple(values.shape[1:])}, and this table has embedding_dim={width}. "
             "Import it into a table of its own width."
         )
-    export = Export(keys.numpy(), values, erased.numpy(), int(facts["seed"]), int(facts["base"]))
+    saved = None if facts["stepfuse_format"] == "1" else Settings(**json.loads(facts["settings"]))
+    export = Export(keys.numpy(), values, erased.numpy(), int(facts["seed"]), int(facts["base"]), saved)
     if export.base not in (0, store.export_id):
         raise ValueError(
             f"{path} is an incremental export, and does not follow the file that this table last imported or "
             "exported. Import the full export first, then each incremental one in order."
         )
+    settings.check(store, saved)
     return export, _id(facts["sha256"])
 
 
 def apply(store: Store, export: Export, export_id: int) -> None:
     """Brings the table to the exporter's state. A key that stays keeps its slot."""
-    index, rows = store.index, export.values.to(store.weight.device, store.weight.dtype)
-    found = index.find(export.keys)
+    rows = export.values.to(store.weight.device, store.weight.dtype)
     if export.base:
-        leaving = index.find(export.erased)
-        leaving = np.unique(leaving[leaving >= 0])
+        leaving = store.index.slots_of(export.erased)
     else:
-        leaving = np.setdiff1d(index.slots(), found)
-    store.reserve(int((found < 0).sum()) - len(leaving))
-    # These erasures are part of the base, so the next export need not repeat them.
-    index.column("digests", np.int64)[leaving] = 0
-    store.remove(leaving)
-    store.write(export.keys, rows)
-    slots = index.find(export.keys)
-    index.column("digests", np.int64)[slots] = _digests(store, slots)
-    store.initializer = replace(store.initializer, seed=export.seed)
-    store.export_id, store.erased = export_id, store.erased if export.base else []
+        leaving = np.setdiff1d(store.index.slots(), store.index.find(export.keys))
+    change = Change()
+    slots = edits.write(change, store, export.keys, rows, leaving)
+    change.put(store.index.column("digests", np.int64), slots, _digests(store, rows, np.arange(len(rows))))
+    # The file's erasures are part of the base, so the next export need not repeat them.
+    change.set(store, export_id=export_id, erased=list(store.erased) if export.base else [])
+    untimed = [store.index, store.waiting] if store.evict_after is None else []
+    settings.restore(change, store, export.seed, export.settings, store.clock, untimed)
+    store.commit(change)

@@ -5,13 +5,15 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-import secrets
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import torch
 
-FORMAT = "1"
+from stepfuse.nn.embedding import drafts
+
+FORMAT = "2"
+_READABLE = ("1", FORMAT)
 Tensors = dict[str, torch.Tensor]
 
 
@@ -32,8 +34,17 @@ def _flush(path: Path) -> None:
         os.close(descriptor)
 
 
-def write(path: str | os.PathLike[str], kind: str, tensors: Mapping[str, torch.Tensor], **facts: str) -> str:
-    """Writes a file so that readers see the old one or all of the new one, and returns its checksum."""
+def write(
+    path: str | os.PathLike[str],
+    kind: str,
+    tensors: Mapping[str, torch.Tensor],
+    facts: Mapping[str, str],
+    written: Callable[[str], None] = lambda checksum: None,
+) -> str:
+    """Writes a file so that readers see the old one or all of the new one, and returns its checksum.
+
+    If the new file has taken its place, `written` is called with the checksum, perhaps twice, even on Ctrl-C.
+    """
     from safetensors import SafetensorError
     from safetensors.torch import save_file
 
@@ -43,18 +54,22 @@ def write(path: str | os.PathLike[str], kind: str, tensors: Mapping[str, torch.T
     plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     metadata = {"kind": kind, "stepfuse_format": FORMAT, **facts}
     checksum = _checksum(plain, metadata)
-    draft = target.with_name(f".{secrets.token_hex(8)}.partial")
-    try:
+    with drafts.draft_in(target.parent) as draft:
         draft.touch(exist_ok=False)
         mode = draft.stat().st_mode
-        save_file(plain, draft, {**metadata, "sha256": checksum})
+        try:
+            save_file(plain, draft, {**metadata, "sha256": checksum})
+        except SafetensorError as error:
+            raise OSError(f"Cannot write {target}: {error}. Any earlier file is unchanged.") from None
         draft.chmod(mode)  # safetensors may ignore the umask, and make a file that only its owner can read
         _flush(draft)
-        os.replace(draft, target)
-    except SafetensorError as error:
-        raise OSError(f"Cannot write {target}: {error}. Any earlier file is unchanged.") from None
-    finally:
-        draft.unlink(missing_ok=True)
+        try:
+            os.replace(draft, target)
+            written(checksum)
+        except BaseException:
+            if not draft.exists() and draft.parent.exists():
+                written(checksum)
+            raise
     if os.name == "posix":
         _flush(target.parent)
     return checksum
@@ -76,10 +91,10 @@ def read(path: str | os.PathLike[str], kind: str) -> tuple[Tensors, dict[str, st
         raise ValueError(
             f"{path} is damaged, or is not a {kind}: its kind is {metadata.get('kind')!r}. {remedy}"
         )
-    if metadata.get("stepfuse_format") != FORMAT:
+    if metadata.get("stepfuse_format") not in _READABLE:
         raise ValueError(
             f"{path} has stepfuse_format {metadata.get('stepfuse_format')!r}, and this release reads "
-            f"{FORMAT!r}. Unless the file is damaged, upgrade stepfuse."
+            f"{_READABLE}. Unless the file is damaged, upgrade stepfuse."
         )
     if metadata.get("sha256") != _checksum(tensors, {k: v for k, v in metadata.items() if k != "sha256"}):
         raise ValueError(f"{path} is damaged: its contents do not match their checksum. {remedy}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import secrets
 from collections.abc import Callable
 from typing import Any
@@ -9,15 +10,18 @@ from typing import Any
 import numpy as np
 
 from stepfuse.nn.embedding import routines
+from stepfuse.nn.embedding.change import Change
 
 MIN_CAPACITY, MAX_CAPACITY = 16, 2**31 - 1
+NONE = np.empty(0, np.int64)  # no keys, or no slots
 
 
 def run(routine: Callable[..., Any], *arguments: np.ndarray | int) -> int:
     """Calls a native routine with the addresses of its arrays."""
     arrays = [argument for argument in arguments if isinstance(argument, np.ndarray)]
     assert all(array.flags.c_contiguous and array.flags.aligned for array in arrays)
-    return routines.NATIVE[routine](*(a.ctypes.data if isinstance(a, np.ndarray) else a for a in arguments))
+    native = routines.UNBROKEN if routine is routines.drop_keys else routines.NATIVE
+    return native[routine](*(a.ctypes.data if isinstance(a, np.ndarray) else a for a in arguments))
 
 
 def _words(array: np.ndarray) -> np.ndarray:
@@ -33,14 +37,13 @@ def _extended(array: np.ndarray, length: int) -> np.ndarray:
 class KeyIndex:
     """A hash map from keys to slots. A key keeps its slot until it is removed. Callers hold a lock.
 
-    `columns` are further arrays with a value per slot, which is 0 while the slot is free. The column
-    `last_used` holds the clock, modulo 2**32.
+    `columns` are further arrays with a value per slot, which goes back to 0 when the slot is freed. The
+    column `last_used` holds the clock, modulo 2**32. A method that takes a `Change` adds its writes there.
     """
 
     def __init__(self, keys: np.ndarray, generations: np.ndarray, free: int) -> None:
         """Takes over arrays laid out as `routines` describes, after checking them."""
         self.keys, self.generations = _words(keys), np.require(generations, np.int32, ("C", "A"))
-        # In memory that native code updates, so that no interrupt can come between the list and its head.
         self._free = np.array([free], np.int64)
         self.columns: dict[str, np.ndarray] = {}
         self._salt = secrets.randbits(63)  # no fixed set of keys is slow; slots do not depend on it
@@ -97,52 +100,65 @@ class KeyIndex:
         run(routines.find_slots, *self._map, _words(keys), len(keys), slots)
         return slots
 
-    def capacity_for(self, extra: int) -> int:
-        """The capacity that leaves room for more keys. Growing by a third keeps to 48 bytes a key."""
-        needed = self.count + extra
+    def slots_of(self, keys: np.ndarray) -> np.ndarray:
+        """The distinct slots of those keys that have one."""
+        slots = self.find(keys)
+        return np.unique(slots[slots >= 0])
+
+    def with_room_for(self, extra: int) -> KeyIndex:
+        """This index if more keys fit, or else a larger copy. Growing by a third keeps to 48 bytes a key."""
+        old, needed = self.capacity, self.count + extra
         if needed > MAX_CAPACITY:
             raise OverflowError(f"A table holds {MAX_CAPACITY} keys, not {needed}. Evict keys, or shard it.")
-        if needed <= self.capacity:
-            return self.capacity
-        return min(max(needed, self.capacity * 4 // 3, MIN_CAPACITY), MAX_CAPACITY)
+        if needed <= old:
+            return self
+        capacity = min(max(needed, old * 4 // 3, MIN_CAPACITY), MAX_CAPACITY)
+        grown, slots = copy.copy(self), self.slots()
+        grown.keys = np.concatenate([self.keys, np.arange(old + 1, capacity), [self.free]], dtype=np.int64)
+        grown.generations = _extended(self.generations, capacity)
+        grown.columns = {name: _extended(column, capacity) for name, column in self.columns.items()}
+        grown._free = np.array([old], np.int64)
+        grown._buckets, grown._floors = self._new_buckets(capacity)
+        run(routines.enter_slots, *grown._map, slots, len(slots))
+        return grown
 
-    def grow(self, capacity: int) -> None:
-        """Adds free slots. Running out of memory changes nothing."""
-        old, slots = self.capacity, self.slots()
-        keys = np.concatenate([self.keys, np.arange(old + 1, capacity), [self.free]], dtype=np.int64)
-        generations = _extended(self.generations, capacity)
-        columns = {name: _extended(column, capacity) for name, column in self.columns.items()}
-        buckets, floors = self._new_buckets(capacity)
-        run(routines.enter_slots, buckets, len(buckets), keys, self._salt, slots, len(slots))
-        self.keys, self.generations, self.columns = keys, generations, columns
-        self._buckets, self._floors, self._free[0] = buckets, floors, old
+    def exchange(self, change: Change, leaving: np.ndarray, arriving: np.ndarray) -> np.ndarray:
+        """Frees distinct slots that are in use, and returns slots for distinct keys that have none.
 
-    def add(self, keys: np.ndarray) -> np.ndarray:
-        """Gives slots to distinct keys that have none."""
-        if self.count + len(keys) > self.capacity:
-            self.grow(self.capacity_for(len(keys)))
-        slots = np.empty(len(keys), np.int64)
-        self.count += len(keys)
-        run(routines.claim_slots, self.keys, self.generations, self._free, _words(keys), len(keys), slots)
-        run(routines.enter_slots, *self._map, slots, len(slots))
+        A change holds at most one exchange on an index, and the keys must fit.
+        """
+        count = self.count - len(leaving) + len(arriving)
+        assert count <= self.capacity
+        if not (len(leaving) or len(arriving)):
+            return NONE
+        reused, freed = leaving[: len(arriving)], leaving[len(arriving) :]
+        unused = np.empty(len(arriving) - len(reused), np.int64)
+        rest = run(routines.list_free, self.keys, self.free, len(unused), unused)
+        slots, links = _words(np.concatenate([reused, unused])), np.append(freed, rest)
+        generations = np.empty(len(slots), np.int32)
+        run(routines.next_generations, self.generations, slots, _words(arriving), len(slots), generations)
+        if len(leaving):
+            run(routines.drop_keys, *self._map, NONE, 0)  # compiles it now, since a write must not fail
+            change.call(run, routines.drop_keys, *self._map, self.keys[leaving], len(leaving))
+            change.put(self.keys, freed, links[1:])
+            change.put(self.generations, freed, -self.generations[freed])
+            for column in self.columns.values():
+                change.put(column, leaving, 0)
+        change.put(self.keys, slots, arriving)
+        change.put(self.generations, slots, generations)
+        change.call(run, routines.enter_slots, *self._map, slots, len(slots))
+        change.put(self._free, 0, links[0])
+        change.set(self, count=count)
         return slots
 
-    def remove(self, slots: np.ndarray) -> None:
-        """Frees distinct slots that are in use."""
-        if not len(slots):
-            return
-        run(routines.drop_slots, *self._map, _words(slots), len(slots))
-        run(routines.release_slots, self.keys, self.generations, self._free, _words(slots), len(slots))
-        self.count -= len(slots)
-        for column in self.columns.values():
-            column[slots] = 0
-
-    def touch(self, slots: np.ndarray, clock: int) -> None:
+    def touch(self, change: Change, slots: np.ndarray | slice, clock: int) -> None:
         """Records a use of these slots."""
-        self.column("last_used", np.int32)[slots] = np.int64(clock).astype(np.int32)
+        change.put(self.column("last_used", np.int32), slots, np.int64(clock).astype(np.int32))
 
-    def idle(self, clock: int, limit: int) -> np.ndarray:
-        """The slots last used more than `limit` steps ago. The caller removes them."""
+    def idle(self, change: Change, clock: int, limit: int) -> np.ndarray:
+        """The slots last used more than `limit` steps ago. The caller frees them in the same change."""
         used, found = self.column("last_used", np.int32), np.empty(self.capacity, np.int64)
-        count = run(routines.find_idle, self.generations, used, len(used), self._floors, clock, limit, found)
+        floors = self._floors.copy()
+        count = run(routines.find_idle, self.generations, used, len(used), floors, clock, limit, found)
+        change.set(self, _floors=floors)
         return found[:count].copy()

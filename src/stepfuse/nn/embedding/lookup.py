@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch.autograd.function import once_differentiable
 
-from stepfuse.nn.embedding import gradient
+from stepfuse.nn.embedding import edits, gradient
+from stepfuse.nn.embedding.change import Change
 from stepfuse.nn.embedding.store import Store
 
 
@@ -16,7 +17,7 @@ def find(store: Store, keys: np.ndarray, insert: bool, repeats: np.ndarray | Non
     """The keys' slots, or -1."""
     # Activation checkpointing repeats a lookup during backward, and that is no new sighting.
     if insert and torch._C._current_graph_task_id() == -1:
-        return store.visit(keys, repeats)
+        return edits.visit(store, keys, repeats)
     return store.index.find(keys)
 
 
@@ -41,26 +42,34 @@ class Lookup(torch.autograd.Function):
         insert: bool,
         repeats: np.ndarray | None,
     ) -> torch.Tensor:
-        with store.open():
+        def read() -> torch.Tensor:
             slots = find(store, keys, insert, repeats)
             ctx.store, ctx.departures = store, store.departures
             ctx.keys, ctx.slots, ctx.generations = keys, slots, store.index.generations[slots]
             return store.read(keys, slots)
 
+        return store.run(read)
+
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, rows: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        with ctx.store.open() as store:
-            slots, index = ctx.slots, store.index
-            kept = slots >= 0
-            if store.departures != ctx.departures:
-                kept &= index.find(ctx.keys) == slots
-                kept[kept] = index.generations[slots[kept]] == ctx.generations[kept]
-            if not kept.all():
-                slots, rows = slots[kept], rows[torch.from_numpy(kept)]
-            grad = gradient.summed(store.weight, store.beside(slots), rows.to(store.weight.device))
-            if _is_captured(ctx.next_functions[0][0]):
-                return grad, None, None, None, None
-            store.touch(slots)
-            gradient.accumulate(store.weight, grad)
-        return None, None, None, None, None
+        return ctx.store.run(_deliver, ctx, rows), None, None, None, None
+
+
+def _deliver(ctx: Any, rows: torch.Tensor) -> torch.Tensor | None:
+    """Adds the rows' gradient to `.grad`, or returns it, for the keys that have kept their slots."""
+    store, slots = ctx.store, ctx.slots
+    kept = slots >= 0
+    if store.departures != ctx.departures:
+        kept &= store.index.find(ctx.keys) == slots
+        kept[kept] = store.index.generations[slots[kept]] == ctx.generations[kept]
+    if not kept.all():
+        slots, rows = slots[kept], rows[torch.from_numpy(kept)]
+    grad = gradient.summed(store.weight, store.beside(slots), rows.to(store.weight.device))
+    if _is_captured(ctx.next_functions[0][0]):
+        return grad
+    change = Change()
+    edits.touch(change, store, slots)
+    gradient.accumulate(change, store.weight, grad)
+    store.commit(change)
+    return None

@@ -64,11 +64,13 @@ def enter_slots(buckets: int, size: int, keys: int, salt: int, slots: int, count
     return repeats
 
 
-def drop_slots(buckets: int, size: int, keys: int, salt: int, slots: int, count: int) -> None:
-    """Empties the buckets of these slots, and moves back the buckets that had probed past them."""
+def drop_keys(buckets: int, size: int, keys: int, salt: int, leaving: int, count: int) -> None:
+    """Empties the buckets of those keys that have one, and moves back the buckets that probed past them."""
     for item in range(count):
-        key = peek(keys, peek(slots, item))
+        key = peek(leaving, item)
         gap = probe(buckets, size, keys, key, mix(key ^ salt) >> 32)
+        if peek(buckets, gap) == 0:
+            continue
         place = (gap + 1) % size
         while peek(buckets, place):
             home = (peek(buckets, place) >> 32) * size >> 32
@@ -79,30 +81,25 @@ def drop_slots(buckets: int, size: int, keys: int, salt: int, slots: int, count:
         poke(buckets, gap, 0)
 
 
-def claim_slots(keys: int, generations: int, free: int, new: int, count: int, out: int) -> None:
-    """Hands free slots to new keys. `free` points at the number of the first one.
+def list_free(keys: int, free: int, count: int, out: int) -> int:
+    """Lists the first slots of the free list that starts at `free`, and returns the one after them."""
+    for item in range(count):
+        poke(out, item, free)
+        free = peek(keys, free)
+    return free
+
+
+def next_generations(generations: int, slots: int, new: int, count: int, out: int) -> None:
+    """The generations that slots get when they pass to new keys.
 
     A generation depends on the key as well as on the slot's past. So optimizer state that belongs to some
     other table's history is not mistaken for this key's.
     """
     for item in range(count):
-        key = peek(new, item)
-        slot = peek(free, 0)
-        poke(free, 0, peek(keys, slot))
-        old = -peek32(generations, slot)
-        step = (mix(key + _GOLDEN * (old + 1)) >> 1) % 0x7FFFFFFE
-        poke32(generations, slot, (old + step) % 0x7FFFFFFF + 1)  # in [1, 2**31), and never `old`
-        poke(keys, slot, key)
-        poke(out, item, slot)
-
-
-def release_slots(keys: int, generations: int, free: int, slots: int, count: int) -> None:
-    """Puts slots at the front of the free list, in their order."""
-    for item in range(count):
-        slot = peek(slots, count - 1 - item)
-        poke32(generations, slot, -peek32(generations, slot))
-        poke(keys, slot, peek(free, 0))
-        poke(free, 0, slot)
+        old = peek32(generations, peek(slots, item))
+        old = max(old, -old)
+        step = (mix(peek(new, item) + _GOLDEN * (old + 1)) >> 1) % 0x7FFFFFFE
+        poke32(out, item, (old + step) % 0x7FFFFFFF + 1)  # in [1, 2**31), and never `old`
 
 
 def count_free(keys: int, generations: int, capacity: int, free: int) -> int:
@@ -162,6 +159,8 @@ def pick_shards(keys: int, count: int, shards: int, out: int) -> None:
 
 
 NATIVE = Native(
-    *(mix, probe, find_slots, enter_slots, drop_slots, claim_slots, release_slots, count_free, find_idle),
+    *(mix, probe, find_slots, enter_slots, list_free, next_generations, count_free, find_idle),
     *(draw_rows, digest_rows, pick_shards),
 )
+# Buckets that are half moved cannot be repaired by running again. Holding the GIL keeps a fork out.
+UNBROKEN = Native(mix, probe, drop_keys, hold_gil=True)

@@ -1,78 +1,125 @@
-"""A table's contents: rows in one Parameter, the index over them, admission and eviction."""
+"""A table's contents: rows in one Parameter, the index over them, and the lock that guards both."""
 
 from __future__ import annotations
 
-import contextlib
+import os
 import threading
-from collections.abc import Iterator
-from typing import Any
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
-from stepfuse.nn.embedding import gradient
+from stepfuse.bridge.tensors.adapter import TORCH
+from stepfuse.nn.embedding.change import Change
 from stepfuse.nn.embedding.index import KeyIndex
 from stepfuse.nn.embedding.initializer import Initializer
 
+T = TypeVar("T")
+_UNSAVED = ("hook", "generations", "sent", "_locks", "_unfinished", "_shape")
+
 
 class Store:
-    """All methods but `adopt` and `open` are called inside `with store.open():`.
+    """It is read inside `run`, and changed by `commit`.
 
-    Rows are written through `weight.data`, which leaves the Parameter's version alone. So a new version
-    means that an optimizer has stepped, and that is how the clock advances.
+    Attributes:
+        chosen: Which of `admit_after` and `evict_after` the constructor was given. No file replaces those.
+        hook: What optimizers find on the weight. The module supplies it.
+        generations: The index's generations on the rows' device. On the CPU the two share memory.
+        sent: Whether the table has crossed to or from another process since its last step.
     """
 
     def __init__(
         self, weight: torch.Tensor, initializer: Initializer, admit_after: int, evict_after: int | None
     ) -> None:
         self.initializer, self.admit_after, self.evict_after = initializer, admit_after, evict_after
+        self.chosen: tuple[str, ...] = ()
         self.index = KeyIndex.empty(len(weight))
         self.waiting = KeyIndex.empty()  # keys seen too seldom for a row, with the column `sightings`
-        self.clock = 0
+        self.clock = 0  # optimizer steps so far
         self.departures = 0  # changes whenever a key loses its slot
         # The last export, and those of its keys that have gone since. Its rows are the column `digests`.
         self.export_id = 0
         self.erased: list[np.ndarray] = []
-        self._lock = threading.RLock()
-        self.adopt(weight)
+        self.weight = weight
+        self._start()
+
+    def _start(self) -> None:
+        self.hook: Any = None
+        self.sent = False
+        self._locks: dict[int, threading.RLock] = {}
+        self._unfinished: Change | None = None
+        self.adopt(self.weight)
 
     def __getstate__(self) -> dict[str, Any]:
-        with self.open():
-            return {name: value for name, value in vars(self).items() if name != "_lock"}
+        return self.run(lambda: {name: value for name, value in vars(self).items() if name not in _UNSAVED})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _lock=threading.RLock())
-        self.adopt(self.weight)
+        vars(self).update(state)
+        if "chosen" not in state:  # a pickle of release 0.1.0
+            defaults = {"admit_after": 1, "evict_after": None}
+            self.chosen = tuple(name for name in defaults if state[name] != defaults[name])
+            del vars(self)["_version"], vars(self)["_generations"]
+            for name in ("_stepfuse_generations", "_stepfuse_partition"):
+                vars(self.weight).pop(name, None)
+        self._start()
 
     def adopt(self, weight: torch.Tensor) -> None:
         """Takes this Parameter as the rows, and marks it as a table for the optimizers."""
-        self.weight, self._version, self._shape = weight, weight._version, weight.shape
-        # On the CPU this shares the index's memory.
-        self._generations = torch.from_numpy(self.index.generations).to(weight.device)
-        vars(weight)["_stepfuse_generations"] = self._generations
+        if weight is not self.weight:  # an optimizer that still holds the old one must not reach the keys
+            vars(self.weight)["_stepfuse_table"] = self.generations.clone()
+        self.generations: torch.Tensor = torch.from_numpy(self.index.generations).to(weight.device)
+        self.weight, self._shape = weight, weight.shape
+        if self.hook is not None:
+            self.hook.generations = self.generations
+            vars(weight)["_stepfuse_table"] = self.hook
 
-    @contextlib.contextmanager
-    def open(self) -> Iterator[Store]:
-        """Holds the lock, and first catches up with the optimizer."""
-        # Memory allocated in inference mode could never be trained.
-        with self._lock, torch.inference_mode(False), torch.no_grad():
-            if self.weight.shape != self._shape:
-                raise RuntimeError(
-                    f"The table's weight was resized from {tuple(self._shape)} to "
-                    f"{tuple(self.weight.shape)}, so its rows no longer match their keys. Undo that, and "
-                    "change rows with put() or load_state_dict()."
-                )
-            if self.weight._version != self._version:
-                self._version = self.weight._version
-                self.clock += 1
-                if self.evict_after is not None:
-                    self.remove(self.index.idle(self.clock, self.evict_after))
-                    self.waiting.remove(self.waiting.idle(self.clock, self.evict_after))
-            yield self
+    def run(self, action: Callable[..., T], *arguments: Any) -> T:
+        """Calls `action` with the lock held and autograd off, once the table is whole."""
+        # Each process has a lock of its own, so a fork inherits none that is held.
+        lock = self._locks.setdefault(os.getpid(), threading.RLock())
+        # Memory allocated in inference mode could never be trained. The first two managers are native, so
+        # Ctrl-C cannot cut their exits short, as it can a generator's. The second restores autograd too.
+        with lock, torch._C._InferenceMode(False), TORCH.recording(False):
+            self._finish()
+            self._check_weight()
+            return action(*arguments)
+
+    def commit(self, change: Change) -> None:
+        """Makes all of a change's writes, even if an interrupt is on its way out."""
+        try:
+            self._unfinished = change
+            self._finish()
+        except BaseException:
+            self._finish()  # after a second interrupt, the next `run` does it
+            raise
+
+    def _finish(self) -> None:
+        change = self._unfinished
+        if change is not None:
+            change.apply()
+            self._unfinished = None
+
+    def _check_weight(self) -> None:
+        weight = self.weight
+        if weight.shape != self._shape:
+            raise RuntimeError(
+                f"The table's weight was resized from {tuple(self._shape)} to {tuple(weight.shape)}, so its "
+                "rows no longer match their keys. Undo that, and change rows with put() or load_state_dict()."
+            )
+        if weight.is_cpu and weight.is_shared():
+            warnings.warn(
+                "The table's weight was moved to shared memory, where processes would give one row to "
+                "different keys. The table now goes on with a copy of its own, whose changes other processes "
+                "do not see. To train one table on several processes, use a ShardedEmbedding.",
+                stacklevel=2,
+            )
+            weight.data = weight.data.clone()
 
     @property
     def index_bytes(self) -> int:
-        mirror = 0 if self._generations.is_cpu else self._generations.nbytes
+        mirror = 0 if self.generations.is_cpu else self.generations.nbytes
         return self.index.nbytes + self.waiting.nbytes + mirror + sum(keys.nbytes for keys in self.erased)
 
     def beside(self, array: np.ndarray) -> torch.Tensor:
@@ -91,94 +138,3 @@ class Store:
         rows = self.rows(np.maximum(slots, 0))
         rows[self.beside(absent)] = self.initializer.rows(distinct, self.weight)[self.beside(which)]
         return rows
-
-    def visit(self, keys: np.ndarray, repeats: np.ndarray | None = None) -> np.ndarray:
-        """The keys' slots or -1, after admitting those now seen often enough. Each counts `repeats` times."""
-        slots = self.index.find(keys)
-        absent = np.flatnonzero(slots < 0)
-        if len(absent):
-            distinct, which = np.unique(keys[absent], return_inverse=True)
-            sightings = np.bincount(which, None if repeats is None else repeats[absent]).astype(np.int64)
-            slots[absent] = self._admit(distinct, sightings)[which]
-        self.touch(slots)
-        return slots
-
-    def touch(self, slots: np.ndarray) -> None:
-        if self.evict_after is not None:
-            self.index.touch(slots[slots >= 0], self.clock)
-
-    def _admit(self, keys: np.ndarray, sightings: np.ndarray) -> np.ndarray:
-        places = self.waiting.find(keys)
-        known = places >= 0
-        sightings[known] += self.waiting.column("sightings", np.int32)[places[known]]
-        ready = sightings >= self.admit_after
-        slots = np.full(len(keys), -1, np.int64)
-        slots[ready] = self._insert(keys[ready], self.initializer.rows(keys[ready], self.weight))
-        places[~ready & ~known] = self.waiting.add(keys[~ready & ~known])
-        self.waiting.column("sightings", np.int32)[places[~ready]] = sightings[~ready]
-        if self.evict_after is not None:
-            self.waiting.touch(places[~ready], self.clock)
-        return slots
-
-    def reserve(self, extra: int) -> None:
-        """Makes room for more keys. Running out of memory changes nothing."""
-        weight, capacity = self.weight, self.index.capacity_for(extra)
-        if capacity == self.index.capacity:
-            return
-        grown = weight.new_empty(capacity, weight.shape[1])
-        grown[: len(weight)] = weight
-        grown[len(weight) :] = 0
-        grad = gradient.lengthened(weight.grad, grown)
-        self.index.grow(capacity)
-        weight.data = grown
-        weight.grad = grad
-        self.adopt(weight)
-
-    def _insert(self, keys: np.ndarray, rows: torch.Tensor) -> np.ndarray:
-        self.reserve(len(keys))
-        slots = self.index.add(keys)
-        self._forget_sightings(keys)
-        self._publish(slots)
-        self.weight.data[self.beside(slots)] = rows
-        if self.weight.grad is not None and not self.weight.grad.is_sparse:
-            gradient.discard(self.weight, self.beside(slots))  # a dense gradient covers free slots too
-        return slots
-
-    def _publish(self, slots: np.ndarray) -> None:
-        if not self._generations.is_cpu:
-            self._generations[self.beside(slots)] = self.beside(self.index.generations[slots])
-
-    def _forget_sightings(self, keys: np.ndarray) -> None:
-        if self.waiting.count:
-            places = self.waiting.find(keys)
-            self.waiting.remove(np.unique(places[places >= 0]))
-
-    def write(self, keys: np.ndarray, rows: torch.Tensor) -> None:
-        """Inserts or overwrites. Of a repeated key's rows, the last counts."""
-        distinct, from_end = np.unique(keys[::-1], return_index=True)
-        last = len(keys) - 1 - from_end
-        slots = self.index.find(distinct)
-        absent = slots < 0
-        # Both are copied before either is written, since `rows` may be a view of the weight.
-        new, changed = rows[self.beside(last[absent])], rows[self.beside(last[~absent])]
-        slots[absent] = self._insert(distinct[absent], new)
-        self.weight.data[self.beside(slots[~absent])] = changed
-        self.touch(slots)
-
-    def erase(self, keys: np.ndarray) -> None:
-        slots = self.index.find(keys)
-        self.remove(np.unique(slots[slots >= 0]))
-        self._forget_sightings(keys)
-
-    def remove(self, slots: np.ndarray) -> None:
-        """Frees distinct slots that are in use."""
-        if not len(slots):
-            return
-        gradient.discard(self.weight, self.beside(slots))
-        if "digests" in self.index.columns:
-            exported = slots[self.index.columns["digests"][slots] != 0]
-            self.erased += [self.index.keys[exported]] if len(exported) else []
-        self.departures += 1
-        self.index.remove(slots)
-        self._publish(slots)
-        self.weight.data[self.beside(slots)] = 0

@@ -2,18 +2,31 @@
 
 from __future__ import annotations
 
+import functools
 import os
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 
-from stepfuse.nn.embedding import exports, lookup
+from stepfuse.nn.embedding import edits, exports, lookup
 from stepfuse.nn.embedding.arguments import FLOATS, flat_keys, flat_rows, whole_number
+from stepfuse.nn.embedding.hook import TableHook
 from stepfuse.nn.embedding.index import MIN_CAPACITY
 from stepfuse.nn.embedding.initializer import Initializer, Start
-from stepfuse.nn.embedding.module import TableModule
+from stepfuse.nn.embedding.module import Method, TableModule, locked
 from stepfuse.nn.embedding.store import Store
+
+
+def _noting_choices(constructor: Method) -> Method:
+    """Records which keywords were given, since even a default value outlasts a load if it was asked for."""
+
+    @functools.wraps(constructor)
+    def wrapper(table: TableModule, *arguments: Any, **keywords: Any) -> None:
+        constructor(table, *arguments, **keywords)
+        table._store.chosen = tuple(name for name in ("admit_after", "evict_after") if name in keywords)
+
+    return cast(Method, wrapper)
 
 
 class HashEmbedding(TableModule):
@@ -43,6 +56,7 @@ class HashEmbedding(TableModule):
 
     __iter__ = None  # or Python would iterate for ever with table[0], table[1], ...
 
+    @_noting_choices
     def __init__(
         self,
         embedding_dim: int,
@@ -70,6 +84,7 @@ class HashEmbedding(TableModule):
             rows = torch.zeros(capacity, self.embedding_dim, device=device, dtype=dtype)
             self.weight = torch.nn.Parameter(rows)
             self._store = Store(self.weight, start, admit_after, evict_after)
+            self._connect(TableHook(self._store))
 
     @torch._disable_dynamo  # the lookup is native code with side effects, so it runs between graphs
     def forward(self, keys: Any) -> torch.Tensor:
@@ -79,30 +94,31 @@ class HashEmbedding(TableModule):
         return self._lookup(flat, self.training).view(*shape, self.embedding_dim)
 
     def _lookup(self, keys: np.ndarray, insert: bool, repeats: np.ndarray | None = None) -> torch.Tensor:
-        with self._open() as store:
-            weight = store.weight
-        return lookup.Lookup.apply(weight, store, keys, insert, repeats)
+        return lookup.Lookup.apply(self._checked_weight(), self._store, keys, insert, repeats)
+
+    @locked
+    def _checked_weight(self) -> torch.Tensor:
+        return self.weight
 
     @torch._disable_dynamo
+    @locked
     def get(self, keys: Any, insert_default_value: bool = True) -> torch.Tensor:
         """A copy of the keys' rows, with no gradient. Without the flag, it acts as in evaluation mode."""
         flat, shape = flat_keys(keys)
-        with torch.no_grad():
-            return self._lookup(flat, self.training and insert_default_value).view(*shape, self.embedding_dim)
+        return self._lookup(flat, self.training and insert_default_value).view(*shape, self.embedding_dim)
 
     @torch._disable_dynamo
+    @locked
     def put(self, keys: Any, values: Any) -> None:
         """Inserts or overwrites rows, in either mode and past `admit_after`. A key's last row counts."""
         flat, shape = flat_keys(keys)
-        with self._open() as store:
-            store.write(flat, flat_rows("values", values, shape, self.weight))
+        edits.put(self._store, flat, flat_rows("values", values, shape, self.weight))
 
     @torch._disable_dynamo
+    @locked
     def erase(self, keys: Any) -> None:
         """Forgets keys, with their gradients and optimizer state. Unknown keys are ignored."""
-        flat, _ = flat_keys(keys)
-        with self._open() as store:
-            store.erase(flat)
+        edits.erase(self._store, flat_keys(keys)[0])
 
     def __getitem__(self, keys: Any) -> torch.Tensor:
         return self.get(keys)
@@ -110,40 +126,41 @@ class HashEmbedding(TableModule):
     def __setitem__(self, keys: Any, values: Any) -> None:
         self.put(keys, values)
 
+    @locked
     def __contains__(self, key: Any) -> bool:
         flat, shape = flat_keys(key)
         if len(flat) != 1:
             raise ValueError(f"`in` takes one key, not shape {shape}. Use torch.isin(keys, table.keys()).")
-        with self._open() as store:
-            return bool(store.index.find(flat)[0] >= 0)
+        return bool(self._store.index.find(flat)[0] >= 0)
 
+    @locked
     def __len__(self) -> int:
-        with self._open() as store:
-            return store.index.count
+        return self._store.index.count
 
     def __bool__(self) -> bool:
         return True  # libraries write `if module:` to ask whether there is one
 
+    @locked
     def keys(self) -> torch.Tensor:
         """The keys that have rows, in the order of `values()`."""
-        with self._open() as store:
-            return store.beside(store.index.keys[store.index.slots()])
+        index = self._store.index
+        return self._store.beside(index.keys[index.slots()])
 
+    @locked
     def values(self) -> torch.Tensor:
         """A copy of all rows."""
-        with self._open() as store:
-            return store.rows(store.index.slots())
+        return self._store.rows(self._store.index.slots())
 
+    @locked
     def items(self) -> tuple[torch.Tensor, torch.Tensor]:
         """`keys()` and `values()`, at one moment."""
-        with self._open():
-            return self.keys(), self.values()
+        return self.keys(), self.values()
 
     @property
+    @locked
     def index_bytes(self) -> int:
         """The memory of all bookkeeping: everything but the rows, their gradient and optimizer state."""
-        with self._open() as store:
-            return store.index_bytes
+        return self._store.index_bytes
 
     def _settings(self) -> dict[str, Any]:
         store, start = self._store, self._store.initializer
@@ -156,18 +173,20 @@ class HashEmbedding(TableModule):
     def clone(self, initializer: Start | None = None) -> HashEmbedding:
         """An empty table with the same settings, and another initializer if one is given."""
         changes = {} if initializer is None else {"initializer": initializer}
-        return type(self)(self.embedding_dim, **{**self._settings(), **changes})
+        twin = type(self)(self.embedding_dim, **{**self._settings(), **changes})
+        twin._store.chosen = self._store.chosen
+        return twin
 
+    @locked
     def export_file(self, path: str | os.PathLike[str], incremental: bool = False) -> None:
         """Writes keys and rows as safetensors: all, or the changes since the last export or import."""
-        with self._open() as store:
-            export, digests = exports.collect(store, incremental)
-            exports.confirm(store, export, digests, exports.write(path, export))
+        export, digests = exports.collect(self._store, incremental)
+        exports.write(path, export, functools.partial(exports.confirm, self._store, export, digests))
 
+    @locked
     def import_file(self, path: str | os.PathLike[str]) -> None:
         """Takes on a full export's contents, or an incremental one's changes. On an error nothing changes."""
-        with self._open() as store:
-            exports.apply(store, *exports.read(path, store))
+        exports.apply(self._store, *exports.read(path, self._store))
 
     def extra_repr(self) -> str:
         defaults = {"initializer": "normal", "std": 1.0, "admit_after": 1, "evict_after": None}
