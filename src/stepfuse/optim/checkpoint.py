@@ -14,7 +14,7 @@ from stepfuse.optim.groups import GroupedOptimizer
 from stepfuse.optim.host_state import HostState
 from stepfuse.runtime.keywords import NAMES
 from stepfuse.runtime.request import Group
-from stepfuse.runtime.state import FORMAT, ParamState, partition, require_known_format
+from stepfuse.runtime.state import FORMAT, ParamState, require_known_format
 
 # It goes in the groups, because distributed checkpoints drop any other top-level key.
 _FORMAT_KEY = "stepfuse_format"
@@ -38,11 +38,11 @@ def export(optimizer: Any, state_dict: dict[str, Any]) -> None:
                 saved[name] = {}
             else:
                 del saved[name]
-        tables = any(TORCH.generations(param) is not None for param in group["params"])
+        tables = any(TORCH.table(param) is not None for param in group["params"])
         if tables or optimizer._keywords_of(group).storage != Storage():
             saved[_FORMAT_KEY] = FORMAT
         for key, param in zip(saved["params"], group["params"]):
-            table = partition(param)
+            table = TORCH.table(param)
             if table is not None and (state := table.gather(state_dict["state"].get(key, {}))):
                 state_dict["state"][key] = state
     for key, state in state_dict["state"].items():
@@ -78,13 +78,8 @@ def _converted(
     saved: dict[str, Any], group: Group, param: torch.Tensor, position: int, offload: bool
 ) -> dict[str, Any]:
     """A copy of one parameter's saved state, in the form that its group asks for."""
-    if (table := partition(param)) is not None:
-        saved = table.scatter(saved)
-    elif "shards" in saved and TORCH.generations(param) is not None:
-        raise ValueError(
-            f"The checkpoint holds a ShardedEmbedding's state for parameter {position}, which is a "
-            "HashEmbedding's. Load it for a ShardedEmbedding, which also runs in one process."
-        )
+    if (table := TORCH.table(param)) is not None:
+        saved = dict(table.scatter(saved))
     # torch's SGD keeps a sparse momentum for a sparse gradient.
     saved = {name: v.to_dense() if getattr(v, "is_sparse", False) else v for name, v in saved.items()}
     for name in ("sf_master", "master_bits"):

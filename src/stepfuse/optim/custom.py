@@ -44,7 +44,7 @@ class _RuleOptimizer(FusedOptimizer):
 
 def _stand_in(param: Tensor) -> Tensor:
     """A copy to write in a parameter's place. A hashed table has none, and updates only the rows named."""
-    return param if TORCH.generations(param) is not None else param.detach().clone()
+    return param if TORCH.table(param) is not None else param.detach().clone()
 
 
 def _blank(rule: Rule) -> FusedOptimizer:

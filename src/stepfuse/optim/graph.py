@@ -60,7 +60,7 @@ def is_traceable(optimizer: Steppable) -> bool:
     if not private.can_inspect_trace() or any(group.get("differentiable") for group in _groups(optimizer)):
         return False
     return all(
-        type(param) in (Tensor, torch.nn.Parameter) and TORCH.generations(param) is None
+        type(param) in (Tensor, torch.nn.Parameter) and TORCH.table(param) is None
         for param in parameters(optimizer)
     )
 

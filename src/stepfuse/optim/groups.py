@@ -109,9 +109,7 @@ class GroupedOptimizer(KeywordAttributes, Wrappable):
             shards.check_param(
                 param, keywords.norm_group, bool(keywords.offload), bool(group.get("differentiable"))
             )
-            keywords.check_param(
-                param.is_complex(), dtype_name(param.dtype), TORCH.generations(param) is not None
-            )
+            keywords.check_param(param.is_complex(), dtype_name(param.dtype), TORCH.table(param) is not None)
 
     def _check_params(self) -> None:
         """Checks all parameters together. It runs again when a trainer has swapped some for others."""

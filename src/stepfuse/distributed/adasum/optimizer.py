@@ -14,10 +14,10 @@ import torch.distributed as dist
 
 from stepfuse.bridge.tensors import shards
 from stepfuse.bridge.tensors.adapter import TORCH
-from stepfuse.distributed import census, deltas, gradients
-from stepfuse.distributed.buckets import Bucket, fuse
+from stepfuse.distributed.adasum import deltas, gradients, rank_agreement
+from stepfuse.distributed.adasum.buckets import Bucket, fuse
+from stepfuse.distributed.adasum.overflow import Detector
 from stepfuse.distributed.groups import get_world_size
-from stepfuse.distributed.overflow import Detector
 from stepfuse.optim.base import FusedOptimizer
 from stepfuse.optim.wrappers import Wrappable
 from stepfuse.runtime.gradients import describe_floats
@@ -49,7 +49,7 @@ def _check_optimizer(optimizer: Any, mode: Any) -> None:
 
 def _check_params(params: Sequence[torch.Tensor]) -> None:
     for position, param in enumerate(params):
-        if shards.is_distributed(param) or TORCH.generations(param) is not None:
+        if shards.is_distributed(param) or TORCH.table(param) is not None:
             kind = "a DTensor" if shards.is_distributed(param) else "a hashed table"
             raise ValueError(
                 f"Parameter {position} is {kind}, whose rows differ between ranks, but AdaSum combines whole "
@@ -174,16 +174,16 @@ class AdaSum(Wrappable):
         model = (group, [(param.shape, param.dtype, param.device) for param in params])
         if model != self._model:
             _check_params(params)
-            census.require_same_model(params, self.mode, group, size)
+            rank_agreement.require_same_model(params, self.mode, group, size)
             if size > 1:
-                census.copy_from_first_rank(params[self._joined :], group)
+                rank_agreement.copy_from_first_rank(params[self._joined :], group)
                 self._joined = len(params)
             self._model, self._layout, self._deltas = model, None, None
         return params, size
 
     def _buckets_for(self, params: Sequence[torch.Tensor], forms: Sequence[int]) -> list[Bucket]:
         """The buckets for the parameters that have a gradient on some rank."""
-        layout = [position for position, form in enumerate(forms) if form != census.ABSENT]
+        layout = [position for position, form in enumerate(forms) if form != rank_agreement.ABSENT]
         if layout != self._layout:
             self._layout, self._deltas, self._buckets = None, None, []  # frees the old weights first
             adds = self.mode == "delta"
@@ -205,7 +205,9 @@ class AdaSum(Wrappable):
         combines_gradients, combines_deltas = (size > 1 and self.mode == mode for mode in ("grad", "delta"))
         now = deltas.clock(inner) if combines_deltas else 0
         grads = [param.grad for param in params]
-        agreed = census.take(grads, found_inf or self._detector.overflows(grads), scale, now, group, size)
+        agreed = rank_agreement.reach(
+            grads, found_inf or self._detector.overflows(grads), scale, now, group, size
+        )
         self.skipped = agreed.overflow
         if agreed.overflow:
             if isinstance(inner, FusedOptimizer):
