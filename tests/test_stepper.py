@@ -101,7 +101,12 @@ def test_a_saved_state_of_format_1_still_resumes():
     weights, later = saved.pop("weights"), saved.pop("later")
     stepper = sf.Stepper(sf.rules.adamw, [weights], state_dtype="int8", ema_decay=0.5)
     stepper.load_state_dict({"stepfuse_format": 1, "hypers": ADAMW.options, "state": [saved]})
-    np.testing.assert_array_equal(advance(stepper, range(3, 6)).params[0], later)
+    np.testing.assert_equal(stepper.state_dict()["state"], [saved])
+    start = weights.copy()
+    # That release drew other rounding noise, so its later steps agree only to within the noise.
+    assert np.linalg.norm(advance(stepper, range(3, 6)).params[0] - later) < 0.02 * np.linalg.norm(
+        later - start
+    )
 
 
 def test_an_array_that_changes_in_place_is_checked_again():

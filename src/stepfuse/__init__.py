@@ -19,19 +19,17 @@ from stepfuse.lang.functions import (
     expm1,
     log,
     log1p,
-    max,
     maximum,
-    mean,
     minimum,
-    norm,
     rsqrt,
     sign,
     sqrt,
-    sum,
     tanh,
     where,
 )
-from stepfuse.lang.rule import Rule, State, rule
+from stepfuse.lang.reductions import max, mean, min, norm, sum
+from stepfuse.lang.rule import Rule, rule
+from stepfuse.lang.state import State
 from stepfuse.stepper import Stepper
 
 __version__ = "0.1.0"
@@ -51,6 +49,7 @@ __all__ = [
     "max",
     "maximum",
     "mean",
+    "min",
     "minimum",
     "norm",
     "rsqrt",

@@ -6,52 +6,51 @@ from typing import Any
 
 from stepfuse.backends.llvm.job import source
 from stepfuse.bridge.arrays import NUMPY
+from stepfuse.lang import extents, printing
 from stepfuse.lang.dtypes import FLOATS, dtype_name
-from stepfuse.lang.printing import describe
-from stepfuse.lang.program import Program
+from stepfuse.lang.recipe import Dtypes, Recipe, recipe
 from stepfuse.lang.rule import Rule, require_rule
-from stepfuse.lang.storage import measurement, recipe
 from stepfuse.runtime.keywords import separate
-from stepfuse.runtime.request import Group
-from stepfuse.runtime.updater import configure
+from stepfuse.runtime.request import Group, TracedGroup
 
 
-def programs(rule: Rule, dtype: Any, options: dict[str, Any]) -> tuple[list[str], Program | None, Program]:
-    """A rule's state, the program that measures its gradients if one is needed, and its update."""
+def recipe_for(rule: Rule, dtype: Any, options: dict[str, Any]) -> Recipe:
+    """What a parameter runs. `options` are as in `explain`."""
     require_rule(rule)
     name = dtype_name(dtype)
     if name not in FLOATS:
         raise ValueError(f"dtype={dtype!r} is not supported. Give one of {FLOATS}.")
     keywords, hypers = separate(rule, options)
-    trace = configure(NUMPY, 0, Group(rule, (), rule._complete(hypers))).trace
-    chosen = recipe(trace, keywords.storage, keywords.controls.treatment, (name, name, "float32"))
-    slots = [*chosen.param.slots[1:], *(slot for form in chosen.state.values() for slot in form.slots)]
-    state = [f"{slot.name} ({slot.dtype} per {slot.per})" for slot in slots]
-    measures = keywords.controls.measures or chosen.reads_group_norm
-    return state, measurement(name) if measures else None, chosen.program
+    ndim = 2 if "ndim" in rule._defaults else hypers.pop("ndim", 2)
+    if type(ndim) is not int or not 0 <= ndim < 64:
+        raise ValueError(f"ndim={ndim!r} is not a number of axes. Give an int from 0 up.")
+    trace = TracedGroup(NUMPY, Group(rule, (), rule._complete(hypers))).trace(ndim)
+    return recipe(trace, keywords.storage, keywords.step_options.handling, Dtypes(name, name, "float32"))
 
 
 def explain(rule: Rule, /, *, dtype: Any = "float32", code: bool = True, **options: Any) -> str:
-    """Describes a rule's state, passes, bytes moved per element and generated code.
+    """Describes a rule's state, every stage that it runs, the bytes moved per element and the generated code.
 
     Args:
         rule: A built-in rule or your own.
         dtype: The parameters' type.
         code: Whether to end with the LLVM text.
-        **options: Hyper-parameters, and step keywords such as `master_weights=True`.
+        **options: Hyper-parameters, step keywords such as `master_weights=True`, and `ndim`, the parameters'
+            number of axes, which is 2 by default.
 
     Example:
         >>> import stepfuse as sf
         >>> print(sf.explain(sf.rules.lamb).splitlines()[0])
         lamb on float32: 2 passes, 44 bytes per element
     """
-    state, measuring, update = programs(rule, dtype, options)
-    stages = [*(measuring.passes if measuring else ()), *update.passes]
-    count = "1 pass" if len(stages) == 1 else f"{len(stages)} passes"
-    moved = sum(stage.bytes_per_element for stage in stages)
+    found = recipe_for(rule, dtype, options)
+    stages = [stage for program in found.programs for stage in program.stages]
+    passes, moved = sum(map(printing.is_pass, stages)), sum(printing.traffic(stages).values())
+    count = "1 pass" if passes == 1 else f"{passes} passes"
+    slots = [*found.param.slots[1:], *(slot for form in found.state.values() for slot in form.slots)]
+    state = [
+        f"{s.name} ({s.dtype} per {'block' if s.per_block else extents.describe(s.extent)})" for s in slots
+    ]
     lines = [f"{rule.__name__} on {dtype_name(dtype)}: {count}, {moved:g} bytes per element"]
-    lines.append(f"state: {', '.join(state) or 'none'}")
-    if measuring:
-        lines.append(f"gradient norm: {measuring.passes[0].bytes_per_element:g} bytes; reads grad")
-    lines.append(describe(update))
-    return "\n".join([*lines, "", "LLVM:", source(update)] if code else lines)
+    lines += [f"state: {', '.join(state) or 'none'}", *printing.describe(stages)]
+    return "\n".join([*lines, "", "LLVM:", source(found.update)] if code else lines)

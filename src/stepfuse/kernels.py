@@ -5,17 +5,15 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
-from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import replace
 from numbers import Integral
 from typing import Any, overload
 
 from stepfuse.bridge import adapter_for
 from stepfuse.bridge.arrays import NUMPY
 from stepfuse.lang.formula import Formula
-from stepfuse.runtime.call import Call, Request, require_independent
-from stepfuse.runtime.launch import launch
+from stepfuse.runtime.executor import Launch
+from stepfuse.runtime.kernel_call import KernelCall, Request, require_independent
 
 
 def _destinations(names: Sequence[str], inplace: Iterable[tuple[int, int]]) -> dict[int, str]:
@@ -46,8 +44,7 @@ class Kernel:
     ) -> None:
         functools.update_wrapper(self, function, updated=())
         self._formula = Formula(function)
-        self._signature = inspect.signature(function)
-        parameters = self._signature.parameters.values()
+        parameters = inspect.signature(function).parameters.values()
         self._scalars = {p.name for p in parameters if p.kind is p.KEYWORD_ONLY}
         self._bound = _destinations([p.name for p in parameters if p.name not in self._scalars], inplace)
         self._mixed_dtypes = mixed_dtypes
@@ -56,9 +53,7 @@ class Kernel:
         return self.__qualname__
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        given = self._signature.bind(*args, **kwargs)
-        given.apply_defaults()
-        return run_together([self._request(given.arguments)])[0]
+        return run_together([self._request(self._formula.bind(args, kwargs))])[0]
 
     def _request(
         self, values: Mapping[str, Any], alike: Collection[str] = (), labels: Mapping[str, str] | None = None
@@ -74,15 +69,11 @@ def _run(requests: Sequence[Request]) -> list[Any]:
     # torch's adapter takes other libraries' arrays too, and it alone tells torch's autograd of a write.
     leading = [value for value in written if adapter_for([value]) is not NUMPY] or written
     adapter = adapter_for(leading or (value for request in requests for value in request.arrays.values()))
-    calls = [Call(adapter, request) for request in requests]
+    calls = [KernelCall(adapter, request, number) for number, request in enumerate(requests)]
     require_independent(calls)
-    kinds = defaultdict(list)
-    for call in calls:
-        kinds[call.program, call.task.lead.device].append(call)
+    launch = Launch(adapter, [(call.program, call.task) for call in calls])
     adapter.mark_written(written)
-    for (program, _), members in kinds.items():
-        tasks = [replace(call.task, group=number) for number, call in enumerate(members)]
-        launch(adapter, program, tasks, [call.numbers for call in members])
+    launch.run([call.numbers for call in calls])
     return [call.finish() for call in calls]
 
 

@@ -8,11 +8,11 @@ from typing import Any
 
 from stepfuse.bridge import adapter_for
 from stepfuse.lang.rule import Rule, require_rule
+from stepfuse.runtime.checkpoints import FORMAT, awaited_state, loaded_state, require_known_format
 from stepfuse.runtime.gradients import describe_floats
 from stepfuse.runtime.keywords import KeywordAttributes, separate
-from stepfuse.runtime.request import Group
-from stepfuse.runtime.state import FORMAT, ParamState, require_known_format
-from stepfuse.runtime.updater import Updater, configure
+from stepfuse.runtime.request import Group, TracedGroup, check_rule
+from stepfuse.runtime.updater import Updater
 
 
 def _listed(arrays: Iterable[Any], name: str) -> list[Any]:
@@ -58,13 +58,15 @@ class Stepper(KeywordAttributes):
         self.state: list[dict[str, Any]] = [{} for _ in self.params]
         self._start()
         for position, param in enumerate(self.params):
-            describe_floats(self._adapter, param, f"parameter {position}")
+            found = describe_floats(self._adapter, param, f"parameter {position}")
+            if self._adapter.table(param) is not None:
+                self._keywords.check_param(False, found.dtype, is_table=True)
             if adapter_for([param]) is not self._adapter:
                 raise TypeError(
                     f"parameter {position} is a {type(param).__name__}, and parameter 0 a "
                     f"{type(self.params[0]).__name__}. Give torch's tensors a Stepper of their own."
                 )
-        configure(self._adapter, 0, self._group({}))  # a fault in the rule shows now, not at the first step
+        check_rule(self._adapter, [self._group({})])
 
     def _start(self) -> None:
         self._adapter = adapter_for(self.params)
@@ -88,7 +90,7 @@ class Stepper(KeywordAttributes):
 
     def _group(self, overrides: Mapping[str, Any]) -> Group:
         hypers = self._rule._complete({**self.hypers, **overrides})
-        return self._keywords.group(self._rule, self.params, hypers)._replace(cell_dtype="float64")
+        return self._keywords.group(self._rule, self.params, hypers)._replace(scalar_dtype="float64")
 
     def step(self, grads: Iterable[Any], /, **hypers: Any) -> None:
         """Takes one step.
@@ -106,24 +108,29 @@ class Stepper(KeywordAttributes):
             )
         with self._updater.turn:
             self._updater.step(
-                [self._group(hypers)], grads, self.state, self.state.__setitem__, self._keywords.controls
+                [self._group(hypers)], grads, self.state, self.state.__setitem__, self._keywords.step_options
             )
 
     @property
     def grad_norm(self) -> float | None:
         """The last step's gradient norm before clipping, with `max_grad_norm` or `skip_nonfinite`."""
-        norm = self._updater.verdict.norm
+        norm = self._updater.statistics.norm
         return None if norm is None else float(norm)
 
     @property
     def skipped(self) -> bool:
         """Whether `skip_nonfinite` skipped the last step."""
-        return bool(self._updater.verdict.skip)
+        return bool(self._updater.statistics.skip)
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the state and hyper-parameters."""
         with self._updater.turn:
-            return copy.deepcopy({"stepfuse_format": FORMAT, "hypers": self.hypers, "state": self.state})
+            traced = TracedGroup(self._adapter, self._group({}))
+            states = [
+                {**state, **awaited_state(traced, param, position, state)}
+                for position, (param, state) in enumerate(zip(self.params, self.state))
+            ]
+            return copy.deepcopy({"stepfuse_format": FORMAT, "hypers": self.hypers, "state": states})
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Continues from `state_dict()`. The state is copied, and converted to this stepper's storage."""
@@ -140,9 +147,13 @@ class Stepper(KeywordAttributes):
                 "Load the checkpoint that belongs to these arrays."
             )
         with self._updater.turn:
-            group, offload = self._group(copy.deepcopy(state_dict["hypers"])), self._keywords.controls.offload
+            group, offload = (
+                self._group(copy.deepcopy(state_dict["hypers"])),
+                self._keywords.step_options.offload,
+            )
+            traced = TracedGroup(self._adapter, group)
             self.state = [
-                ParamState(self._adapter, group, param, position, state, offload, loading=True).arrays
+                loaded_state(self._adapter, traced, param, position, state, offload)
                 for position, (param, state) in enumerate(zip(self.params, state_dict["state"]))
             ]
             self.hypers = dict(group.hypers)

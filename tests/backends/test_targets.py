@@ -12,7 +12,8 @@ import pytest
 
 import stepfuse as sf
 from stepfuse.backends.llvm import driver, jit, job
-from stepfuse.explanation import programs
+from stepfuse.explanation import recipe_for
+from stepfuse.runtime import executor
 
 TARGETS = [
     jit.Target("x86_64-unknown-linux-gnu", "x86-64"),
@@ -54,7 +55,7 @@ def test_no_symbol_is_unresolved(target):
     built_in = [(getattr(sf.rules, name), "float32", {}) for name in sf.rules.__all__]
     for rule, dtype, options in (*VARIANTS, *built_in):
         used |= undefined_symbols(
-            jit.compile_object(job.source(programs(rule, dtype, options)[2], target), target)
+            jit.compile_object(job.source(recipe_for(rule, dtype, options).update, target), target)
         )
     assert {"pow", "memcpy"} <= used <= set(jit.EXTERNAL_SYMBOLS)
 
@@ -68,11 +69,13 @@ def switch_to_baseline(monkeypatch):
         monkeypatch.setenv("STEPFUSE_CPU", "x86-64")
         jit.host.cache_clear()
         job._compile.cache_clear()
+        executor.jobs.clear()
         assert not jit.host().native_half
 
     yield switch
     jit.host.cache_clear()
     job._compile.cache_clear()
+    executor.jobs.clear()
 
 
 def test_baseline_x86_64_gives_the_same_bits(switch_to_baseline):

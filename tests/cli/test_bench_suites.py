@@ -62,6 +62,8 @@ def test_mixed_precision_counts_the_bytes_held(bench):
     ("suite", "table", "count", "row", "bounds"),
     [
         ("small", "small", 2, "AdamW", [0.75, 0.4]),
+        ("changes", "changes", 2, "a branch flipped", [1.0]),
+        ("matrix", "matrix_limit", 1, "Adafactor", [1.5]),
         ("compat", "compat", 11, "paddle.LarsMomentum", [1.2]),
         ("sparse", "sparse", 2, "lazy Adam step", [0.33]),
         ("layers", "layers", 15, "Mish", [0.4]),

@@ -236,7 +236,6 @@ REFUSED = {
         lambda: ms.Adam([P], use_offload=True, use_amsgrad=True),
         lambda: ms.Adam([{"params": [P], "order_params": [P]}]),
         lambda: ms.Adam([{"params": [P, Q]}, {"order_params": [P, P]}]),
-        lambda: ms.AdaMax([{"params": [P], "grad_centralization": True}], offload="cpu"),
         lambda: ms.ExponentialDecayLR(0.1, 0.0, 2),
         lambda: ms.NaturalExpDecayLR(0.1, 0.5, 0),
         lambda: ms.PolynomialDecayLR(0.1, 0.0, 2, 0.0),

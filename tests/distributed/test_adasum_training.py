@@ -78,9 +78,9 @@ def serial(kind, options, mode, size, decay=None):
             for param, weight, grad in zip(params, weights, own):
                 param.data, param.grad = weight.clone(), grad
             optimizer.step()
-        for weight, average, column, moves in zip(weights, averages, zip(*replicas), moved):
+        for weight, average, column in zip(weights, averages, zip(*replicas)):
             weight += oracle([param.detach() - weight for param in column])
-            if decay is not None and moves:
+            if decay is not None:
                 average.lerp_(weight, 1 - decay)
     return weights, averages if decay is not None else []
 

@@ -189,7 +189,6 @@ def refusal(name, options, message):
         ("Adam", {"max_grad_norm": 1.0, "norm_group": "world"}, "would count .* more than once"),
         ("Adam", {"differentiable": True}, "differentiable"),
         ("SparseAdam", {}, "dense gradients"),
-        ("Adafactor", {}, "shard"),
         ("Muon", {}, "shard"),
         ("MuonAdamW", {}, "shard"),
     ],

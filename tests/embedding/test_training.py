@@ -332,3 +332,29 @@ def test_rows_on_a_gpu_follow_the_cpu():
             step(table, optimizer, keys.to(table.weight.device), grads.to(table.weight.device))
             table.erase(keys[:4])
     torch.testing.assert_close(tables[1].items(), tables[0].items(), check_device=False)
+
+
+@sf.rule(state={"first": sf.State(), "size": sf.State(axis=-1), "count": sf.State(scalar=True)})
+def remembers_its_first(param, grad, state):
+    state.count = state.count + 1
+    if state.fresh("first"):
+        state.first, state.size = grad, sf.sum(grad, axis=-1)
+    return param - state.first - state.size
+
+
+@pytest.mark.parametrize("backend", ["llvm", "eager"])
+def test_state_is_fresh_for_each_new_key(backend, monkeypatch):
+    monkeypatch.setenv("STEPFUSE_BACKEND", backend)
+    makers = {
+        lambda params: sf.optim.SGD(params, lr=1.0, momentum=0.9, dampening=0.9): [1 + 1.1, 2, 3],
+        sf.optim.from_rule(remembers_its_first): [3 + 3, 6, 9],
+    }
+    for make, moves in makers.items():
+        table = sf.nn.HashEmbedding(2, initializer="zeros", capacity=1)
+        optimizer = make(table.parameters())
+        for step, keys in enumerate(([1, 7], [1, 2], [3]), 1):
+            optimizer.zero_grad()
+            (step * table(keys)).sum().backward()
+            optimizer.step()
+            table.erase([7])
+        torch.testing.assert_close(-table.get([1, 2, 3])[:, 0], torch.tensor(moves, dtype=torch.float32))

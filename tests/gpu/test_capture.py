@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import weakref
 
 import pytest
 import torch
@@ -12,6 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import stepfuse as sf
 from stepfuse.bridge.tensors import queues
 from stepfuse.bridge.tensors.adapter import TorchAdapter
+from stepfuse.runtime import executor
+from stepfuse.runtime.cache import Cache
 
 SHAPES = [(1100,), (3, 5), (7,)]
 
@@ -72,6 +73,7 @@ def capture(device, monkeypatch):
         assert not queue.capturing, "a replay would read staging memory that is long gone"
         upload(queue, *args)
 
+    monkeypatch.setattr(executor, "jobs", Cache(100))
     monkeypatch.setattr(job, "launcher", deferring)
     monkeypatch.setattr(launch, "launcher", deferring)
     monkeypatch.setattr(queues.TorchQueue, "__init__", begin_queue)
@@ -123,18 +125,30 @@ def test_replays_and_plain_steps_take_turns(device, capture, name, warm_steps):
         assert_identical(snapshot(optimizer), snapshot(plain))
 
 
-def test_a_captured_table_outlives_its_plan(device, capture):
+def test_a_graph_shares_no_table_with_later_steps(device, capture):
     params, optimizer = started(device, 2)
-    table = weakref.ref(optimizer._updater._planner._plan.updates[0].job)
-    with capture():
+    twins, plain = started(device, 2)
+    with capture() as graph:
         optimizer.step()
-    optimizer.max_grad_norm = None  # needs other kernels, and so another plan
+    started(device, 3)  # another optimizer with the same layouts, and so the same jobs
+    executor.jobs.clear()
+    gc.collect()
+    graph.replay()
+    plain.step()
+    assert_identical(params, twins)
+
+
+def test_statistics_follow_replays_and_plain_steps(device, capture):
+    param = torch.ones(4, device=device)
+    optimizer = sf.optim.SGD([param], max_grad_norm=1.0, skip_nonfinite=True)
+    param.grad = static = torch.ones_like(param)
     optimizer.step()
-    gc.collect()
-    assert table() is not None
-    del params, optimizer
-    gc.collect()
-    assert table() is None
+    with capture() as graph:
+        optimizer.step()
+    for replay, value in [(True, 2.0), (False, 3.0), (True, torch.inf), (False, 4.0), (True, 5.0)]:
+        param.grad = static.fill_(value)
+        (graph.replay if replay else optimizer.step)()
+        assert (optimizer.grad_norm.item(), optimizer.skipped) == (2 * value, value == torch.inf)
 
 
 def test_an_operator_can_be_captured(device, capture):

@@ -10,15 +10,16 @@ import torch
 
 import stepfuse as sf
 from stepfuse import backends
+from stepfuse.bridge.tensors.adapter import TORCH
 
 
 @pytest.fixture(autouse=True)
 def _fresh(monkeypatch):
     monkeypatch.delenv("STEPFUSE_BACKEND", raising=False)
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    backends._triton_or_eager.cache_clear()
+    backends._or_eager.cache_clear()
     yield
-    backends._triton_or_eager.cache_clear()
+    backends._or_eager.cache_clear()
 
 
 def step():
@@ -27,17 +28,17 @@ def step():
     return param.tolist()
 
 
-def test_cuda_picks_triton():
-    pytest.importorskip("triton")
-    assert [backends.choose(device) for device in ("cuda:1", "cpu")] == ["triton", "llvm"]
+def test_cuda_picks_triton(monkeypatch):
+    monkeypatch.setattr(backends, "_try_triton", lambda device, library: None)
+    assert [backends.choose(device, TORCH) for device in ("cuda:1", "cpu")] == ["triton", "llvm"]
 
 
-@pytest.mark.parametrize(("device", "remedy"), [("cuda:0", "stepfuse[gpu]"), ("mps:0", "eager")])
+@pytest.mark.parametrize(("device", "remedy"), [("cuda:0", "a build of torch"), ("mps:0", "eager")])
 def test_falls_to_eager_with_one_warning(monkeypatch, device, remedy):
     monkeypatch.setitem(sys.modules, "triton", None)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        assert [backends.choose(device) for _ in range(3)] == ["eager"] * 3
+        assert [backends.choose(device, TORCH) for _ in range(3)] == ["eager"] * 3
     assert len(caught) == 1
     assert remedy in str(caught[0].message)
 
@@ -56,7 +57,7 @@ def test_code_never_meets_the_other_kind_of_memory(monkeypatch):
         step()
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     with pytest.raises(ValueError, match="cannot run on cuda:0"):
-        backends.choose("cuda:0")
+        backends.choose("cuda:0", TORCH)
 
 
 SCRIPT = """

@@ -5,7 +5,7 @@ import re
 import pytest
 
 import stepfuse as sf
-from stepfuse.explanation import programs
+from stepfuse.explanation import recipe_for
 from stepfuse.lang.dtypes import ITEMSIZE
 
 pytest.importorskip("triton")
@@ -13,8 +13,8 @@ pytest.importorskip("triton")
 from triton.backends.compiler import GPUTarget
 
 from stepfuse.backends.triton.compiler import compile_kernel
-from stepfuse.backends.triton.job import sources
 from stepfuse.backends.triton.launch import carrier
+from stepfuse.backends.triton.render import sources
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -38,15 +38,18 @@ def _own_cache(monkeypatch, tmp_path_factory):
 
 def wide_moves(slots):
     """The 128-bit moves that a thread's eight elements need. Eight bytes make only 64 bits."""
-    return sum(ITEMSIZE[slot.dtype] // 2 for slot in slots if slot.per == "element")
+    return sum(ITEMSIZE[slot.dtype] // 2 for slot in slots if not (slot.extent or slot.per_block))
 
 
 def check(rule, storage, target, mapped):
     dtype, options = STORAGE[storage]
-    for program in filter(None, programs(getattr(sf.rules, rule), dtype, options)[1:]):
-        for stage, kernels in zip(program.passes, sources(program, mapped), strict=True):
+    for program in recipe_for(getattr(sf.rules, rule), dtype, options).programs:
+        for number, stage in enumerate(program.sweeps):
+            kernels = sources(program, number, mapped)
             built = {source.kind: compile_kernel(source, TARGETS[target]).asm for source in kernels}
             assert all(asm.get("cubin") or asm["hsaco"] for asm in built.values())
+            if stage.extent or stage.needs_lines:
+                continue
             if target == "gfx942":
                 text, load, store = (
                     built["sweep"]["amdgcn"],
@@ -57,7 +60,7 @@ def check(rule, storage, target, mapped):
                 text, load, store = built["sweep"]["ptx"], WIDE_PTX.format("ld"), WIDE_PTX.format("st")
                 assert not re.findall(r"\b(?:fma\.\S+|\w+\S*\.(?:ftz|approx|full)\S*)\s+%", text)
             assert len(re.findall(load, text)) >= wide_moves(stage.reads) > 0
-            assert len(re.findall(store, text)) >= wide_moves(stage.stores)
+            assert len(re.findall(store, text)) >= wide_moves(stage.array_stores)
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -68,6 +71,7 @@ def check(rule, storage, target, mapped):
         ("lamb", "masters", False),
         ("lion", "int8", False),
         ("sgd", "float64", False),
+        ("adafactor", "float32", False),
     ],
 )
 def test_aligned_tiles_move_128_bits_in_strict_arithmetic(rule, storage, mapped, target):
@@ -92,8 +96,9 @@ def test_every_float64_function_is_in_the_device_library(target):
             + sf.tanh(grad) ** sf.erf(sf.max(param))
         )
 
-    for kernels in sources(programs(everything, "float64", {})[2], False):
-        for source in kernels:
+    program = recipe_for(everything, "float64", {}).update
+    for number in range(len(program.sweeps)):
+        for source in sources(program, number, False):
             asm = compile_kernel(source, TARGETS[target]).asm
             assert asm.get("cubin") or asm["hsaco"]
 

@@ -7,12 +7,13 @@ import torch
 from support.gpu import assert_identical, assert_same_as_llvm, randn
 
 import stepfuse as sf
-from stepfuse.backends.work import Task
 from stepfuse.bridge.tensors.adapter import TORCH
 from stepfuse.lang.expr import leaf
+from stepfuse.lang.extents import TENSOR
 from stepfuse.lang.graph import Slot
-from stepfuse.lang.program import Program
-from stepfuse.runtime.launch import launch
+from stepfuse.lang.program import program_for
+from stepfuse.runtime.executor import Launch
+from stepfuse.runtime.tasks import Task
 
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 1e-40, -1e-40, 6e-8, 65520.0, 3e38, 2.5, math.inf, -math.inf, math.nan]
 
@@ -110,12 +111,12 @@ def test_a_swap_reads_before_it_writes(device):
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.int64], ids=str)
 def test_kernels_read_arguments_and_skip_by_themselves(device, dtype):
     # The runtime reads CPU tensors on the host, so the interpreter gets to these paths only from below it.
-    values, count = Slot("values", "float32"), Slot("count", "float32", "tensor")
+    values, count = Slot("values", "float32"), Slot("count", "float32", TENSOR)
     stores = {
         values: (leaf("load", values) * leaf("arg", "factor")).node,
         count: (leaf("load", count) + 1).node,
     }
-    program = Program(stores, "float32", (leaf("arg", "skip") == 0).node)
+    program = program_for(stores, "float32", (leaf("arg", "skip") == 0).node)
     arrays = [
         {"values": torch.ones(1100, device=device), "count": torch.zeros((), device=device)} for _ in "ab"
     ]
@@ -125,7 +126,7 @@ def test_kernels_read_arguments_and_skip_by_themselves(device, dtype):
     ]
     factor = torch.tensor(-3, dtype=dtype, device=device)
     rows = [{"factor": factor, "skip": torch.tensor(skip, device=device)} for skip in (False, True)]
-    launch(TORCH, program, tasks, rows)
+    Launch(TORCH, [(program, task) for task in tasks]).run(rows)
     assert [(own["values"].unique().tolist(), float(own["count"])) for own in arrays] == [([-3], 1), ([1], 0)]
 
 

@@ -23,7 +23,8 @@ AS_TORCH = {
     "Rprop": {"lr": 0.05},
 }
 OTHERS = {"Lion": DECAYED, "LAMB": DECAYED, "LARS": {"lr": 5.0}, "PowerSign": {"lr": 0.05}}
-WITH_MATRICES = ["Adafactor", "Muon"]
+OTHERS |= {"RowwiseAdagrad": DECAYED, "Adafactor": DECAYED}
+WITH_MATRICES = ["Muon"]
 STORAGE = {
     "bfloat16": (torch.bfloat16, {}),
     "float16": (torch.float16, {"eps": 1e-3}),

@@ -74,7 +74,7 @@ def results(function, *inputs):
 @pytest.fixture(params=["llvm", "eager", "unfused"])
 def route(request, monkeypatch):
     if request.param == "unfused":
-        monkeypatch.setattr(fused, "accepts", lambda tensors: False)
+        monkeypatch.setattr(fused, "run", lambda call, tensors: None)
     else:
         monkeypatch.setenv("STEPFUSE_BACKEND", request.param)
 
@@ -381,10 +381,10 @@ def test_bad_formulas_and_freed_storage():
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_every_operator_on_a_gpu(name):
     ours, theirs = both(OPERATIONS[name])
-    a, b = torch.rand(50, 7, device="cuda") + 0.5, torch.rand(7, device="cuda") + 0.5
+    a, b = torch.rand(50, 7, device="cuda") + 0.5, torch.rand(50, 7, device="cuda") + 0.5
     assert_close(results(ours, a.double(), b.double()), results(theirs, a.double(), b.double()))
     for dtype in (torch.float32, torch.bfloat16, torch.float16):
-        gate, up = a.to(dtype), b.to(dtype)
+        gate, up = a.to(dtype), b[0].to(dtype)
         expected = results(torch_swiglu, gate.float(), up.float(), torch.tensor(1.5))
         assert_close(results(swiglu, gate, up, torch.tensor(1.5))[:3], [x.to(dtype) for x in expected[:3]])
 

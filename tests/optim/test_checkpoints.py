@@ -202,7 +202,15 @@ def test_a_saved_file_of_format_1_still_resumes():
     optimizer = format_1_optimizer(saved["weights"])
     optimizer.load_state_dict(saved["optimizer"])
     assert_same(optimizer.state_dict()["state"], saved["optimizer"]["state"])
-    assert_same(train(optimizer, saved["weights"], range(3, 6)), saved["weights three steps later"])
+    starts = [weight.detach().clone() for weight in saved["weights"]]
+    train(optimizer, saved["weights"], range(3, 6))
+    for group, start, later in zip(optimizer.param_groups, starts, saved["weights three steps later"]):
+        (param,) = group["params"]
+        if group.get("stochastic_rounding") or group.get("state_dtype") in (torch.bfloat16, torch.int8):
+            # That release drew other rounding noise, so its later steps agree only to within the noise.
+            assert (param - later).float().norm() < 0.15 * (later - start).float().norm()
+        else:
+            torch.testing.assert_close(param, later)
 
 
 def test_torchs_sparse_momentum_loads():
@@ -251,3 +259,50 @@ def test_other_libraries_entries_in_the_state_are_left_alone(name):
         assert_same(optimizer.averaged_state_dict(model)["weight"], optimizer.state[model.weight]["sf_ema"])
     saved = optimizer.state_dict()["state"]
     assert (saved[0]["step"], saved["count"], saved["notes"]) == (2, 3, FOREIGN["notes"])
+
+
+def test_another_optimizers_checkpoint_is_refused():
+    params = parameters([(3,)])
+    train(theirs := torch.optim.Adamax(params), params, 2)
+    with pytest.raises(ValueError, match="lacks state 'exp_avg_sq' of parameter 0"):
+        sf.optim.Adam(params).load_state_dict(theirs.state_dict())
+
+
+@pytest.mark.parametrize("state_dtype", [None, torch.int8])
+@pytest.mark.parametrize("name", ["Adam", "NAdam", "ASGD", "Adadelta", "Rprop", "Adafactor"])
+def test_any_missing_state_is_named(name, state_dtype):
+    case, params = BY_NAME[name], parameters([(3, 4)])
+    train(optimizer := case.ours(params, state_dtype=state_dtype), params, 2)
+    for key in set(optimizer.state[params[0]]) - ({"step"} if name in ("Adadelta", "Rprop") else set()):
+        saved = through_a_file(optimizer.state_dict())
+        del saved["state"][0][key]
+        with pytest.raises(ValueError, match=key.removesuffix("_codes")):
+            case.ours(params, state_dtype=state_dtype).load_state_dict(saved)
+
+
+def test_half_a_steppers_state_is_refused():
+    stepper = sf.Stepper(sf.rules.adam, [torch.ones(3)])
+    stepper.step([torch.ones(3)])
+    saved = stepper.state_dict()
+    del saved["state"][0]["exp_avg"]
+    with pytest.raises(ValueError, match="lacks state 'exp_avg'"):
+        stepper.load_state_dict(saved)
+
+
+@pytest.mark.parametrize(("name", "change"), [("Adam", {"amsgrad": True}), ("RMSprop", {"momentum": 0.5})])
+def test_state_that_a_changed_option_calls_for_may_be_saved_before_it_exists(name, change):
+    params = parameters([(3, 4)])
+    train(optimizer := getattr(sf.optim, name)(params), params, 2)
+    optimizer.param_groups[0].update(change)
+    twins = copy.deepcopy(params)
+    resumed = getattr(sf.optim, name)(twins)
+    resumed.load_state_dict(through_a_file(optimizer.state_dict()))
+    assert_same(train(resumed, twins, 2), train(optimizer, params, 2))
+
+
+def test_torchs_checkpoint_from_just_before_a_schedule_raises_the_momentum_loads():
+    params = parameters([(3,)])
+    train(theirs := torch.optim.RMSprop(params), params, 1)
+    theirs.param_groups[0]["momentum"] = 0.5
+    with pytest.warns(UserWarning, match="'momentum_buffer' of parameter 0, which will start afresh"):
+        sf.optim.RMSprop(params).load_state_dict(theirs.state_dict())

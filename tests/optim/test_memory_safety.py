@@ -19,16 +19,18 @@ from support.optimizers import (
 from torch.testing._internal.two_tensor import TwoTensor
 
 import stepfuse as sf
-from stepfuse.bridge.tensors import survey
+from stepfuse.bridge.tensors import fingerprints
 
 SHAPES = [(20,), (6, 6)]
 
 
 @pytest.fixture(autouse=True, params=["native", "python"])
-def _each_survey(request, monkeypatch):
-    assert survey.is_native(), "torch's layout or its C functions changed: see bridge/tensors/survey.py"
+def _each_fingerprints(request, monkeypatch):
+    assert fingerprints.is_native(), (
+        "torch's layout or its C functions changed: see bridge/tensors/fingerprints.py"
+    )
     if request.param == "python":
-        monkeypatch.setattr(survey, "_native_record", lambda: None)
+        monkeypatch.setattr(fingerprints, "_native_record", lambda: None)
 
 
 def replace_state(param, optimizer, name, change):

@@ -18,7 +18,7 @@ from support.optimizers import (
 )
 
 from stepfuse.backends.llvm.driver import CHUNK
-from stepfuse.bridge.arrays import DirectCourier
+from stepfuse.bridge.arrays import DirectCopies
 from stepfuse.runtime import offload
 
 SHAPES = [(3,), (301, 7, 70), (0, 2), (), (CHUNK + 5,)]
@@ -48,8 +48,8 @@ def test_offloading_changes_no_bit_in_any_storage_or_layout(storage):
 
 
 def test_copies_may_finish_as_late_as_their_tickets_allow(monkeypatch):
-    """A GPU's copies are asynchronous. This courier holds each back until someone waits for it."""
-    queue, sizes, copy = [], [], DirectCourier.send
+    """A GPU's copies are asynchronous. This stand-in holds each back until someone waits for it."""
+    queue, sizes, copy = [], [], DirectCopies.send
 
     def send(self, pairs):
         queue.append(pairs)
@@ -61,7 +61,7 @@ def test_copies_may_finish_as_late_as_their_tickets_allow(monkeypatch):
             copy(self, queue.pop(0))
 
     for name, method in (("send", send), ("wait", wait), ("finish", wait)):
-        monkeypatch.setattr(DirectCourier, name, method)
+        monkeypatch.setattr(DirectCopies, name, method)
     assert_same(trained(ADAMW.ours, SHAPES, 3, offload="cpu"), trained(ADAMW.ours, SHAPES, 3))
     assert len(sizes) > 12 and max(sizes) <= 2 * offload.BUCKET
 

@@ -51,6 +51,12 @@ def LARS(w, g, s, lr, momentum, lars_coeff, weight_decay, eps, rescale_grad):
     return w - s["a"]
 
 
+def RowwiseAdagrad(w, g, s, lr, eps, weight_decay):
+    g = g + weight_decay * w
+    s["sum"] = s["sum"] + g.square().mean(-1, keepdim=True)
+    return w - lr * g / (s["sum"].sqrt() + eps)
+
+
 def from_rule(w, g, s, lr, decay):
     s["trace"] = decay * s["trace"] + g.tanh()
     s["peak"] = max(s["peak"], 0.5, *g.abs().flatten().tolist())

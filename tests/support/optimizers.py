@@ -60,6 +60,7 @@ CASES = [
         {"lr": 0.3, "momentum": 0.8, "lars_coeff": 0.2, "weight_decay": 0.1, "eps": 0.5, "rescale_grad": 0.6},
         False,
     ),
+    Case("RowwiseAdagrad", {"lr": 0.1, "eps": 0.3, "weight_decay": 0.1}, elementwise=False),
     Case("Adafactor", {"lr": 0.05, "weight_decay": 0.1}, elementwise=False),
     Case("Muon", {"lr": 0.05, "momentum": 0.8}, elementwise=False),
     Case("from_rule", {"lr": 0.05, "decay": 0.6}, elementwise=False),
@@ -67,7 +68,7 @@ CASES = [
 BY_NAME = {case.name: case for case in CASES}
 ADAMW = BY_NAME["AdamW"]
 # Those that run as kernels alone, with no torch call between them.
-FUSED = [case for case in CASES if case.name not in ("Adafactor", "Muon")]
+FUSED = [case for case in CASES if case.name != "Muon"]
 STORAGE = {
     "plain": {},
     "ema": {"ema_decay": 0.8},

@@ -12,7 +12,7 @@ import stepfuse as sf
 
 # Over 3 ranks: uneven shards, empty shards, and rows that end in part of an int8 block.
 SHAPES = [(1601, 8), (1, 8), (5, 70)]
-WHOLE_TENSOR = ("Adafactor", "Muon", "MuonAdamW")
+WHOLE_TENSOR = ("Muon", "MuonAdamW")
 ELEMENTWISE = sorted(set(sf.optim.__all__) - {"from_rule", "SparseAdam", *WHOLE_TENSOR})
 # Options that make each optimizer keep state, and move weights by far more than a test's tolerance.
 HYPERS = {"SGD": {"momentum": 0.9}, "LARS": {"lars_coeff": 0.5}, "Adadelta": {"lr": 1.0}}
@@ -73,6 +73,6 @@ def snapshot(params, optimizer):
 
 def assert_same(found, expected, name, storage):
     """Bit for bit, unless a norm is summed in another order, which changes its last float64 bits."""
-    exact = name not in ("LARS", "LAMB") and storage != "clipped"
+    exact = name not in ("LARS", "LAMB", "Adafactor", "RowwiseAdagrad") and storage != "clipped"
     tolerances = {"rtol": 0, "atol": 0} if exact else {}
     torch.testing.assert_close(found, expected, **tolerances, msg=lambda text: f"{name}, {storage}: {text}")

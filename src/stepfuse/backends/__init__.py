@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
-import importlib
+import importlib.util
 import os
+import sys
 import warnings
 from collections.abc import Sequence
 
-from stepfuse.backends.work import Job, Library, Task
+from stepfuse.backends.llvm import jit
+from stepfuse.backends.work import Job, Layout, Library
 from stepfuse.lang.program import Program
 
 NAMES = ("llvm", "triton", "eager")
@@ -22,17 +24,39 @@ def forced() -> str:
     return name
 
 
+def _has_triton() -> bool:
+    return sys.modules.get("triton") is not None or importlib.util.find_spec("triton") is not None
+
+
+def _try_llvm() -> None:
+    from stepfuse.backends.llvm import driver
+
+    driver.ROUTINES[driver.run]
+
+
+def _try_triton(device: str, library: Library) -> None:
+    from stepfuse.backends.triton import launch
+
+    # Loading a kernel needs Triton's C compiler. A CUDA graph will need this one, and cannot load it.
+    if device != "cpu":
+        with library.queue(device):
+            launch.launcher(launch.carrier(), device)
+
+
 @functools.cache
-def _triton_or_eager(kind: str) -> str:
-    """Cached, so that each kind of device warns once."""
-    reason = ""
+def _or_eager(name: str, device: str, library: Library) -> str:
+    """The compiled back end if it works here. Cached, so that each device warns once."""
+    kind, reason = device.partition(":")[0], ""
     if kind in ("cpu", "cuda"):
         try:
-            importlib.import_module("triton")
+            _try_llvm() if name == "llvm" else _try_triton(device, library)
         except ImportError as error:
-            reason = f" Triton cannot be imported ({error}). Install stepfuse[gpu] for fused kernels."
+            reason = f" Triton cannot be imported ({error}). Install a build of torch that brings it."
+        except Exception as error:  # Triton raises whatever its C compiler or the driver gave it
+            remedy = "It needs a C compiler and Python's headers." if name == "triton" else ""
+            reason = f" No kernel can be loaded here ({type(error).__name__}: {error}). {remedy}".rstrip()
         else:
-            return "triton"
+            return name
     warnings.warn(f"stepfuse runs unfused on {kind} tensors, on its eager back end.{reason}", stacklevel=2)
     return "eager"
 
@@ -53,29 +77,30 @@ def _require_interpreter_only_on_cpu(device: str) -> None:
         )
 
 
-def choose(device: str) -> str:
+def choose(device: str, library: Library) -> str:
     """The back end for a device."""
-    name, kind = forced(), device.partition(":")[0]
-    if name == "llvm" and kind != "cpu":
-        raise ValueError(f"STEPFUSE_BACKEND=llvm cannot run on {device}. Unset it, or use CPU tensors.")
-    name = name or ("llvm" if kind == "cpu" else "triton")
-    if name == "triton":
-        name = _triton_or_eager(kind)
-    if name == "triton":
+    name = forced() or ("llvm" if device == "cpu" else "triton")
+    if name == "eager":
+        return name
+    if name == "llvm":
+        if device != "cpu":
+            raise ValueError(f"STEPFUSE_BACKEND=llvm cannot run on {device}. Unset it, or use CPU tensors.")
+        jit.host()  # a bad STEPFUSE_CPU is the user's to mend
+    elif (device == "cpu" or device.startswith("cuda")) and _has_triton():
         _require_interpreter_only_on_cpu(device)
-    return name
+    return _or_eager(name, device, library)
 
 
-def bind(name: str, program: Program, tasks: Sequence[Task], library: Library) -> Job:
-    """Compiles the program if it is new, and binds it to tasks that share a device."""
+def build(name: str, program: Program, layouts: Sequence[Layout], library: Library, device: str) -> Job:
+    """Compiles the program if it is new, and binds it to the layouts of some tasks."""
     if name == "llvm":
         from stepfuse.backends.llvm.job import LlvmJob
 
-        return LlvmJob(program, tasks, library)
+        return LlvmJob(program, layouts, library, device)
     if name == "triton":
         from stepfuse.backends.triton.job import TritonJob
 
-        return TritonJob(program, tasks, library)
+        return TritonJob(program, layouts, library, device)
     from stepfuse.backends.eager import EagerJob
 
-    return EagerJob(program, tasks, library)
+    return EagerJob(program, layouts, library, device)

@@ -1,75 +1,66 @@
-"""What a back end is given (buffers and tasks), what it may ask for, and what it returns (a job)."""
+"""What a back end is given (layouts and memory), what it may ask for, and what it returns (a job)."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from stepfuse.lang.program import Program
+from stepfuse.lang.extents import Shape
+from stepfuse.lang.graph import Slot
+from stepfuse.lang.interpreter import Arrays
 
 # One row for each group of tasks, with a number or a 0-d array for each of `Program.arguments`.
 ArgumentRows = Sequence[Sequence[Any]]
 
 
-class Shard(NamedTuple):
-    """Where a local buffer lies in a tensor that is spread over processes."""
+class Access(IntEnum):
+    """How the elements that a task visits are found in an array."""
 
-    groups: tuple[Any, ...]  # the process groups across which the tensor is cut
-    shape: tuple[int, ...]  # of the whole tensor
-    origin: int  # the index, in the whole, of the first local element
-    whole_rows: bool  # whether it is cut along the first of several dimensions only
-
-
-class Buffer(NamedTuple):
-    """Checked memory. Complex arrays appear as real ones with a last dimension of 2."""
-
-    address: int
-    dtype: str
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]  # in elements
-    device: str
-    array: Any = None  # the same memory as an array; dropped from buffers that outlive a step
-    shard: Shard | None = None
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
+    DENSE = 0  # it holds just those
+    GATHERED = 1  # it holds all rows, and the task visits the named ones
+    SCATTERED = 2  # it holds the named rows, and the task visits all: the others read as zero
+    REMOTE = 3  # it is dense but on another device, and passes through buckets
 
 
-class Rows(NamedTuple):
-    """The rows that a sparse gradient names. The task's `grad` buffer holds those rows alone, contiguous."""
+class Layout(NamedTuple):
+    """All that a job takes from one task, but for addresses and constants. Elements go in row-major order."""
 
-    indices: Buffer  # int64, ascending and distinct, over the first `dims` dimensions flattened
-    dims: int
-    lazy: bool  # visit these rows only; otherwise visit all, with a zero gradient elsewhere
-
-
-@dataclass
-class Task:
-    """One tensor's share of a job. Element buffers have the task's shape; a stride of 0 broadcasts."""
-
-    shape: tuple[int, ...]
-    buffers: dict[str, Buffer]  # by slot name; the first sets the order in which elements are visited
-    facts: Mapping[str, float] = field(default_factory=dict)
-    group: int = 0  # which row of arguments it reads
-    rows: Rows | None = None
+    shape: Shape
+    strides: tuple[Shape, ...]  # for each of `Program.slots`, in elements; 0 broadcasts
+    access: tuple[Access, ...]
+    group: int = 0  # its row of arguments
+    named_dims: int = 0  # how many leading axes the indices of a sparse array span
+    named_count: int = 0  # how many rows they name
+    lazy: bool = False  # only those rows are visited
+    blocks_by_row: bool = False  # each row starts a new block
 
     @property
-    def lead(self) -> Buffer:
-        return next(iter(self.buffers.values()))
+    def visited(self) -> Shape:
+        return (self.named_count, *self.shape[self.named_dims :]) if self.lazy else self.shape
 
-    def axes(self, program: Program) -> tuple[int, ...]:
-        """The dimensions from slowest to fastest: as in memory, unless rows or blocks fix the order."""
-        axes = range(len(self.shape))
-        strides = self.lead.strides
-        if self.rows is not None or program.blocked or len(strides) != len(axes):
-            return tuple(axes)
-        return tuple(sorted(axes, key=lambda axis: -abs(strides[axis]) or -math.inf))
+
+class Memory(Protocol):
+    """Where the tasks' arrays are for one run."""
+
+    # A row for each task: `Program.slots`, the indices of the named rows, then `Program.scratch`.
+    addresses: np.ndarray
+    constants: np.ndarray  # a row for each task, with `Program.constants`
+
+    def array(self, task: int, slot: Slot) -> Any:
+        """The memory as an array, with its axes in the layout's order."""
+
+    def indices(self, task: int) -> Any: ...
+
+
+class Job(Protocol):
+    """A program's sweeps, bound to the layouts of some tasks on one device. It holds no arrays."""
+
+    def run(self, sweeps: range, memory: Memory, arguments: ArgumentRows) -> None:
+        """Runs some of `Program.sweeps` over every task."""
 
 
 class Threads(NamedTuple):
@@ -95,60 +86,29 @@ class Queue(Protocol):
     stream: int  # the driver's handle
     capturing: bool  # work is being recorded into a CUDA graph, and will run only when that is replayed
 
-    def allocate(self, count: int) -> Any:
-        """An uninitialized int64 vector."""
-
     def locate(self, array: Any) -> Location: ...
 
     def upload(self, target: Any, words: np.ndarray) -> None:
         """Queues a copy of the words as they are now. Not for use while capturing."""
 
-    def share(self, array: Any) -> None:
-        """Keeps memory that another stream allocated from being reused before this one is done with it."""
 
+class Library(Arrays, Protocol):
+    """The array library, as back ends need it."""
 
-class Library(Protocol):
-    """The array library, as back ends need it. Devices and dtypes go by name."""
-
-    xp: Any  # its module, for the functions that NumPy and torch spell alike
+    def __hash__(self) -> int: ...
 
     def threads(self) -> Threads: ...
 
-    def zeros(self, shape: tuple[int, ...], dtype: str, device: str) -> Any: ...
+    def empty(self, count: int, dtype: str, device: str) -> tuple[Any, int]:
+        """An uninitialized vector, and its address."""
 
     def arange(self, count: int, device: str) -> Any: ...
 
-    def convert(self, value: Any, dtype: str, device: str) -> Any:
-        """A copy of a number or an array, of this type and on this device."""
-
-    def reinterpret(self, array: Any, dtype: str) -> Any:
-        """The same bytes, seen as another type of the same size."""
-
     def recording(self, enabled: bool) -> AbstractContextManager[Any]:
         """The context for running the library's operators, with autograd recording or not."""
-
-    def erf(self, array: Any) -> Any: ...
-
-    def wide_device(self, device: str) -> str:
-        """The nearest device that has float64."""
 
     def queue(self, device: str) -> AbstractContextManager[Queue]:
         """A context in which the device is current."""
 
     def capturing(self) -> bool:
         """Whether the current stream is being recorded into a CUDA graph."""
-
-
-class Job(Protocol):
-    """A program bound to tasks on one device."""
-
-    program: Program
-    # float64, a row for each task and a column for each of `program.reductions`. A pass fills its own
-    # columns, and the caller may combine them across processes before the next pass reads them.
-    totals: Any
-
-    def run(self, index: int, arguments: ArgumentRows) -> None:
-        """Runs one pass over every active task."""
-
-    def repoint(self, name: str, addresses: np.ndarray, active: np.ndarray) -> None:
-        """Moves one slot of each task to new memory of the same layout, and says which tasks run."""

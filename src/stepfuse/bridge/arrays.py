@@ -10,13 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from stepfuse.backends.work import Buffer, Location, Queue, Threads
+from stepfuse.backends.work import Location, Queue, Threads
 from stepfuse.bridge.foreign import as_numpy, mark_written
-from stepfuse.bridge.numpy_types import kernel_dtype, numpy_dtype
-from stepfuse.lang.dtypes import compute_dtype
+from stepfuse.lang.dtypes import compute_dtype, kernel_dtype, numpy_dtype
+from stepfuse.lang.extents import ELEMENT
 from stepfuse.lang.graph import Slot
-from stepfuse.lang.quantize import scales_shape
+from stepfuse.lang.interpreter import NumpyArrays
+from stepfuse.lang.storage import Format
 from stepfuse.runtime.adapter import ABSENT, IRREGULAR, fingerprint
+from stepfuse.runtime.tasks import Buffer
 
 _COMPLEX: dict[str, np.dtype] = {"float32": np.dtype(np.complex64), "float64": np.dtype(np.complex128)}
 
@@ -52,14 +54,14 @@ def row_indices(indices: Any, name: str) -> np.ndarray:
     return rows.astype(np.int64)[None]
 
 
-class DirectCourier:
-    """A courier for memory that is already on the host."""
+class DirectCopies:
+    """Implements `runtime.adapter.CopyStream` for memory that is already on the host."""
 
     def __init__(self, adapter: Any) -> None:
         self._adapter = adapter
 
     def host_array(self, count: int, dtype: str) -> Any:
-        return self._adapter.zeros((count,), dtype, "cpu")
+        return self._adapter.empty(count, dtype, "cpu")[0]
 
     def send(self, pairs: Sequence[tuple[Any, Any]]) -> None:
         for target, source in pairs:
@@ -79,23 +81,15 @@ class HostQueue:
     stream = 0
     capturing = False
 
-    def allocate(self, count: int) -> np.ndarray:
-        return np.empty(count, np.int64)
-
     def locate(self, array: np.ndarray) -> Location:
         return Location(array.ctypes.data, array.dtype.name, "cpu")
 
     def upload(self, target: np.ndarray, words: np.ndarray) -> None:
         target[:] = words
 
-    def share(self, array: np.ndarray) -> None:
-        """There is one stream."""
 
-
-class NumpyAdapter:
+class NumpyAdapter(NumpyArrays):
     """Implements `runtime.adapter.Adapter`."""
-
-    xp: Any = np
 
     def threads(self) -> Threads:
         limit = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
@@ -105,26 +99,18 @@ class NumpyAdapter:
             len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         )
 
-    def zeros(self, shape: tuple[int, ...], dtype: str, device: str) -> Any:
-        return np.zeros(shape, numpy_dtype(dtype))
+    def empty(self, count: int, dtype: str, device: str) -> tuple[Any, int]:
+        array = np.empty(count, numpy_dtype(dtype))
+        return array, array.ctypes.data
 
     def arange(self, count: int, device: str) -> Any:
         return np.arange(count, dtype=np.int64)
 
-    def convert(self, value: Any, dtype: str, device: str) -> Any:
-        return np.asarray(value).astype(numpy_dtype(dtype))
-
-    def reinterpret(self, array: Any, dtype: str) -> Any:
-        return array.view(numpy_dtype(dtype))
-
     def recording(self, enabled: bool) -> Any:
         return np.errstate(all="ignore")
 
-    def erf(self, array: Any) -> Any:
-        return np.vectorize(math.erf, otypes=[array.dtype])(array)
-
-    def wide_device(self, device: str) -> str:
-        return device
+    def device_for_sums(self, params: Sequence[Any]) -> str:
+        return "cpu"
 
     def queue(self, device: str) -> contextlib.AbstractContextManager[Queue]:
         return contextlib.nullcontext(HostQueue())
@@ -162,8 +148,9 @@ class NumpyAdapter:
         layout = (type(view), view.dtype, view.shape, view.strides, view.flags.writeable)
         return view.ctypes.data, fingerprint(layout)
 
-    def survey(self, arrays: list[Any]) -> np.ndarray:
-        return np.array([self._fingerprint(array) for array in arrays], np.int64).reshape(-1, 2)
+    def fingerprints(self, arrays: list[Any]) -> tuple[np.ndarray, np.ndarray]:
+        found = np.array([self._fingerprint(array) for array in arrays], np.int64).reshape(-1, 2)
+        return found[:, 0], found[:, 1]
 
     def number(self, name: str, value: Any) -> tuple[Any, bool]:
         view = as_numpy(value, name, write=False)
@@ -171,10 +158,10 @@ class NumpyAdapter:
             raise ValueError(f"{name} has shape {view.shape} and dtype {view.dtype}. Give one real number.")
         return float(view.reshape(())), True
 
-    def allocate(self, param: Any, slot: Slot, device: str) -> Any:
+    def allocate(self, param: Any, form: Format, slot: Slot, device: str) -> Any:
         view = as_numpy(param, "param", write=False)
-        if slot.per != "element":
-            return self.zeros(scales_shape(view.shape) if slot.per == "block" else (), slot.dtype, device)
+        if slot.extent != ELEMENT or slot.per_block:
+            return self.zeros(form.shape(slot, view.shape), slot.dtype, device)
         if view.dtype.kind == "c" and slot.dtype not in _COMPLEX:
             raise ValueError(f"Complex parameters cannot have {slot.dtype} state. Use state_dtype=None.")
         dtype = _COMPLEX[slot.dtype] if view.dtype.kind == "c" else numpy_dtype(slot.dtype)
@@ -211,8 +198,11 @@ class NumpyAdapter:
             raise ValueError("norm_group needs torch tensors. Leave it as None for other arrays.")
         return array
 
-    def courier(self, device: str) -> DirectCourier:
-        return DirectCourier(self)
+    def world_size(self, group: Any) -> int:
+        return 1
+
+    def copy_stream(self, device: str) -> DirectCopies:
+        return DirectCopies(self)
 
 
 NUMPY = NumpyAdapter()

@@ -11,9 +11,9 @@ import torch
 from stepfuse.bridge.tensors.private import in_checkpoint_helper, untraced
 from stepfuse.optim import graph
 from stepfuse.optim.base import FusedOptimizer
+from stepfuse.runtime.checkpoints import FORMAT
 from stepfuse.runtime.keywords import NAMES
 from stepfuse.runtime.request import Group
-from stepfuse.runtime.state import FORMAT
 
 
 class Named(NamedTuple):

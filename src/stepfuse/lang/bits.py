@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from stepfuse.lang.expr import Expr, Value, apply, leaf
 from stepfuse.lang.functions import abs, where
+from stepfuse.lang.state import STEP
 
 _QUIET_NAN = 0x7FC00000
 _GOLDEN = 0x9E3779B1  # 2**32 divided by the golden ratio
@@ -55,15 +56,19 @@ def _mix(word: Expr) -> Expr:
     return word ^ (word >> 16)
 
 
-def noise(stream: int) -> Expr:
-    """16 random bits per element: a hash of the parameter's position, its step, the element and `stream`."""
-    position, origin = (apply("to_word", leaf("fact", name)) for name in ("position", "origin"))
-    key = _mix(_mix(position + _GOLDEN) + apply("to_word", leaf("cell", "step")))
+def noise(stream: int, rounded: Expr) -> Expr:
+    """16 random bits per element, for rounding a value.
+
+    They are a hash of the parameter's position, its step, the element, `stream` and the value itself.
+    Replicas agree on all of those. Without the value, a new optimizer would repeat the noise of the last one.
+    """
+    position, origin = (apply("to_word", leaf("tensor_constant", name)) for name in ("position", "origin"))
+    key = _mix(_mix(position + _GOLDEN) + apply("to_word", Expr(STEP)))
     word = (leaf("index") + (origin + key)) * _GOLDEN
     word = (word ^ (word >> 15) ^ _mix(key)) * 0x85EBCA6B
     word = word ^ (word >> 13)
     # The streams share all the work above, and differ in one odd multiplier.
-    return (word * pow(0xC2B2AE35, stream + 1, 2**32)) >> 16
+    return ((word ^ bits(rounded)) * pow(0xC2B2AE35, stream + 1, 2**32)) >> 16
 
 
 def uniform(noise: Expr) -> Expr:

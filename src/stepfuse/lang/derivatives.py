@@ -13,9 +13,9 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from stepfuse.lang.expr import Expr, apply
+from stepfuse.lang.expr import Expr, as_node
 from stepfuse.lang.functions import exp, log, sign, where
-from stepfuse.lang.graph import Node, const, node, walk
+from stepfuse.lang.graph import Axes, Node, const, node, spread, walk
 
 
 class _Term(NamedTuple):
@@ -49,12 +49,12 @@ def _extremum(grad: Expr, result: Expr, a: Expr, b: Expr) -> Sequence[_Term]:
 
 def _largest(grad: Expr, result: Expr, x: Expr) -> Sequence[_Term]:
     tied = (x == result) | (x != x)
-    return [_Term(grad / apply("sum", tied), tied)]
+    return [_Term(grad / Expr(node("sum", as_node(tied), attr=result.node.attr)), tied)]
 
 
 def _root(grad: Expr, result: Expr, x: Expr) -> Sequence[_Term]:
     # The norm of zeros has a zero gradient in torch, though the root's is infinite.
-    is_norm = any(below.op == "sumsq" for below in (x.node, *x.node.args[: x.node.op == "mul"]))
+    is_norm = x.node.op == "sumsq"
     return [_Term(grad / (2 * result), x != 0 if is_norm else None)]
 
 
@@ -104,22 +104,32 @@ def _join(terms: Sequence[_Term]) -> _Term:
     return _Term(total, functools.reduce(operator.or_, map(Expr, conditions)))
 
 
-def _parts(current: Node, grad: _Term) -> list[_Term | None]:
+def _gathered(current: Node, grad: _Term, ndim: int) -> _Term:
+    """The derivative of a spread: a sum along the axes that it adds."""
+    small = current.args[0]
+    axes = Axes() if small.is_scalar else Axes(small.extent, ndim)
+    live = grad.live
+    if live is not None and not small.extent <= live.node.extent:
+        live = Expr(node("sum", as_node(live), attr=axes)) > 0
+    return _Term(Expr(node("sum", spread(grad.settled().node, current.extent), attr=axes)), live)
+
+
+def _parts(current: Node, grad: _Term, ndim: int) -> list[_Term | None]:
     """What a node's gradient adds to that of each argument."""
     if current.op == "spread":
-        live = grad.live
-        if live is not None and live.node.element:
-            live = apply("sum", live) > 0
-        return [_Term(apply("sum", Expr(node("spread", grad.settled().node))), live)]
+        return [_gathered(current, grad, ndim)]
     parts = _RULES[current.op](grad.value, Expr(current), *map(Expr, current.args))
     terms = [_Term(part) if isinstance(part, Expr) else part for part in parts]
     return [None if term is None else _Term(term.value, _both(grad.live, term.live)) for term in terms]
 
 
-def gradients(outputs: Sequence[Node], seeds: Sequence[Node], leaves: Sequence[Node]) -> list[Node]:
+def gradients(
+    outputs: Sequence[Node], seeds: Sequence[Node], leaves: Sequence[Node], ndim: int
+) -> list[Node]:
     """For each leaf, the derivative of the sum over all outputs and elements of `seed * output`.
 
     The seeds are held constant. The results are graphs like any other, so they have derivatives too.
+    `ndim` is the number of axes to which all values broadcast.
     """
     order = walk(outputs)
     varying = set(leaves)
@@ -131,8 +141,8 @@ def gradients(outputs: Sequence[Node], seeds: Sequence[Node], leaves: Sequence[N
         terms[output].append(_Term(Expr(seed)))
     for current in reversed(order):
         if current.args and current in varying and terms[current]:
-            for arg, part in zip(current.args, _parts(current, _join(terms[current]))):
+            for arg, part in zip(current.args, _parts(current, _join(terms[current]), ndim)):
                 if part is not None and arg in varying:
                     terms[arg].append(part)
     found = [_join(terms[leaf]).settled().node if terms[leaf] else const(0.0) for leaf in leaves]
-    return [node("spread", value) if leaf.element else value for leaf, value in zip(leaves, found)]
+    return [spread(value, leaf.extent) for leaf, value in zip(leaves, found)]

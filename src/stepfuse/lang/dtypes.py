@@ -1,5 +1,9 @@
 """Names and sizes of the element types that kernels read and write."""
 
+import functools
+
+import numpy as np
+
 ITEMSIZE = {
     "int8": 1,
     "int16": 2,
@@ -22,3 +26,24 @@ def compute_dtype(*dtypes: str) -> str:
 def dtype_name(dtype: object) -> str:
     """The name of a dtype given as a string, or as NumPy's or torch's object."""
     return str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
+
+
+def integer_dtype(dtype: str) -> str:
+    """The integer type of the same size."""
+    return f"int{8 * ITEMSIZE[dtype]}"
+
+
+@functools.cache
+def numpy_dtype(name: str) -> np.dtype:
+    """NumPy's dtype of this name."""
+    if name != "bfloat16":
+        return np.dtype(name)
+    import ml_dtypes  # it takes longer to load than a kernel does to compile
+
+    return np.dtype(ml_dtypes.bfloat16)
+
+
+@functools.cache
+def kernel_dtype(dtype: np.dtype) -> str:
+    """The name of a NumPy dtype that kernels can read, or the empty string."""
+    return dtype.name if dtype.isnative and dtype.name in ITEMSIZE else ""

@@ -2,36 +2,75 @@
 
 from __future__ import annotations
 
+import operator
 from contextvars import ContextVar
 from numbers import Real
 from typing import Any, NoReturn, Protocol, TypeAlias
 
 import numpy as np
 
-from stepfuse.lang.graph import Kind, Node, const, node
+from stepfuse.lang import remedies
+from stepfuse.lang.extents import TENSOR
+from stepfuse.lang.graph import Kind, Node, Size, const, node
 
 
-class Branches(Protocol):
-    """Answers the questions that Python's control flow asks of a traced value."""
+class Tracing(Protocol):
+    """Answers the questions that Python asks of a traced value, and remembers the answers."""
 
     def decide(self, condition: Node) -> bool: ...
 
     def pin(self, value: Node) -> int: ...
 
+    def number_type(self, value: Node) -> type: ...
 
-branches: ContextVar[Branches] = ContextVar("branches")
+    def ndim(self, value: Node | None = None) -> int:
+        """A value's number of axes, or that of the shape to which all values broadcast."""
+
+
+tracing: ContextVar[Tracing] = ContextVar("tracing")
 
 _LARGEST_UNROLLED_POWER = 8
+# NumPy calls these for the operators of its own numbers, as in `np.float64(2) * grad`.
+_NUMPY_OPERATORS: dict[Any, Any] = {
+    **{np.add: operator.add, np.subtract: operator.sub, np.multiply: operator.mul, np.power: operator.pow},
+    **{np.divide: operator.truediv, np.floor_divide: operator.floordiv, np.remainder: operator.mod},
+    **{np.less: operator.lt, np.less_equal: operator.le, np.equal: operator.eq, np.not_equal: operator.ne},
+    **{np.greater: operator.gt, np.greater_equal: operator.ge},
+    **{np.bitwise_and: operator.and_, np.bitwise_or: operator.or_, np.bitwise_xor: operator.xor},
+}
 
 
 class Expr:
     """A number or a tensor inside a rule. It records what is done to it and holds no values."""
 
     __slots__ = ("node",)
-    __array_ufunc__ = None
 
     def __init__(self, node: Node) -> None:
         self.node = node
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """`isinstance` asks this, so that a traced number passes for the number that it stands for."""
+        paths, value = tracing.get(None), self.node
+        if paths is not None and value.is_scalar and value.kind == "real" and not value.depth:
+            return paths.number_type(value)
+        return type(self)
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes. It picks the kernel."""
+        return tracing.get().ndim(self.node)
+
+    @property
+    def shape(self) -> tuple[Expr, ...]:
+        """The size of each axis, as a per-tensor number."""
+        axes = range(-self.ndim, 0)
+        return tuple(leaf("tensor_constant", Size(frozenset({axis}) - self.node.extent)) for axis in axes)
+
+    @property
+    def size(self) -> Expr:
+        """The number of elements, as a per-tensor number."""
+        return leaf("tensor_constant", Size(TENSOR - self.node.extent))
 
     def __add__(self, other: Value) -> Expr:
         return apply("add", self, other)
@@ -70,7 +109,7 @@ class Expr:
         return other - other // self * self
 
     def __pow__(self, exponent: Value) -> Expr:
-        if isinstance(exponent, Real):
+        if not isinstance(exponent, Expr) and isinstance(exponent, Real):
             size = abs(float(exponent))
             if size == 0.5 or (size.is_integer() and 0 < size <= _LARGEST_UNROLLED_POWER):
                 result = apply("sqrt", self) if size == 0.5 else +self
@@ -104,10 +143,10 @@ class Expr:
         return apply("le", other, self)
 
     def __eq__(self, other: Any) -> Any:
-        return NotImplemented if other is None or isinstance(other, str) else apply("eq", self, other)
+        return apply("eq", self, other) if _is_comparable(other) else NotImplemented
 
     def __ne__(self, other: Any) -> Any:
-        return NotImplemented if other is None or isinstance(other, str) else apply("ne", self, other)
+        return apply("ne", self, other) if _is_comparable(other) else NotImplemented
 
     def __and__(self, other: Value) -> Expr:
         return apply("and", self, other, kind="bool")
@@ -130,18 +169,18 @@ class Expr:
         return apply("shr", self, count)
 
     def __bool__(self) -> bool:
-        if self.node.element or self.node.depth or branches.get(None) is None:
+        if not self.node.is_scalar or self.node.depth or tracing.get(None) is None:
             raise TypeError(
                 "`if`, `and`, `or`, `min` and `max` cannot branch on a tensor's values, which are unknown "
                 "when the kernel is compiled. Use sf.where(condition, a, b), with & and | between "
                 "conditions, or sf.minimum and sf.maximum."
             )
-        return branches.get().decide(as_node(self, "bool"))
+        return tracing.get().decide(as_node(self, "bool"))
 
     def __index__(self) -> int:
-        if branches.get(None) is None:
+        if tracing.get(None) is None:
             self.__float__()
-        return branches.get().pin(as_node(self))
+        return tracing.get().pin(as_node(self))
 
     def __float__(self) -> NoReturn:
         raise TypeError(
@@ -150,16 +189,41 @@ class Expr:
         )
 
     def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(
-            f"A traced value has no attribute {name!r}. Use operators and stepfuse's functions, "
-            "such as sf.sqrt(x) and sf.norm(x)."
-        )
+        raise AttributeError(f"A traced value has no attribute {name!r}. {remedies.for_function(name)}")
+
+    def __getitem__(self, index: Any) -> NoReturn:
+        raise TypeError(remedies.INDEXING)
+
+    def __setitem__(self, index: Any, value: Any) -> NoReturn:
+        raise TypeError(remedies.INDEXING)
+
+    __iter__ = None
+
+    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(f"A traced value cannot become a NumPy array. {remedies.for_function('')}")
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        if ufunc not in _NUMPY_OPERATORS or method != "__call__" or kwargs:
+            raise remedies.foreign_call("np", ufunc)
+        numbers = [x.item() if type(x) is np.ndarray and not x.ndim else x for x in inputs]
+        return _NUMPY_OPERATORS[ufunc](*(x if isinstance(x, Expr) else Expr(as_node(x)) for x in numbers))
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> NoReturn:
+        raise remedies.foreign_call("np", function)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
+        raise remedies.foreign_call("torch", function)
 
     def __repr__(self) -> str:
         return f"Expr({self.node!r})"
 
 
 Value: TypeAlias = Expr | float
+
+
+def _is_comparable(other: Any) -> bool:
+    return isinstance(other, Expr) or not (other is None or isinstance(other, str))
 
 
 def as_node(value: Value, kind: Kind = "real") -> Node:

@@ -1,84 +1,157 @@
-"""A traced function of arrays and numbers, as `@kernel` and `pointwise` take."""
+"""A traced function of arrays and numbers, as `@kernel` and `pointwise` take, and its derivatives."""
 
 from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from stepfuse.lang.expr import as_node, leaf
-from stepfuse.lang.graph import Node, node, rewrite, walk
-from stepfuse.lang.tracing import Arguments, Outputs, Tracer
+from stepfuse.lang.derivatives import gradients
+from stepfuse.lang.expr import Expr, as_node
+from stepfuse.lang.extents import ELEMENT, Extent, Shape, extent_within, shape_at
+from stepfuse.lang.graph import REDUCTIONS, Node, at_full_extent, attributes, source, spread, walk
+from stepfuse.lang.reductions import AxisError
+from stepfuse.lang.tracing import Arguments, Outputs, Ranks, Tracer
+
+Flags = tuple[bool, ...]
 
 
 @dataclass(frozen=True, eq=False)
-class Graph:
-    """A formula's outputs, over `input` and `arg` leaves."""
+class Operator:
+    """Outputs over one `input` leaf for each array."""
 
+    leaves: tuple[Node, ...]
     outputs: tuple[Node, ...]
-    is_tuple: bool  # whether the function returned a tuple, be it of one value
+    is_tuple: bool = True  # whether the function returned a tuple, be it of one value
+
+    @functools.cached_property
+    def constants(self) -> tuple[Any, ...]:
+        return attributes(self.outputs, "tensor_constant")
+
+    @functools.cached_property
+    def values(self) -> list[Node]:
+        """The outputs, in the form that runs."""
+        return at_full_extent(self.outputs)
 
 
-def _finish(outputs: Outputs) -> Graph:
-    return Graph(tuple(outputs.values()), None not in outputs)
+def _keeps_axes(value: Node) -> bool:
+    """Whether a value's shape comes from a reduction along axes."""
+    below = walk([value], stop=lambda current: current.op in REDUCTIONS)
+    return any(current.op in REDUCTIONS and current.attr.ndim for current in below)
+
+
+def _is_reduced(value: Node) -> bool:
+    """Whether a value reaches the arrays through reductions alone, if at all."""
+    below = walk([value], stop=lambda current: current.op in REDUCTIONS)
+    return not any(current.op == "input" for current in below)
+
+
+class Signature(NamedTuple):
+    """The shapes of one call's arrays, as tracing needs them."""
+
+    shape: Shape  # to which they broadcast
+    extents: tuple[tuple[str, Extent], ...]
+    ranks: Ranks
+    shapes: Mapping[str, Shape]
+
+    @classmethod
+    def of(cls, shapes: Mapping[str, Shape], common: Shape) -> Signature:
+        extents = tuple([(name, extent_within(shape, common)) for name, shape in shapes.items()])
+        ranks = Ranks(len(common), tuple([(name, len(shape)) for name, shape in shapes.items()]))
+        return cls(common, extents, ranks, shapes)
+
+    def output_shape(self, value: Node) -> Shape:
+        """NumPy's shape for what is reduced along axes. Any other value is 0-d, or has the common shape."""
+        if _keeps_axes(value):
+            return shape_at(value.extent, self.shape)[len(self.shape) - self.ranks.of(value) :]
+        return () if value.is_scalar and _is_reduced(value) else self.shape
 
 
 class Formula:
-    """Traces a function once for each choice of array arguments and each set of branches."""
+    """Traces a function once for each way that its arrays broadcast, and each set of branches.
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.name = getattr(function, "__name__", repr(function))
-        self._function = function
-        self._parameters = inspect.signature(function).parameters
-        if any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in self._parameters.values()):
-            raise TypeError(f"{self.name} takes *args or **kwargs. Name each argument.")
-        self._tracers: dict[tuple[str, ...], Tracer[Graph]] = {}
-
-    def _run(self, arrays: tuple[str, ...], /, **values: Any) -> Outputs:
-        values.update({name: leaf("input", name) for name in arrays})
-        positional = [
-            values.pop(name) for name, p in self._parameters.items() if p.kind is not p.KEYWORD_ONLY
-        ]
-        result = self._function(*positional, **values)
-        if result is None or (isinstance(result, (tuple, list)) and not result):
-            raise TypeError(f"{self.name} returned {result!r}. Return a value, or a tuple of values.")
-        return (
-            dict(enumerate(map(as_node, result)))
-            if isinstance(result, (tuple, list))
-            else {None: as_node(result)}
-        )
-
-    def trace(self, arrays: tuple[str, ...], arguments: Arguments, numbers: Mapping[str, Any]) -> Graph:
-        """The graph for these array arguments, and for the others as `tracing.split` gives them."""
-        if arrays not in self._tracers:
-            self._tracers[arrays] = Tracer(functools.partial(self._run, arrays), _finish)
-        return self._tracers[arrays](arguments, numbers)
-
-
-def without_repeats(outputs: tuple[Node, ...]) -> list[Node]:
-    """Makes each sum count a broadcast element once, though the kernel visits it many times.
-
-    The sum is multiplied by the fact `share:a,b`: the size of inputs a and b together over the common size.
+    Args:
+        spread_numbers: Whether an output that depends on numbers alone has the common shape, or is 0-d.
     """
 
-    def change(current: Node) -> Node:
-        if current.op in ("sum", "sumsq"):
-            swept = walk(current.args, stop=lambda below: not below.element)
-            names = sorted(below.attr for below in swept if below.op == "input")
-            return node("mul", current, node("fact", attr="share:" + ",".join(names)))
-        if current.op == "div" and current.args[1] is node("fact", attr="size"):
-            return node("div", current.args[0].args[0], current.args[1])  # repeats leave a mean as it is
-        return current
+    def __init__(self, function: Callable[..., Any], spread_numbers: bool = False) -> None:
+        self.name = getattr(function, "__name__", repr(function))
+        self._function = function
+        self._spread_numbers = spread_numbers
+        self._signature = inspect.signature(function)
+        self._parameters = self._signature.parameters
+        if any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in self._parameters.values()):
+            raise TypeError(f"{self.name} takes *args or **kwargs. Name each argument.")
+        self._positional = [name for name, p in self._parameters.items() if p.kind is not p.KEYWORD_ONLY]
+        self._defaults = {name: p.default for name, p in self._parameters.items() if p.default is not p.empty}
+        self._tracers: dict[tuple[tuple[str, Extent], ...], Tracer[Operator]] = {}
 
-    return rewrite(outputs, change)
+    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """A call's arguments by name, in the function's order."""
+        values = dict(zip(self._positional, args))
+        if not kwargs and len(args) == len(values):  # the usual call, for which `inspect` is slow
+            for name, default in self._defaults.items():
+                values.setdefault(name, default)
+            if len(values) == len(self._parameters):
+                return values
+        given = self._signature.bind(*args, **kwargs)
+        given.apply_defaults()
+        return given.arguments
+
+    def _run(self, leaves: tuple[Node, ...], /, **values: Any) -> Outputs:
+        values.update({leaf.attr.name: Expr(leaf) for leaf in leaves})
+        positional = [values.pop(name) for name in self._positional]
+        result = self._function(*positional, **values)
+        if isinstance(result, Expr) or not (result is None or isinstance(result, (tuple, list))):
+            return {None: as_node(result)}
+        if not result:
+            raise TypeError(f"{self.name} returned {result!r}. Return a value, or a tuple of values.")
+        return dict(enumerate(map(as_node, result)))
+
+    def _finish(self, leaves: tuple[Node, ...], outputs: Outputs, _: int | None) -> Operator:
+        def settled(value: Node) -> Node:
+            is_scalar = value.is_scalar and _is_reduced(value) and (value.depth or not self._spread_numbers)
+            return value if is_scalar or _keeps_axes(value) else spread(value, ELEMENT)
+
+        return Operator(leaves, tuple(map(settled, outputs.values())), None not in outputs)
+
+    def trace(self, signature: Signature, arguments: Arguments, numbers: Mapping[str, Any]) -> Operator:
+        """The operator for these arrays, and for the other arguments as `tracing.split` gives them."""
+        tracer = self._tracers.get(signature.extents)
+        if tracer is None:
+            leaves = tuple(source(name, extent) for name, extent in signature.extents)
+            run, finish = functools.partial(self._run, leaves), functools.partial(self._finish, leaves)
+            tracer = self._tracers[signature.extents] = Tracer(run, finish)
+        try:
+            return tracer(arguments, numbers, signature.ranks)
+        except AxisError as error:
+            listed = ", ".join(f"{name} has shape {shape}" for name, shape in signature.shapes.items())
+            raise AxisError(f"In {self.name}, {listed}: {error}") from None
 
 
-def fact_value(name: str, size: int, size_of: Callable[[list[str]], int]) -> float:
-    """A formula's fact, from the common size and the size to which some named inputs broadcast."""
-    if name == "size":
-        return size
-    inputs = [part for part in name.removeprefix("share:").split(",") if part]
-    own = size_of(inputs) if inputs else 1
-    return 1.0 if own == size or not size else own / size
+def _new_leaves(role: str, first: int, likes: Sequence[Node]) -> tuple[Node, ...]:
+    """Leaves named by their position, so that those of a higher derivative differ from them."""
+    return tuple(source(f"{role} {position}", like.extent) for position, like in enumerate(likes, first))
+
+
+@functools.lru_cache(maxsize=1024)
+def backward(operator: Operator, given: Flags, wanted: Flags, ndim: int) -> Operator:
+    """From the arrays and the given outputs' gradients, the wanted arrays' gradients."""
+    outputs = list(itertools.compress(operator.outputs, given))
+    seeds = _new_leaves("gradient", len(operator.leaves), outputs)
+    found = gradients(outputs, seeds, list(itertools.compress(operator.leaves, wanted)), ndim)
+    return Operator(operator.leaves + seeds, tuple(found))
+
+
+@functools.lru_cache(maxsize=1024)
+def forward(operator: Operator, given: Flags, ndim: int) -> Operator:
+    """From the arrays and the given ones' tangents, the outputs' tangents."""
+    # The backward operator is linear in its seeds, so its own derivative in them is the forward one.
+    reverse = backward(operator, (True,) * len(operator.outputs), given, ndim)
+    count = len(operator.leaves)
+    tangents = _new_leaves("tangent", count, reverse.outputs)
+    found = gradients(reverse.outputs, tangents, reverse.leaves[count:], ndim)
+    return Operator(operator.leaves + tangents, tuple(found))

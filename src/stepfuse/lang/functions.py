@@ -1,8 +1,8 @@
-"""The functions that rules and kernels call."""
+"""The element-wise functions that rules and kernels call."""
 
 from __future__ import annotations
 
-from stepfuse.lang.expr import Expr, Value, apply, as_node, leaf
+from stepfuse.lang.expr import Expr, Value, apply, as_node
 from stepfuse.lang.graph import Kind, node
 
 
@@ -82,32 +82,3 @@ def where(condition: Value, a: Value, b: Value) -> Expr:
     kinds = [value.node.kind if isinstance(value, Expr) else "real" for value in (a, b)]
     kind: Kind = "word" if "word" in kinds else "real" if "real" in kinds else "bool"
     return Expr(node("where", as_node(condition, "bool"), as_node(a, kind), as_node(b, kind)))
-
-
-def _is_tensor(x: Value) -> bool:
-    return as_node(x).element
-
-
-def sum(x: Value) -> Expr:
-    """The sum over one tensor."""
-    return apply("sum", x) if _is_tensor(x) else Expr(as_node(x))
-
-
-def mean(x: Value) -> Expr:
-    """The mean over one tensor."""
-    return sum(x) / leaf("fact", "size") if _is_tensor(x) else sum(x)
-
-
-def max(x: Value) -> Expr:
-    """The largest element of one tensor, or NaN if it holds one."""
-    return apply("max", x) if _is_tensor(x) else Expr(as_node(x))
-
-
-def norm(x: Value) -> Expr:
-    """The Euclidean norm of one tensor. Squares are taken in float64, so float32 cannot overflow."""
-    return sqrt(apply("sumsq", x)) if _is_tensor(x) else abs(x)
-
-
-def group_grad_norm() -> Expr:
-    """The norm of all the gradients in the parameter's group, as the rule receives them."""
-    return leaf("arg", "@group_norm")

@@ -1,12 +1,13 @@
 """The expression graph: one immutable, interned node type, and walks over it.
 
-A node is a *scalar* (one float64 per tensor) or an *element* (one value per element, in the program's
-compute type). `spread` is the only way from the first to the second, and a reduction the only way back.
+Every node has an extent. Values with one number per element are computed in the program's compute type, and
+all others in float64. `spread` is the only way to a larger extent, and a reduction the only way back.
 
 | operators | meaning |
 |---|---|
-| `const`, `arg`, `fact` | a literal; a number given at each step; a number fixed for one tensor |
-| `input`, `cell` | a named array or per-tensor scalar, before its storage is chosen |
+| `const`, `arg` | a literal; a number given at each step |
+| `tensor_constant` | a number fixed for one tensor, such as its `Size` |
+| `input` | a `Slot`'s value, before its storage is chosen |
 | `load`, `load_bits` | a `Slot`'s value as a real, or its sign-extended bits as a word |
 | `index` | the element's position in its tensor, as a word |
 | `add sub mul div pow neg abs sqrt floor exp expm1 log log1p tanh erf` | IEEE arithmetic |
@@ -16,50 +17,84 @@ compute type). `spread` is the only way from the first to the second, and a redu
 | `bits from_bits`, `half_bits from_half` | a real as the bits of a float32 or a float16, and back |
 | `to_word to_real` | a real truncated to a signed integer, and back |
 | `block_max` | the maximum of a non-negative value over the element's block of `BLOCK` elements |
-| `sum sumsq max` | reductions over the tensor, accumulated in float64 |
-| `outside` | an array that the array library computes between kernels |
+| `spread` | the same value, repeated to fill a larger extent |
+| `sum sumsq max` | reductions along some `Axes`, accumulated in float64 |
+| `total` | a tensor's sum, added up over all the tensors of a step or a group |
+| `call` | an array that the array library computes between kernels |
 """
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 from weakref import WeakValueDictionary
+
+from stepfuse import forks
+from stepfuse.lang.extents import ELEMENT, TENSOR, Extent, lacking
 
 Kind = Literal["real", "bool", "word"]
 
 BLOCK = 64
 REDUCTIONS = frozenset({"sum", "sumsq", "max"})
-_ELEMENT_SOURCES = frozenset({"input", "index", "spread", "outside"})
 _RESULT_KINDS: dict[str, Kind] = {
     **dict.fromkeys(("lt", "le", "eq", "ne"), "bool"),
     **dict.fromkeys(("load_bits", "index", "bits", "half_bits", "to_word"), "word"),
-    **dict.fromkeys(("from_bits", "from_half", "to_real"), "real"),
+    **dict.fromkeys(("from_bits", "from_half", "to_real", "call"), "real"),
 }
 
 
 class Slot(NamedTuple):
-    """An array that a program reads or writes, with one value per element, block or tensor."""
+    """An array that a program reads or writes."""
 
     name: str
     dtype: str
-    per: Literal["element", "block", "tensor"] = "element"
+    extent: Extent = ELEMENT
+    per_block: bool = False  # it holds one number for each block, which all the block's elements see
+
+
+class Axes(NamedTuple):
+    """What a reduction runs along. The default is the whole tensor, whatever its number of axes."""
+
+    reduced: Extent = TENSOR
+    ndim: int = 0
+
+
+class Size(NamedTuple):
+    """The per-tensor constant that is the product of the sizes of some axes."""
+
+    axes: Extent = TENSOR
+
+
+class Fresh(NamedTuple):
+    """The per-tensor constant that is 1 during the update that creates some state."""
+
+    state: str
+
+
+class Total(NamedTuple):
+    """Names a sum over many tensors. Programs that use one name add to one sum."""
+
+    name: str
+    scope: Literal["step", "group"] = "step"
 
 
 class Node:
     """One operation. Equal expressions are the same object: build nodes with `node` and `const`."""
 
-    __slots__ = ("__weakref__", "args", "attr", "depth", "element", "kind", "op")
+    __slots__ = ("__weakref__", "args", "attr", "depth", "extent", "kind", "op")
 
     def __init__(self, op: str, args: tuple[Node, ...], attr: Any) -> None:
         self.op = op
         self.args = args
         self.attr = attr
         self.kind: Kind = _kind(op, args, attr)
-        self.element: bool = _is_element(op, args, attr)
-        # How many passes over the tensor must end before this value is known.
+        self.extent: Extent = _extent(op, args, attr)
+        # How many reductions must end, one after another, before this value is known.
         self.depth: int = max((arg.depth for arg in args), default=0) + (op in REDUCTIONS)
+
+    @property
+    def is_scalar(self) -> bool:
+        return self.extent == TENSOR
 
     def __repr__(self) -> str:
         return f"<{self.op}>" if self.attr is None else f"<{self.op} {self.attr}>"
@@ -71,26 +106,25 @@ def _kind(op: str, args: tuple[Node, ...], attr: Any) -> Kind:
     return _RESULT_KINDS.get(op) or (args[-1].kind if args else "real")
 
 
-def _is_element(op: str, args: tuple[Node, ...], attr: Any) -> bool:
+def _extent(op: str, args: tuple[Node, ...], attr: Any) -> Extent:
     if isinstance(attr, Slot):
-        return attr.per != "tensor"
-    return op in _ELEMENT_SOURCES or (op not in REDUCTIONS and any(arg.element for arg in args))
+        return attr.extent
+    if op == "spread":
+        return attr
+    if op in ("index", "call"):
+        return ELEMENT
+    if op in REDUCTIONS:
+        return lacking(args[0].extent | attr.reduced, attr.ndim)
+    return args[0].extent if args else TENSOR
 
 
 _interned: WeakValueDictionary[tuple[Any, ...], Node] = WeakValueDictionary()
-_interning = threading.RLock()
+_interning = forks.Lock()
 
 
-def node(op: str, *args: Node, attr: Any = None) -> Node:
-    """The node for `op(*args)`. Scalars that meet elements are spread."""
-    if op == "spread" and args[0].element:
-        return args[0]
-    if op == "where" and args[1] is args[2]:
-        return node("spread", args[1]) if args[0].element else args[1]
-    if op == "block_max" or (op != "outside" and any(arg.element for arg in args)):
-        args = tuple(node("spread", arg) for arg in args)
+def _intern(op: str, args: tuple[Node, ...], attr: Any) -> Node:
     # repr tells 0.0 from -0.0 and 1 from True, and makes NaN equal to itself.
-    key = (op, args, repr(attr) if op == "const" else attr)
+    key = (op, args, type(attr), repr(attr) if op == "const" else attr)
     with _interning:
         found = _interned.get(key)
         if found is None:
@@ -98,9 +132,41 @@ def node(op: str, *args: Node, attr: Any = None) -> Node:
     return found
 
 
+def spread(value: Node, extent: Extent = ELEMENT) -> Node:
+    """The value, repeated along the axes that it lacks and `extent` has."""
+    extent = extent & value.extent
+    if extent == value.extent:
+        return value
+    return _intern("spread", value.args if value.op == "spread" else (value,), extent)
+
+
+def node(op: str, *args: Node, attr: Any = None) -> Node:
+    """The node for `op(*args)`. Arguments of different extents are spread to a common one."""
+    if op == "spread":
+        return spread(args[0], attr)
+    if op == "where" and args[1] is args[2]:
+        return spread(args[1], args[0].extent)
+    if op == "block_max":
+        args = (spread(args[0]),)
+    elif op != "call" and any(arg.extent != args[0].extent for arg in args):
+        common = TENSOR.intersection(*[arg.extent for arg in args])
+        args = tuple([spread(arg, common) for arg in args])
+    return _intern(op, args, attr)
+
+
 def const(value: float | int | bool) -> Node:
     """A literal: a float is a real, an int a word, and a bool a condition."""
     return node("const", attr=value)
+
+
+def source(name: str, extent: Extent = ELEMENT) -> Node:
+    """The `input` that stands for a named value until its storage is chosen."""
+    return node("input", attr=Slot(name, "", extent))
+
+
+def unspread(value: Node) -> Node:
+    """What a spread repeats, or else the value itself."""
+    return value.args[0] if value.op == "spread" else value
 
 
 def walk(roots: Iterable[Node], stop: Callable[[Node], bool] | None = None) -> list[Node]:
@@ -120,17 +186,46 @@ def walk(roots: Iterable[Node], stop: Callable[[Node], bool] | None = None) -> l
     return order
 
 
-def rewrite(roots: Sequence[Node], change: Callable[[Node], Node]) -> list[Node]:
-    """Rebuilds the graph bottom up, passing each rebuilt node through `change`."""
+def rewrite(
+    roots: Sequence[Node], change: Callable[[Node], Node], stop: Callable[[Node], bool] | None = None
+) -> list[Node]:
+    """Rebuilds the graph bottom up, passing each node through `change` unless `stop` holds for it."""
     done: dict[Node, Node] = {}
-    for old in walk(roots):
-        done[old] = change(node(old.op, *(done[arg] for arg in old.args), attr=old.attr))
+    for old in walk(roots, stop):
+        if stop is not None and stop(old):
+            done[old] = old
+            continue
+        args = tuple([done[arg] for arg in old.args])
+        done[old] = change(old if args == old.args else node(old.op, *args, attr=old.attr))
     return [done[root] for root in roots]
 
 
 def substitute(roots: Sequence[Node], leaves: Mapping[Node, Node]) -> list[Node]:
     """Replaces the given leaves."""
     return rewrite(roots, lambda current: leaves.get(current, current))
+
+
+def at_full_extent(roots: Sequence[Node]) -> list[Node]:
+    """Moves spreads down to the arrays, so that arithmetic on a broadcast array joins that on elements.
+
+    Scalars, and what depends on a reduction along axes, are still computed once.
+    """
+
+    def change(current: Node) -> Node:
+        if current.op != "spread" or current.args[0].is_scalar:
+            return current
+        below = walk(current.args, stop=lambda value: value.is_scalar)
+        if any(value.op in REDUCTIONS and not value.is_scalar for value in below):
+            return current
+        done: dict[Node, Node] = {}
+        for value in below:
+            if value.is_scalar or not value.args:
+                done[value] = spread(value, current.extent)
+            else:
+                done[value] = node(value.op, *(done[arg] for arg in value.args), attr=value.attr)
+        return done[current.args[0]]
+
+    return rewrite(roots, change)
 
 
 def attributes(roots: Iterable[Node], *ops: str) -> tuple[Any, ...]:

@@ -1,18 +1,22 @@
-"""Lowers a program to the small set of operators that compiled back ends render."""
+"""Lowers a sweep to the small set of operators that compiled back ends render."""
 
 from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
 
 from stepfuse.lang import bits
 from stepfuse.lang.dtypes import SIXTEEN_BIT
 from stepfuse.lang.elementary import EXPANSIONS
 from stepfuse.lang.expr import Expr, leaf
+from stepfuse.lang.extents import ELEMENT
 from stepfuse.lang.functions import where
-from stepfuse.lang.graph import Node, Slot
-from stepfuse.lang.program import Program
+from stepfuse.lang.graph import Node, Slot, at_full_extent, rewrite, unspread
+from stepfuse.lang.stages import Sweep
 
 
 def _is_number(value: Node) -> bool:
-    literal = value.args[0] if value.op == "spread" else value
+    literal = unspread(value)
     return literal.op == "const" and literal.attr == literal.attr
 
 
@@ -31,7 +35,15 @@ def _store_bits(slot: Slot, value: Node) -> Node:
     return value
 
 
-def lower(program: Program, native_half: bool) -> Program:
+def _rewritten(sweep: Sweep, change: Callable[[Node], Node]) -> Sweep:
+    values = at_full_extent(rewrite([*sweep.reductions.values(), *sweep.stores.values()], change))
+    count = len(sweep.reductions)
+    return replace(
+        sweep, reductions=dict(zip(sweep.reductions, values)), stores=dict(zip(sweep.stores, values[count:]))
+    )
+
+
+def lower(sweep: Sweep, native_half: bool) -> Sweep:
     """Removes 16-bit loads and stores, `minimum`, `maximum`, and float32 elements' library functions.
 
     Without `native_half`, float16 conversions become integer arithmetic too.
@@ -40,7 +52,7 @@ def lower(program: Program, native_half: bool) -> Program:
     def expand(current: Node) -> Node:
         if current.op == "load" and current.attr.dtype in SIXTEEN_BIT:
             return bits.widen(leaf("load_bits", current.attr), current.attr.dtype).node
-        if current.op in EXPANSIONS and current.element and program.compute == "float32":
+        if current.op in EXPANSIONS and current.extent == ELEMENT and sweep.real == "float32":
             return EXPANSIONS[current.op](*map(Expr, current.args)).node
         return current
 
@@ -53,4 +65,5 @@ def lower(program: Program, native_half: bool) -> Program:
             return bits.emulated_half_bits(Expr(current.args[0])).node
         return current
 
-    return program.rewritten(expand, _store_bits).rewritten(simplify, lambda _, value: value)
+    rounded = replace(sweep, stores={slot: _store_bits(slot, value) for slot, value in sweep.stores.items()})
+    return _rewritten(_rewritten(rounded, expand), simplify)

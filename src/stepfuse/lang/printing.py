@@ -1,9 +1,13 @@
-"""Prints a staged program as assignments."""
+"""Prints a program's stages as assignments."""
 
 from __future__ import annotations
 
-from stepfuse.lang.graph import REDUCTIONS, Node, Slot, walk
-from stepfuse.lang.program import Program
+from collections.abc import Iterator, Sequence
+
+from stepfuse.lang import extents
+from stepfuse.lang.extents import ELEMENT, TENSOR
+from stepfuse.lang.graph import REDUCTIONS, Fresh, Node, Size, Slot, Total, walk
+from stepfuse.lang.stages import Call, Combine, Stage, Sweep
 
 _INFIX = {
     **{"add": "+", "sub": "-", "mul": "*", "div": "/", "pow": "**", "shl": "<<", "shr": ">>"},
@@ -11,44 +15,89 @@ _INFIX = {
 }
 
 
+def _slot_name(slot: Slot) -> str:
+    return slot.name.replace(" ", "_")
+
+
 def _leaf_name(current: Node) -> str:
-    if isinstance(current.attr, Slot):
-        return current.attr.name if current.op == "load" else f"bits_of({current.attr.name})"
+    attr = current.attr
+    if isinstance(attr, Slot):
+        return _slot_name(attr) if current.op == "load" else f"bits_of({_slot_name(attr)})"
+    if isinstance(attr, Size):
+        return "size" if len(attr.axes) > len(TENSOR) // 2 else f"size{sorted(attr.axes)}"
+    if isinstance(attr, Fresh):
+        return f"fresh({attr.state})"
+    if isinstance(attr, Total):
+        return f"<{attr.name}>"
     if current.op == "const":
-        return hex(current.attr) if current.kind == "word" else repr(current.attr)
-    return str(current.attr or current.op)
+        return hex(attr) if current.kind == "word" else repr(attr)
+    return str(attr or current.op)
 
 
-def describe(program: Program) -> str:
-    """Each pass with its traffic, its per-tensor scalars (s0, s1, ...) and its elements (e0, e1, ...)."""
-    lines = []
-    reduced: dict[Node, str] = {}
-    for number, stage in enumerate(program.passes, 1):
-        names = dict(reduced)
-        scalars: list[str] = []
-        elements: list[str] = []
-        roots = [*stage.reductions, *stage.stores.values(), *stage.cells.values()]
-        for current in walk(roots, stop=reduced.__contains__):
-            if current in names:
-                continue
-            args = [names[arg] for arg in current.args]
-            if not args or current.op == "spread":
-                names[current] = args[0] if args else _leaf_name(current)
-                continue
+def _assignments(sweep: Sweep) -> list[str]:
+    """A sweep's per-tensor scalars (s0, s1, ...) and its other values (e0, e1, ...)."""
+    names: dict[Node, str] = {}
+    scalars: list[str] = []
+    others: list[str] = []
+    for current in walk([*sweep.reductions.values(), *sweep.stores.values()]):
+        args = [names[arg] for arg in current.args]
+        if not args or current.op == "spread":
+            names[current] = args[0] if args else _leaf_name(current)
+        elif current.op in REDUCTIONS:
+            axis = "" if current.is_scalar else f", axis={tuple(sorted(current.extent - sweep.extent))}"
+            names[current] = f"{current.op}({args[0]}{axis})"
+        else:
             infix = _INFIX.get(current.op)
             text = f" {infix} ".join(args) if infix else f"{current.op}({', '.join(args)})"
-            if current.op in REDUCTIONS:
-                names[current] = reduced[current] = f"r{len(reduced)}"
-            else:
-                names[current] = f"e{len(elements)}" if current.element else f"s{len(scalars)}"
-            section = elements if current.element or current.op in REDUCTIONS else scalars
+            letter, section = ("s", scalars) if current.is_scalar else ("e", others)
+            names[current] = f"{letter}{len(section)}"
             section.append(f"    {names[current]} = {text}")
-        scalars += [f"    {slot.name} <- {names[value]}" for slot, value in stage.cells.items()]
-        elements += [f"    {slot.name} <- {names[value]}" for slot, value in stage.stores.items()]
-        reads, writes = (
-            ", ".join(s.name for s in slots) or "nothing" for slots in (stage.reads, stage.stores)
-        )
-        lines.append(f"pass {number}: {stage.bytes_per_element:g} bytes; reads {reads}; writes {writes}")
-        lines += ["  per tensor, in float64:", *scalars] if scalars else []
-        lines += [f"  per element, in {program.compute}:", *elements] if elements else []
-    return "\n".join(lines)
+    for slot, value in {**sweep.reductions, **sweep.stores}.items():
+        section = scalars if slot in sweep.scalar_stores else others
+        section.append(f"    {_slot_name(slot)} <- {names[value]}")
+    lines = ["  per tensor, in float64:", *scalars] if scalars else []
+    if others:
+        lines += [f"  per {extents.describe(sweep.extent)}, in {sweep.real}:", *others]
+    return lines
+
+
+def traffic(stages: Sequence[Stage]) -> dict[Sweep, float]:
+    """The bytes per element that each sweep moves to or from memory. Lines in cache are free."""
+    moved: dict[Sweep, float] = {}
+    cached: tuple[Slot, ...] = ()
+    for sweep in (stage for stage in stages if isinstance(stage, Sweep)):
+        cached = cached if sweep.follows else ()
+        moved[sweep] = sweep.bytes_per_element(cached)
+        cached += sweep.operands
+    return moved
+
+
+def is_pass(stage: Stage) -> bool:
+    """Whether a stage starts a new trip through the tensor's memory."""
+    return isinstance(stage, Sweep) and stage.extent == ELEMENT and not stage.follows
+
+
+def _listed(slots: Sequence[Slot | str]) -> str:
+    return ", ".join(_slot_name(s) if isinstance(s, Slot) else s for s in slots) or "nothing"
+
+
+def describe(stages: Sequence[Stage]) -> Iterator[str]:
+    """The lines that describe every stage."""
+    moved = traffic(stages)
+    for number, stage in enumerate(stages, 1):
+        if isinstance(stage, Call):
+            name = getattr(stage.function, "__name__", repr(stage.function))
+            yield f"stage {number}: call {name}({_listed(stage.arguments)}) -> {_slot_name(stage.result)}"
+        elif isinstance(stage, Combine) and stage.totals:
+            sums = [f"<{t.name}> over the {t.scope}, from {_slot_name(s)}" for t, s in stage.totals.items()]
+            yield f"stage {number}: combine {'; '.join(sums)}"
+        elif isinstance(stage, Combine):
+            yield f"stage {number}: combine {_listed(list(stage.reductions))} over a sharded tensor's ranks"
+        else:
+            written = _listed([*stage.reductions, *stage.stores])
+            cached = ", while its rows are in cache" if stage.follows else ""
+            yield (
+                f"stage {number}: sweep per {extents.describe(stage.extent)}{cached}: {moved[stage]:g} "
+                f"bytes; reads {_listed(stage.reads)}; writes {written}"
+            )
+            yield from _assignments(stage)

@@ -1,92 +1,88 @@
-"""Staging: cuts a graph into passes over the tensor, at its reductions."""
+"""A program: the stages of a graph, and what they need from whoever runs them."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from stepfuse.lang.dtypes import ITEMSIZE
-from stepfuse.lang.graph import BLOCK, REDUCTIONS, Node, Slot, attributes, const, rewrite, walk
+from stepfuse.lang.extents import ELEMENT, TENSOR, Extent
+from stepfuse.lang.graph import REDUCTIONS, Node, Slot, attributes, const, node, walk
+from stepfuse.lang.schedule import schedule
+from stepfuse.lang.stages import Call, Sweep
 
 ALWAYS = const(True)
 
 
-@dataclass(frozen=True)
-class Pass:
-    """One sweep over a tensor's elements. Its scalars are computed first, once per tensor."""
-
-    reductions: tuple[Node, ...]
-    stores: dict[Slot, Node]  # per element or block
-    cells: dict[Slot, Node]  # per tensor, stored once the scalars are computed
-    body: tuple[Node, ...]  # the element nodes, arguments first
-    uniforms: tuple[Node, ...]  # the scalars, other than literals, that the body spreads
-    reads: tuple[Slot, ...]
-
-    @property
-    def slots(self) -> tuple[Slot, ...]:
-        """The arrays that the sweep touches."""
-        return tuple(dict.fromkeys((*self.reads, *self.stores)))
-
-    @property
-    def bytes_per_element(self) -> float:
-        """Bytes read plus bytes written."""
-        moved = (*self.reads, *self.stores)
-        return sum(ITEMSIZE[slot.dtype] / (BLOCK if slot.per == "block" else 1) for slot in moved)
-
-
-def _stage(reductions: tuple[Node, ...], stores: Mapping[Slot, Node]) -> Pass:
-    swept = {slot: value for slot, value in stores.items() if slot.per != "tensor"}
-    roots = [*(reduction.args[0] for reduction in reductions), *swept.values()]
-    body = tuple(walk(roots, stop=lambda current: current.op == "spread"))
-    spread = [current.args[0] for current in body if current.op == "spread"]
-    return Pass(
-        reductions=reductions,
-        stores=swept,
-        cells={slot: value for slot, value in stores.items() if slot.per == "tensor"},
-        body=body,
-        uniforms=tuple(scalar for scalar in spread if scalar.op != "const"),
-        reads=tuple(dict.fromkeys(current.attr for current in body if isinstance(current.attr, Slot))),
-    )
-
-
 class Program:
-    """What a back end runs. Only the last pass stores; earlier passes reduce, and later ones recompute.
+    """What the executor runs. Equal programs are one object: build them with `program_for`.
+
+    Attributes:
+        stages: Sweeps, combinations and library calls, in order.
+        slots: The caller's arrays.
+        scratch: The arrays that pass from stage to stage.
+        arguments: The numbers that it reads at each run.
+        constants: The numbers that are fixed for each tensor.
+    """
+
+    def __init__(
+        self, stores: tuple[tuple[Slot, Node], ...], compute: str, enabled: Node, totals: tuple[Node, ...]
+    ) -> None:
+        assert all(value.extent == slot.extent for slot, value in stores)
+        self.stores, self.compute, self.enabled, self.totals = dict(stores), compute, enabled, totals
+        self.stages = schedule(self.stores, totals, compute)
+        self.sweeps = [stage for stage in self.stages if isinstance(stage, Sweep)]
+        self.calls = [stage for stage in self.stages if isinstance(stage, Call)]
+        roots = [*self.stores.values(), *totals, enabled]
+        self.arguments: tuple[Any, ...] = attributes(roots, "arg")
+        self.constants: tuple[Any, ...] = attributes(roots, "tensor_constant")
+        self.slots: tuple[Slot, ...] = tuple(
+            dict.fromkeys([*self.stores, *attributes(roots, "load", "load_bits")])
+        )
+        filled = [slot for sweep in self.sweeps for slot in (*sweep.reductions, *sweep.stores)]
+        filled += [call.result for call in self.calls]
+        self.scratch = tuple(slot for slot in filled if slot not in self.stores)
+        self.blocked = any(slot.per_block for slot in self.slots)
+        # The axes that some array lacks. Without any, the order of the axes makes no difference.
+        extents = [slot.extent for slot in (*self.slots, *self.scratch) if slot.extent != TENSOR]
+        self.axes: Extent = ELEMENT.union(*extents)
+
+    @functools.lru_cache(maxsize=1024)  # noqa: B019
+    def permuted(self, order: tuple[int, ...]) -> Program:
+        """The same program, for arrays whose axis `k` is this one's axis `order[k]`."""
+        places = {axis - len(order): place - len(order) for place, axis in enumerate(order)}
+
+        def moved(extent: Extent) -> Extent:
+            return frozenset(places.get(axis, axis) for axis in extent)
+
+        done: dict[Node, Node] = {}
+        for old in walk([*self.stores.values(), *self.totals]):
+            attr = old.attr
+            if isinstance(attr, Slot):
+                attr = attr._replace(extent=moved(attr.extent))
+            elif old.op == "spread":
+                attr = moved(attr)
+            elif old.op in REDUCTIONS:
+                attr = attr._replace(reduced=moved(attr.reduced))
+            done[old] = node(old.op, *(done[arg] for arg in old.args), attr=attr)
+        stores = {
+            slot._replace(extent=moved(slot.extent)): done[value] for slot, value in self.stores.items()
+        }
+        return program_for(stores, self.compute, self.enabled, [done[total] for total in self.totals])
+
+
+_interned = functools.lru_cache(maxsize=2048)(Program)
+
+
+def program_for(
+    stores: Mapping[Slot, Node], compute: str, enabled: Node = ALWAYS, totals: Sequence[Node] = ()
+) -> Program:
+    """The program for a graph.
 
     Args:
         stores: The new value of each slot. A word is stored as raw bits, and a real is rounded to nearest.
         compute: The type of element arithmetic.
-        enabled: A scalar condition, free of reductions. Where it is false, nothing is stored.
-        results: Reductions that the caller reads from the job's totals, where they come first.
+        enabled: A condition on arguments. Where it is false, nothing is stored.
+        totals: The `total` nodes that the program adds to.
     """
-
-    def __init__(
-        self,
-        stores: Mapping[Slot, Node],
-        compute: str,
-        enabled: Node = ALWAYS,
-        results: tuple[Node, ...] = (),
-    ) -> None:
-        assert all(value.element == (slot.per != "tensor") for slot, value in stores.items())
-        self.stores = dict(stores)
-        self.compute = compute
-        self.enabled = enabled
-        self.results = results
-        roots = [*results, *stores.values(), enabled]
-        found = [current for current in walk(roots) if current.op in REDUCTIONS]
-        self.reductions = tuple(dict.fromkeys([*results, *found]))
-        self.arguments: tuple[str, ...] = attributes(roots, "arg")
-        self.facts: tuple[str, ...] = attributes(roots, "fact")
-        self.slots: tuple[Slot, ...] = tuple(
-            dict.fromkeys([*stores, *attributes(roots, "load", "load_bits")])
-        )
-        self.blocked = any(slot.per == "block" for slot in self.slots)
-        depths = sorted({reduction.depth for reduction in found})
-        self.passes = [_stage(tuple(r for r in found if r.depth == depth), {}) for depth in depths]
-        if stores:
-            self.passes.append(_stage((), stores))
-
-    def rewritten(self, change: Callable[[Node], Node], store: Callable[[Slot, Node], Node]) -> Program:
-        """The program with `change` applied to every node, and `store` to every stored value."""
-        values = [store(slot, value) for slot, value in self.stores.items()]
-        enabled, *rest = rewrite([self.enabled, *values, *self.results], change)
-        return Program(dict(zip(self.stores, rest)), self.compute, enabled, tuple(rest[len(values) :]))
+    return _interned(tuple(stores.items()), compute, enabled, tuple(totals))

@@ -1,42 +1,24 @@
-"""`@rule`: an update rule, its declared state, and the graph that tracing it gives."""
+"""`@rule`: an update rule, and the graph that tracing it gives."""
 
 from __future__ import annotations
 
 import functools
 import inspect
+import warnings
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any, overload
 
-from stepfuse.lang.expr import Expr, Value, as_node, leaf
-from stepfuse.lang.graph import Node, attributes, node
+from stepfuse.lang import roles
+from stepfuse.lang.expr import Expr, Value, as_node
+from stepfuse.lang.extents import TENSOR
+from stepfuse.lang.graph import Fresh, Node, attributes, const, source, spread, walk
+from stepfuse.lang.state import STEP, Alias, State, StateSpec, StateView, declarations, fitted
 from stepfuse.lang.tracing import Outputs, Tracer
 
 REQUIRED = inspect.Parameter.empty
-# Names that the state object and the storage options use for themselves.
-_RESERVED = ("step", "fresh", "param", "grad", "sf_ema", "sf_master", "master_bits", "generations")
-
-
-@dataclass(frozen=True)
-class State:
-    """Declares one piece of a rule's state.
-
-    Args:
-        start: The value before the first update: a number, or a function whose argument names pick from
-            `param` and the rule's hyper-parameters, such as `lambda lr: lr`.
-        scalar: Keep one number per tensor, in place of one per element.
-    """
-
-    start: float | Callable[..., Value] = 0.0
-    scalar: bool = False
-
-
-@dataclass(frozen=True, kw_only=True)
-class Shaped(State):
-    """State with a shape of its own, which starts at zero and which only `outside` functions use."""
-
-    shape: Callable[[tuple[int, ...]], tuple[int, ...]]
+_STEP_SPEC = StateSpec("step", TENSOR, zero_dim=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,71 +27,29 @@ class Trace:
 
     updates: dict[str, Node]  # new values of `param` and of the state that changes
     starts: dict[str, Node]  # start values of all the state in use
-    scalars: frozenset[str]  # the state that is one number per tensor
+    state: dict[str, StateSpec]  # all the state that the rule may have, in use or not
+    ndim: int | None = None  # the parameter's number of axes, if the trace depends on it
+
+    def counting(self) -> Trace:
+        """The same trace, keeping a step count."""
+        updates = {**self.updates, "step": (Expr(STEP) + 1).node}
+        return replace(self, updates=updates, starts={"step": const(0.0), **self.starts})
 
 
-def _source(name: str, scalar: bool) -> Node:
-    return node("cell" if scalar else "input", attr=name)
-
-
-def _checked(name: str, scalar: bool, value: Value) -> Node:
-    result = as_node(value)
-    if scalar and result.element:
-        raise TypeError(
-            f"state.{name} is one number per tensor, but was given one per element. "
-            "Reduce the value, with sf.mean for example, or declare the state without scalar=True."
+def _require_assigned(changes: Mapping[str, Node], state: StateView, outputs: Outputs) -> None:
+    """Catches `m = state.m; m *= beta`, which changes the state in torch and only the name `m` here."""
+    for label, result in changes.items():
+        name = label.removeprefix("state.")
+        if name not in state._sources and result in walk(outputs.values()):
+            continue
+        remedy = f"assign `{label} = ...`" if name in state._sources else "return the new value, and use it"
+        message = (
+            f"`+=`, `*=` and their kin make a new value, and leave {label} as it was. To change it, "
+            f"{remedy}. For a value of your own, write `x = x + ...`."
         )
-    return result if scalar else node("spread", result)
-
-
-class _StateView:
-    """The `state` argument of a rule."""
-
-    _declared: Mapping[str, State]
-    _values: dict[str, Node]
-
-    def __init__(self, declared: Mapping[str, State]) -> None:
-        values = {name: _source(name, spec.scalar) for name, spec in declared.items()}
-        self.__dict__.update(_declared=declared, _values=values, step=leaf("cell", "step") + 1)
-
-    def _require(self, name: str) -> None:
-        if name not in self._declared:
-            raise AttributeError(
-                f"state.{name} is not declared: this rule has {tuple(self._declared)}. "
-                "Add the name to @sf.rule(state=...)."
-            )
-
-    def __getattr__(self, name: str) -> Expr:
-        self._require(name)
-        return Expr(self._values[name])
-
-    def __setattr__(self, name: str, value: Value) -> None:
-        if name == "step":
-            raise AttributeError("state.step is counted for you. Declare a scalar for a count of your own.")
-        self._require(name)
-        self._values[name] = _checked(name, self._declared[name].scalar, value)
-
-    def fresh(self, name: str) -> Expr:
-        """True during the update that creates `state.<name>`."""
-        self._require(name)
-        return leaf("fact", f"fresh:{name}") != 0
-
-
-def _declarations(state: Iterable[str] | Mapping[str, State]) -> dict[str, State]:
-    names = [state] if isinstance(state, str) else list(state)
-    declared = dict(state) if isinstance(state, Mapping) else dict.fromkeys(names, State())
-    for name, spec in declared.items():
-        if not isinstance(name, str) or not name.isidentifier() or name.startswith("_"):
-            raise ValueError(
-                f"state name {name!r} is not valid. Use an identifier that starts with a letter."
-            )
-        if name in _RESERVED or any(
-            name == other + end for other in declared for end in ("_codes", "_scales")
-        ):
-            raise ValueError(f"state name {name!r} is one that stepfuse keeps for itself. Choose another.")
-        if not isinstance(spec, State) or not (isinstance(spec.start, Real) or callable(spec.start)):
-            raise TypeError(f"state[{name!r}] is {spec!r}. Give sf.State(start=<number or function>).")
-    return declared
+        if outputs.get(name) is state._sources.get(name, source("param")):
+            raise TypeError(message)
+        warnings.warn(message, stacklevel=1)
 
 
 class Rule:
@@ -131,7 +71,7 @@ class Rule:
                 "Write (param, grad, state, *, lr=..., ...), naming each hyper-parameter."
             )
         self._function = function
-        self._state = _declarations(state)
+        self._state = declarations(state)
         self._count_steps = count_steps
         self._defaults = {parameter.name: parameter.default for parameter in named}
         self._tracer = Tracer(self._run, self._finish)
@@ -169,28 +109,35 @@ class Rule:
         return start(**{key: known[key] for key in wanted})
 
     def _run(self, /, **hypers: Any) -> Outputs:
-        param, state = leaf("input", "param"), _StateView(self._state)
-        result = self._function(param, leaf("input", "grad"), state, **hypers)
+        changes: dict[str, Node] = {}
+        param, grad = (Alias(source(name), name, changes) for name in ("param", "grad"))
+        state = StateView(self._state, changes)
+        result = self._function(param, grad, state, **hypers)
         if not isinstance(result, (Expr, Real)):
             raise TypeError(f"{self.__name__} returned {result!r}. A rule returns the parameter's new value.")
-        outputs: Outputs = {"param": _checked("param", False, result), **state._values}
-        for name, spec in self._state.items():
-            outputs["start", name] = _checked(
-                name, spec.scalar, self._start(name, {"param": param, **hypers})
-            )
+        outputs: Outputs = {"param": spread(as_node(result)), **state._values}
+        _require_assigned(changes, state, outputs)
+        for name, old in state._sources.items():
+            start = self._start(name, {"param": Expr(param.node), **hypers})
+            outputs["start", name] = fitted(name, old.extent, start)
         return outputs
 
-    def _finish(self, outputs: Outputs) -> Trace:
+    def _finish(self, outputs: Outputs, ndim: int | None) -> Trace:
+        names = [name for name in self._state if name in outputs]
         updates = {"param": outputs["param"]}
-        for name, spec in self._state.items():
-            if outputs[name] is not _source(name, spec.scalar):
-                updates[name] = outputs[name]
-        used = {*updates, *attributes(updates.values(), "input", "cell")}
-        used.update(name.removeprefix("fresh:") for name in attributes(updates.values(), "fact"))
-        starts = {name: outputs["start", name] for name in self._state if name in used}
-        scalars = frozenset(["step", *(name for name in starts if self._state[name].scalar)])
-        trace = Trace(updates, starts, scalars)
-        return counting(trace) if self._count_steps or "step" in used else trace
+        updates.update({n: outputs[n] for n in names if outputs[n] is not source(n, outputs[n].extent)})
+        used = {*updates, *(slot.name for slot in attributes(updates.values(), "input"))}
+        used.update(c.state for c in attributes(updates.values(), "tensor_constant") if isinstance(c, Fresh))
+        divisors, cancelling = roles.divisors(updates), roles.cancelling(updates)
+        state = {"step": _STEP_SPEC}
+        for name in names:
+            declared, start, update = self._state[name], outputs["start", name], outputs[name]
+            exact = declared.exact
+            if exact is None:
+                exact = name in cancelling or roles.holds_weights(start, update, updates["param"])
+            state[name] = StateSpec(name, start.extent, declared.scalar, name in divisors, exact)
+        trace = Trace(updates, {name: outputs["start", name] for name in names if name in used}, state, ndim)
+        return trace.counting() if self._count_steps or "step" in used else trace
 
 
 def require_rule(value: object) -> None:
@@ -199,12 +146,6 @@ def require_rule(value: object) -> None:
         raise TypeError(
             f"rule={value!r} is not a rule. Use one from sf.rules, or decorate yours with @sf.rule."
         )
-
-
-def counting(trace: Trace) -> Trace:
-    """The same trace, keeping a step count."""
-    step = leaf("cell", "step") + 1
-    return Trace({**trace.updates, "step": step.node}, {"step": as_node(0.0), **trace.starts}, trace.scalars)
 
 
 @overload

@@ -10,13 +10,14 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from enum import Enum
 from numbers import Real
 from types import FunctionType
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from stepfuse.lang.expr import branches, leaf
-from stepfuse.lang.graph import Node, attributes, const, node, walk
-from stepfuse.lang.scalars import evaluate
+from stepfuse.lang.expr import leaf, tracing
+from stepfuse.lang.extents import TENSOR
+from stepfuse.lang.graph import REDUCTIONS, Node, Slot, attributes, const, node, walk
+from stepfuse.lang.interpreter import evaluate
 
 Outputs = dict[Any, Node]
 Result = TypeVar("Result")
@@ -28,6 +29,21 @@ Arguments = tuple[tuple[str, Hashable], ...]
 # Turns a named one-element array into the number to run with, and says whether a guard may read that
 # number. It may not if it is on a device, since the step would wait.
 Reader = Callable[[str, Any], tuple[Any, bool]]
+
+
+class Ranks(NamedTuple):
+    """How many axes the arrays have. It picks the kernel only if the function asks."""
+
+    ndim: int  # of the shape to which all of them broadcast
+    fewer: tuple[tuple[str, int], ...] = ()  # the inputs that have fewer
+
+    def of(self, value: Node) -> int:
+        """A value's number of axes, as NumPy would count them."""
+        own = dict(self.fewer)
+        below = walk([value], stop=lambda current: current.op in REDUCTIONS and not current.attr.ndim)
+        inputs = [current.attr for current in below if isinstance(current.attr, Slot)]
+        ranks = [own.get(slot.name, 0 if slot.extent == TENSOR else self.ndim) for slot in inputs]
+        return max(ranks, default=0)
 
 
 def split(values: Mapping[str, Any], read: Reader) -> tuple[Arguments, dict[str, Any]]:
@@ -64,8 +80,11 @@ def split(values: Mapping[str, Any], read: Reader) -> tuple[Arguments, dict[str,
 class _Paths:
     """Answers a function's branches, once for each path through it."""
 
-    def __init__(self, numbers: Mapping[str, Any]) -> None:
+    def __init__(self, numbers: Mapping[str, Any], ranks: Ranks) -> None:
         self.numbers = numbers
+        self.ranks = ranks
+        self.asked_ranks = False
+        self.whole_numbers: dict[str, bool] = {}  # for each argument whose type was asked, whether it is int
         self.readable: set[str] = set()
         self.guards: dict[Node, bool] = {}
         self.taken: dict[Node, bool] = {}
@@ -109,6 +128,16 @@ class _Paths:
         self.guards[node("eq", value, const(number))] = True
         return int(number)
 
+    def number_type(self, value: Node) -> type:
+        if value.op != "arg" or value.attr not in self.numbers:
+            return float
+        is_whole = self.whole_numbers[value.attr] = type(self.numbers[value.attr]) is int
+        return int if is_whole else float
+
+    def ndim(self, value: Node | None = None) -> int:
+        self.asked_ranks = True
+        return self.ranks.ndim if value is None else self.ranks.of(value)
+
     def explore(self, run: Callable[[], Outputs], taken: dict[Node, bool]) -> Outputs:
         self.taken = dict(taken)
         outputs = run()
@@ -122,44 +151,55 @@ class _Paths:
 
 
 class _Variant(Generic[Result]):
-    """One traced result and the guards under which it holds."""
+    """One traced result, and the answers under which it holds."""
 
-    def __init__(self, result: Result, guards: dict[Node, bool]) -> None:
+    def __init__(self, result: Result, paths: _Paths) -> None:
         self.result = result
-        self._guards = guards
-        self._names = attributes(guards, "arg")
-        self._verdicts: dict[tuple[float, ...], bool] = {}
+        self._ranks = paths.ranks if paths.asked_ranks else None
+        self._whole_numbers = paths.whole_numbers
+        self._guards = paths.guards
+        self._names = attributes(paths.guards, "arg")
+        self._outcomes: dict[tuple[float, ...], bool] = {}
 
-    def holds(self, numbers: Mapping[str, Any]) -> bool:
+    def holds(self, numbers: Mapping[str, Any], ranks: Ranks) -> bool:
+        if self._ranks is not None and self._ranks != ranks:
+            return False
+        for name, is_whole in self._whole_numbers.items():
+            if (type(numbers[name]) is int) != is_whole:
+                return False
         values = tuple([float(numbers[name]) for name in self._names])
-        verdict = self._verdicts.get(values)
-        if verdict is None:
-            if len(self._verdicts) >= 256:
-                self._verdicts.clear()
+        outcome = self._outcomes.get(values)
+        if outcome is None:
+            if len(self._outcomes) >= 256:
+                self._outcomes.clear()
             known = dict(zip(self._names, values))
-            verdict = all(evaluate(guard, known) == answer for guard, answer in self._guards.items())
-            self._verdicts[values] = verdict
-        return verdict
+            outcome = all(evaluate(guard, known) == answer for guard, answer in self._guards.items())
+            self._outcomes[values] = outcome
+        return outcome
 
 
 class Tracer(Generic[Result]):
-    """Traces `run(**arguments)` once per set of branches, and keeps `finish(outputs)`."""
+    """Traces `run(**arguments)` once per set of branches, and keeps `finish(outputs, ndim)`.
 
-    def __init__(self, run: Callable[..., Outputs], finish: Callable[[Outputs], Result]) -> None:
+    `ndim` is None if the function never asked, and the result then serves any number of axes.
+    """
+
+    def __init__(self, run: Callable[..., Outputs], finish: Callable[[Outputs, int | None], Result]) -> None:
         self._run = run
         self._finish = finish
         self._variants: dict[Arguments, list[_Variant[Result]]] = {}
 
-    def __call__(self, arguments: Arguments, numbers: Mapping[str, Any]) -> Result:
+    def __call__(self, arguments: Arguments, numbers: Mapping[str, Any], ranks: Ranks) -> Result:
         for variant in self._variants.get(arguments, ()):
-            if variant.holds(numbers):
+            if variant.holds(numbers, ranks):
                 return variant.result
-        paths = _Paths(numbers)
+        paths = _Paths(numbers, ranks)
         symbols = {name: paths.symbol(shape) for name, shape in arguments}
-        token = branches.set(paths)
+        token = tracing.set(paths)
         try:
-            result = self._finish(paths.explore(lambda: self._run(**symbols), {}))
+            outputs = paths.explore(lambda: self._run(**symbols), {})
         finally:
-            branches.reset(token)
-        self._variants.setdefault(arguments, []).append(_Variant(result, paths.guards))
+            tracing.reset(token)
+        result = self._finish(outputs, ranks.ndim if paths.asked_ranks else None)
+        self._variants.setdefault(arguments, []).append(_Variant(result, paths))
         return result

@@ -2,36 +2,21 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
-import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from stepfuse.nn import fused, operators, unfused
-from stepfuse.nn.operators import Invocation
-
-
-def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`torch.compiler.disable`, without the second it takes to import Dynamo where nothing else has.
-
-    Dynamo compiles every Python frame that a compiled function reaches, even through `backward()`, and would
-    turn our tables of addresses into tensors.
-    """
-    disabled = torch._disable_dynamo(function)
-
-    @functools.wraps(function)
-    def call(*args: Any) -> Any:
-        return disabled(*args) if "torch._dynamo" in sys.modules else function(*args)
-
-    return call
+from stepfuse.bridge.tensors import private
+from stepfuse.lang import formula
+from stepfuse.nn import fused, unfused
+from stepfuse.nn.invocation import Invocation
 
 
 def _run(call: Invocation, *tensors: Tensor) -> tuple[Tensor, ...]:
-    return tuple((fused if fused.accepts(tensors) else unfused).run(call, tensors))
+    return tuple(fused.run(call, tensors) or unfused.run(call, tensors))
 
 
 def _remember(ctx: Any, call: Invocation, tensors: Sequence[Tensor]) -> None:
@@ -54,24 +39,23 @@ class Pointwise(torch.autograd.Function):
         return _run(call, *tensors)
 
     @staticmethod
-    @untraced
+    @private.untraced_once_imported
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         call, tensors, wanted = ctx.call, ctx.saved_tensors, ctx.needs_input_grad[1:]
         given = tuple([grad is not None for grad in grads])
         if not any(given):
             return (None,) * (1 + len(tensors))
-        targets = itertools.compress(tensors, wanted)
-        # Autograd sums the gradient of a broadcast tensor, and then rounds it to that tensor's type.
-        dtypes = [target.dtype if target.shape == call.shape else call.compute for target in targets]
-        operator = operators.backward(call.operator, given, wanted)
-        found = iter(apply(call.derived(operator, dtypes), [*tensors, *_dense(grads)]))
+        operator = formula.backward(call.operator, given, wanted, len(call.shape))
+        outputs = [(target.shape, target.dtype) for target in itertools.compress(tensors, wanted)]
+        found = iter(apply(call.derived(operator, outputs), [*tensors, *_dense(grads)]))
         return (None, *[next(found) if flag else None for flag in wanted])
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor, ...]:
         call = ctx.call
-        operator = operators.forward(call.operator, tuple(tangent is not None for tangent in tangents))
-        return apply(call.derived(operator, call.dtypes), [*ctx.saved_tensors, *_dense(tangents)])
+        given = tuple(tangent is not None for tangent in tangents)
+        operator = formula.forward(call.operator, given, len(call.shape))
+        return apply(call.derived(operator, call.outputs), [*ctx.saved_tensors, *_dense(tangents)])
 
 
 class _Transformable(Pointwise):
@@ -87,7 +71,10 @@ class _Transformable(Pointwise):
 
 def apply(call: Invocation, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
     """Runs an operator, and records it for autograd."""
-    if torch._C._is_tracing():  # `torch.jit.trace` can save torch's own operators alone
+    if private.is_jit_tracing():  # `torch.jit.trace` can save torch's own operators alone
         return tuple(unfused.run(call, tensors))
-    function = _Transformable if torch._C._are_functorch_transforms_active() else Pointwise
-    return function.apply(call, *tensors)
+    if private.has_transform():
+        return _Transformable.apply(call, *tensors)
+    if private.has_forward_mode() or (torch.is_grad_enabled() and any(t.requires_grad for t in tensors)):
+        return Pointwise.apply(call, *tensors)
+    return _run(call, *tensors)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import sys
 import uuid
 from collections.abc import Callable
@@ -28,9 +27,7 @@ def _call_pointwise(handle: str, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     function = _functions[handle]
     if any(isinstance(value, Expr) for value in (*args, *kwargs.values())):
         return function._function(*args, **kwargs)  # inside another formula, whose kernel it joins
-    given = function._signature.bind(*args, **kwargs)
-    given.apply_defaults()
-    return evaluate(function._formula, given.arguments)
+    return evaluate(function._formula, function._formula.bind(args, kwargs))
 
 
 class PointwiseFunction:
@@ -39,8 +36,7 @@ class PointwiseFunction:
     def __init__(self, function: Callable[..., Any]) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function = function
-        self._formula = Formula(function)
-        self._signature = inspect.signature(function)
+        self._formula = Formula(function, spread_numbers=True)
         self._handle = uuid.uuid4().hex
         _functions[self._handle] = self
         torch.compiler.allow_in_graph(_call_pointwise)  # not at import, since this loads Dynamo

@@ -10,11 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stepfuse.bridge.tensors import private
 from stepfuse.bridge.tensors.adapter import TORCH
-from stepfuse.lang.formula import Formula, fact_value
+from stepfuse.lang.formula import Formula, Operator, Signature
 from stepfuse.lang.tracing import split
-from stepfuse.nn import autograd, operators
+from stepfuse.nn import autograd
 from stepfuse.nn.fused import FLOATS
+from stepfuse.nn.invocation import Invocation
+from stepfuse.runtime.cache import Cache
+from stepfuse.runtime.formulas import common_shape
 
 _SYMBOLS = (torch.SymFloat, torch.SymInt)
 
@@ -38,26 +42,11 @@ def _common_device(tensors: Mapping[str, Tensor]) -> torch.device:
     return lead.device
 
 
-def _common_shape(tensors: Mapping[str, Tensor]) -> tuple[int, ...]:
-    first, *rest = shapes = [tensor.shape for tensor in tensors.values()]
-    if all(shape == first for shape in rest if len(shape)):
-        return tuple(first)
-    try:
-        return tuple(torch.broadcast_shapes(*shapes))
-    except (RuntimeError, ValueError):
-        listed = ", ".join(f"{name} {tuple(tensor.shape)}" for name, tensor in tensors.items())
-        raise ValueError(f"The shapes of {listed} do not broadcast together. Reshape one of them.") from None
-
-
 def _result_type(tensors: Collection[Tensor]) -> torch.dtype:
     """As in torch: the floats with dimensions decide, then the 0-d floats, then the default."""
     floats = [tensor for tensor in tensors if tensor.dtype in FLOATS]
     dtypes = {tensor.dtype for tensor in floats if tensor.ndim} or {tensor.dtype for tensor in floats}
     return functools.reduce(torch.promote_types, dtypes) if dtypes else torch.get_default_dtype()
-
-
-def _size_of(tensors: Mapping[str, Tensor], names: list[str]) -> int:
-    return math.prod(_common_shape({name: tensors[name] for name in names}))
 
 
 def _number(name: str, value: Any) -> tuple[Any, bool]:
@@ -87,25 +76,53 @@ def _wrapped(value: Any) -> Any:
     return _Symbol(value) if isinstance(value, _SYMBOLS) else value
 
 
-@autograd.untraced
+class _Site:
+    """What follows from the shapes, types and devices of a call's tensors."""
+
+    def __init__(self, tensors: Mapping[str, Tensor], dtype: torch.dtype | None) -> None:
+        for name, tensor in tensors.items():
+            _require_real(name, tensor)
+        self._device = _common_device(tensors)
+        shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+        self.signature = Signature.of(shapes, common_shape(shapes, torch.broadcast_shapes))
+        self._dtype = dtype or _result_type(tensors.values())
+        self._outputs: dict[Operator, tuple[Any, ...]] = {}
+
+    def invocation(self, operator: Operator, numbers: Mapping[str, Any]) -> Invocation:
+        if operator not in self._outputs:
+            shapes = map(self.signature.output_shape, operator.outputs)
+            self._outputs[operator] = tuple([(shape, self._dtype) for shape in shapes])
+        compute = "float64" if self._dtype is torch.float64 else "float32"
+        return Invocation(
+            operator, self.signature.shape, self._device, compute, self._outputs[operator], numbers
+        )
+
+
+_sites: Cache[_Site] = Cache(1024)
+
+
+def _site(tensors: Mapping[str, Tensor], dtype: torch.dtype | None) -> _Site:
+    try:
+        key = (
+            dtype,
+            torch.get_default_dtype(),
+            *[(n, t.shape, t.dtype, t.device, t.layout) for n, t in tensors.items()],
+        )
+        found = _sites.take(key)
+    except (RuntimeError, TypeError):  # a nested tensor has no shape, and a traced size has no hash
+        return _Site(tensors, dtype)
+    return _sites.put(key, found or _Site(tensors, dtype))
+
+
+@private.untraced_once_imported
 def evaluate(formula: Formula, values: Mapping[str, Any], dtype: torch.dtype | None = None) -> Any:
     """What the formula returns for these arguments, in `dtype` or else in the promoted type."""
     tensors = {name: value for name, value in values.items() if isinstance(value, Tensor)}
     others = {name: _wrapped(value) for name, value in values.items() if name not in tensors}
-    arguments, numbers = split(others, _read)
+    arguments, numbers = split(others, _read) if others else ((), {})
     if not tensors:
         raise TypeError(f"{formula.name} was given no tensor. Pass at least one torch tensor.")
-    for name, tensor in tensors.items():
-        _require_real(name, tensor)
-    device, shape = _common_device(tensors), _common_shape(tensors)
-    dtype = dtype or _result_type(tensors.values())
-    compute = torch.float64 if dtype is torch.float64 else torch.float32
-
-    names = tuple(tensors)
-    graph = formula.trace(names, arguments, numbers)
-    operator = operators.from_graph(graph, names)
-    for name in operator.facts:
-        numbers[name] = fact_value(name, math.prod(shape), functools.partial(_size_of, tensors))
-    call = operators.Invocation(operator, shape, device, compute, (dtype,) * len(operator.outputs), numbers)
-    outputs = autograd.apply(call, list(tensors.values()))
-    return outputs if graph.is_tuple else outputs[0]
+    site = _site(tensors, dtype)
+    operator = formula.trace(site.signature, arguments, numbers)
+    outputs = autograd.apply(site.invocation(operator, numbers), list(tensors.values()))
+    return outputs if operator.is_tuple else outputs[0]

@@ -1,137 +1,95 @@
-"""Runs an operator as a compiled kernel, on tensors that are plain memory."""
+"""Runs an operator as compiled kernels, on tensors that are plain memory."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from stepfuse import backends
-from stepfuse.backends.work import Task
+from stepfuse.bridge.tensors import private
 from stepfuse.bridge.tensors.adapter import TORCH
-from stepfuse.bridge.tensors.survey import is_plain
 from stepfuse.lang.dtypes import dtype_name
-from stepfuse.lang.graph import Slot, node, substitute
-from stepfuse.lang.program import Program
-from stepfuse.nn.operators import Invocation, Operator
-from stepfuse.runtime.launch import broadcast
+from stepfuse.nn.invocation import Invocation
+from stepfuse.runtime import executor, formulas
+from stepfuse.runtime.adapter import IRREGULAR
+from stepfuse.runtime.batches import Arrays, batches_of
+from stepfuse.runtime.cache import Cache
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-PLAIN = (Tensor, torch.nn.Parameter)
-_WIDE = (torch.float32, torch.float64)
-_ACTIVE = np.ones(1, bool)
-_MOST_PLANS = 512
-
-# A tensor's dtype, and whether it has one value for all elements.
-_Form = tuple[torch.dtype, bool]
+PLAIN = frozenset({Tensor, torch.nn.Parameter})
 
 
 def accepts(tensors: Sequence[Tensor]) -> bool:
     """Whether a kernel can use these tensors. Tracers and dispatch modes would not see what it does."""
-    return not torch._C._len_torch_dispatch_stack() and all(
-        type(tensor) in PLAIN
-        and (tensor.is_cpu or tensor.is_cuda)
-        and is_plain(tensor)
-        and not torch._C._functorch.is_legacy_batchedtensor(tensor)
+    return not private.has_dispatch_mode() and all(
+        type(tensor) in PLAIN and (tensor.is_cpu or tensor.is_cuda) and private.is_plain(tensor)
         for tensor in tensors
     )
 
 
-def _slot(name: str, form: _Form) -> Slot:
-    return Slot(name, dtype_name(form[0]), "tensor" if form[1] else "element")
-
-
-@functools.lru_cache(maxsize=1024)
-def _program(
-    operator: Operator, inputs: tuple[_Form, ...], dtypes: tuple[torch.dtype, ...], compute: torch.dtype
-) -> Program:
-    loads = {}
-    for leaf, form in zip(operator.leaves, inputs):
-        load = node("load", attr=_slot(leaf.attr, form))
-        loads[leaf] = node("spread", load) if leaf.element else load
-    stores = {
-        _slot(f"output {index}", (dtype, not value.element)): value
-        for index, (value, dtype) in enumerate(zip(substitute(operator.outputs, loads), dtypes))
-    }
-    return Program(stores, dtype_name(compute))
-
-
 def _readable(tensor: Tensor, call: Invocation) -> Tensor:
     """The tensor in a form that kernels load. One that repeats a single value becomes that value, 0-d."""
-    count = tensor.numel()
+    count, compute = tensor.numel(), getattr(torch, call.compute)
     if count == 1 or (count and not any(tensor.stride())):
-        tensor = tensor.as_strided((), ()).to(call.device, call.compute)
+        if tensor.ndim:
+            tensor = tensor.as_strided((), ())
+        tensor = tensor.to(call.device, compute)
     elif tensor.dtype not in FLOATS:
-        tensor = tensor.to(call.compute)
+        tensor = tensor.to(compute)
     return tensor.resolve_neg()
 
 
-def _allocate(call: Invocation, inputs: Sequence[Tensor]) -> list[Tensor]:
-    """The outputs, laid out as the first input of full size is."""
-    like = next((tensor for tensor in inputs if tensor.shape == call.shape), None)
-    outputs = []
-    for value, dtype in zip(call.operator.outputs, call.dtypes):
-        if not value.element:
-            wide = dtype if dtype in _WIDE else call.compute
-            outputs.append(torch.empty((), dtype=wide, device=call.device))
-        elif like is None:
-            outputs.append(torch.empty(call.shape, dtype=dtype, device=call.device))
-        else:
-            outputs.append(torch.empty_like(like, dtype=dtype))
-    return outputs
-
-
 class _Plan:
-    """A job for tensors of these layouts. Building it costs more than running it on 100,000 elements."""
+    """The checked work for tensors with certain fingerprints. It holds none of them."""
 
-    def __init__(self, backend: str, call: Invocation, inputs: list[Tensor], outputs: list[Tensor]) -> None:
-        forms = tuple((tensor.dtype, not tensor.ndim) for tensor in inputs)
-        program = _program(call.operator, forms, tuple(output.dtype for output in outputs), call.compute)
-        names = [leaf.attr for leaf in call.operator.leaves] + [f"output {i}" for i in range(len(outputs))]
-        tensors = inputs + outputs
-        self._positions = {slot.name: names.index(slot.name) for slot in program.slots}
-        buffers = {}
-        # Elements are visited in the memory order of the first buffer, which must not be a scalar.
-        for slot in sorted(program.slots, key=lambda slot: slot.per == "tensor"):
-            buffer = TORCH.describe(tensors[self._positions[slot.name]], slot.name, write=False)
-            buffers[slot.name] = broadcast(buffer, call.shape) if slot.per == "element" else buffer
-        self._job = backends.bind(backend, program, [Task(call.shape, buffers, call.numbers)], TORCH)
+    def __init__(self, call: Invocation, tensors: Sequence[Tensor]) -> None:
+        inputs = [_readable(tensor, call) for tensor in tensors]
+        self._converted = [index for index, tensor in enumerate(tensors) if inputs[index] is not tensor]
+        buffers = [TORCH.describe(tensor, "a tensor", write=False) for tensor in inputs]
+        wanted = [formulas.Output(tuple(shape), dtype_name(dtype)) for shape, dtype in call.outputs]
+        program, task, outputs = formulas.prepare(
+            TORCH, call.operator, call.shape, call.compute, buffers, wanted
+        )
+        self._layouts = [(output.shape, output.strides, output.array.dtype) for output in outputs]
+        self._is_rounded = any(output.dtype != want.dtype for output, want in zip(outputs, wanted))
+        order = [id(buffer) for buffer in (*buffers, *outputs)]
+        places = {name: order.index(id(buffer)) for name, buffer in task.buffers.items()}
+        self._batches = batches_of(TORCH, [(task.entry(program, TORCH), places)])
 
-    def repoint(self, addresses: np.ndarray) -> None:
-        for name, position in self._positions.items():
-            self._job.repoint(name, addresses[position : position + 1], _ACTIVE)
+    def run(self, call: Invocation, tensors: Sequence[Tensor]) -> list[Tensor]:
+        values = list(tensors)
+        for index in self._converted:
+            values[index] = _readable(values[index], call)
+        outputs = [
+            torch.empty_strided(shape, strides, dtype=dtype, device=call.device)
+            for shape, strides, dtype in self._layouts
+        ]
+        values += outputs
+        addresses = np.array([tensor.data_ptr() for tensor in values], np.int64)
+        executor.run(TORCH, self._batches, Arrays(values, addresses), (call.numbers,))
+        if self._is_rounded:
+            return [output.to(dtype) for output, (_, dtype) in zip(outputs, call.outputs)]
+        return outputs
 
-    def run(self, numbers: Mapping[str, Any]) -> None:
-        program = self._job.program
-        arguments = [[numbers[name] for name in program.arguments]]
-        for index in range(len(program.passes)):
-            self._job.run(index, arguments)
+
+_plans: Cache[_Plan] = Cache(1024)
 
 
-_plans: dict[Hashable, _Plan] = {}
-
-
-def run(call: Invocation, tensors: Sequence[Tensor]) -> list[Tensor]:
-    """The outputs. Autograd must not be recording."""
-    inputs = [_readable(tensor, call) for tensor in tensors]
-    outputs = _allocate(call, inputs)
-    backend = backends.choose(call.device.type)
-    if backend == "llvm":
-        # A fingerprint covers all that a plan checked and relies on, the size of the storage included.
-        addresses, fingerprints = TORCH.survey(inputs + outputs).T
-        facts = [call.numbers[name] for name in call.operator.facts]
-        key = (call.operator, call.compute, call.shape, fingerprints.tobytes(), *facts)
-        # A plan leaves the table while it runs, so that two threads never share one.
-        plan = _plans.pop(key, None) or _Plan(backend, call, inputs, outputs)
-        plan.repoint(addresses)
-        plan.run(call.numbers)
-        if len(_plans) >= _MOST_PLANS:
-            _plans.clear()
-        _plans[key] = plan
-    else:
-        _Plan(backend, call, inputs, outputs).run(call.numbers)
-    return [out if out.dtype is dtype else out.to(dtype) for out, dtype in zip(outputs, call.dtypes)]
+def run(call: Invocation, tensors: Sequence[Tensor]) -> list[Tensor] | None:
+    """The outputs, or None if no kernel can use these tensors. Autograd must not be recording."""
+    if private.has_dispatch_mode() or not PLAIN.issuperset(map(type, tensors)):
+        return None
+    # A fingerprint covers all that a plan checked and relies on, the size of the storage included.
+    fingerprints = TORCH.fingerprints(list(tensors))[1]
+    key = (call.operator, call.compute, call.outputs, fingerprints.tobytes(), backends.forced())
+    plan = _plans.take(key)
+    if plan is None:
+        if not accepts(tensors):
+            return None
+        plan = _Plan(call, tensors)
+        if IRREGULAR in fingerprints:
+            return plan.run(call, tensors)
+    return _plans.put(key, plan).run(call, tensors)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from stepfuse.backends.table import strided_map
+from stepfuse.backends.geometry import merged
 from stepfuse.nn import fused
 from stepfuse.nn.routing import Route, Scriptable
 from stepfuse.rules import layers
@@ -35,9 +35,9 @@ def _is_usable(weight: Tensor, input: Tensor) -> bool:
     pairs = zip(reversed(weight.shape), reversed(input.shape))
     if weight.requires_grad or weight.ndim > input.ndim or any(size not in (1, full) for size, full in pairs):
         return False
-    axes = tuple(sorted(range(input.ndim), key=input.stride, reverse=True))
-    runs = strided_map(tuple(input.shape), weight.expand_as(input).stride(), axes)
-    return _BCE.forced or not runs or runs[0] >= _SHORTEST_RUN
+    ordered = weight.expand_as(input).permute(sorted(range(input.ndim), key=input.stride, reverse=True))
+    runs = merged(tuple(ordered.shape), ordered.stride())
+    return _BCE.forced or len(runs) <= 1 or runs[0][0] >= _SHORTEST_RUN
 
 
 def _fused_dtype(

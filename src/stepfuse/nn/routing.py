@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _is_tracing
 from torch.compiler import is_dynamo_compiling
 
 from stepfuse import backends
+from stepfuse.bridge.tensors import private
 from stepfuse.lang.formula import Formula
 from stepfuse.nn.function import evaluate
 from stepfuse.nn.fused import FLOATS, PLAIN, accepts
@@ -26,7 +26,7 @@ class Route:
     """
 
     def __init__(self, function: Callable[..., Any], *, decisive: bool = False, **sizes: int) -> None:
-        self._formula = Formula(function)
+        self._formula = Formula(function, spread_numbers=True)
         self._decisive = decisive
         self._sizes = {getattr(torch, name): size for name, size in sizes.items()}
         self._smallest = min(sizes.values(), default=0)
@@ -37,11 +37,11 @@ class Route:
         """Whether to run the formula. Tracers get torch's operator, and with it no guard on the size."""
         if not (self._sizes or self.forced) or is_dynamo_compiling() or type(input) not in PLAIN:
             return False
-        if _is_tracing() or (input.numel() < self._smallest and not self.forced):
+        if private.is_jit_tracing() or (input.numel() < self._smallest and not self.forced):
             return False
         if not (input.dtype in FLOATS and accepts([input])):
             return False
-        if torch._C._are_functorch_transforms_active():
+        if private.has_transform():
             return False
         return self.forced or (
             input.is_cpu

@@ -1,12 +1,10 @@
-"""Runs an operator with torch's own operators, for tensors that have no memory for a kernel to read.
+"""Runs an operator in the interpreter, for tensors that have no memory for a kernel to read.
 
-Those are the tensors of `torch.compile`, `torch.export` and `torch.func`, and subclasses. Unlike the eager
-back end, this writes nothing in place and reads no value, so it can be traced.
+Those are the tensors of `torch.compile`, `torch.export` and `torch.func`, and subclasses.
 """
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,42 +12,35 @@ import torch
 from torch import Tensor
 
 from stepfuse.bridge.tensors.adapter import TORCH
-from stepfuse.lang.graph import REDUCTIONS, Node, walk
-from stepfuse.lang.scalars import OPERATORS
-from stepfuse.nn.operators import Invocation
+from stepfuse.lang.extents import shape_at, size_along
+from stepfuse.lang.graph import Node
+from stepfuse.lang.interpreter import Interpreter
+from stepfuse.nn.invocation import Invocation
 
 
-def _apply(call: Invocation, current: Node, *args: Tensor) -> Tensor:
-    op, wide = current.op, TORCH.wide_device(str(call.device))
-    if op in ("const", "arg", "fact"):
-        if current.kind == "bool":
-            return torch.full((), current.attr, device=wide)
-        # A product keeps a traced number symbolic, where `full` would compile again for each value.
-        one = torch.ones((), dtype=torch.float64, device=wide)
-        return one * (current.attr if op == "const" else call.numbers[current.attr])
-    if op == "spread":
-        return args[0].to(call.device, torch.bool if current.kind == "bool" else call.compute)
-    if op in REDUCTIONS:
-        values = args[0].to(wide).double().expand(call.shape)
-        return values.max() if op == "max" else (values * values if op == "sumsq" else values).sum()
-    function: Any = OPERATORS.get(op) or getattr(torch, op)
-    return function(*args)
+class _Traceable(Interpreter):
+    def __init__(self, call: Invocation, tensors: Sequence[Tensor]) -> None:
+        sizes = {size: size_along(size.axes, call.shape) for size in call.operator.constants}
+        super().__init__(TORCH, {**call.numbers, **sizes}, call.shape, call.compute, str(call.device))
+        self._tensors = dict(zip(call.operator.leaves, tensors))
+
+    def apply(self, current: Node, *args: Any) -> Any:
+        if current.op == "input":  # it takes the type of whatever it is spread to
+            return self._tensors[current].to(getattr(torch, self.compute))
+        return super().apply(current, *args)
+
+    def untyped(self, current: Node, value: Any = None) -> Any:
+        if current.op in ("arg", "tensor_constant"):
+            # A product keeps a traced number symbolic, where `full` would compile again for each value.
+            return torch.ones((), dtype=torch.float64, device=self.wide) * self.numbers[current.attr]
+        return super().untyped(current, value)
 
 
 def run(call: Invocation, tensors: Sequence[Tensor]) -> list[Tensor]:
     """The outputs, each a new tensor."""
-    operator = call.operator
-    order = walk(operator.outputs)
-    uses = Counter([*operator.outputs, *(arg for current in order for arg in current.args)])
-    values = {leaf: tensor.to(call.compute) for leaf, tensor in zip(operator.leaves, tensors)}
-    for current in order:
-        if current not in values:
-            values[current] = _apply(call, current, *(values[arg] for arg in current.args))
-        for arg in current.args:
-            uses[arg] -= 1
-            if not uses[arg]:
-                del values[arg]
-    return [
-        values[output].expand(call.shape if output.element else ()).to(call.device, dtype, copy=True)
-        for output, dtype in zip(operator.outputs, call.dtypes)
-    ]
+    results = []
+    values = _Traceable(call, tensors).run(call.operator.values)
+    for node, value, (shape, dtype) in zip(call.operator.outputs, values, call.outputs):
+        full = value.expand(shape_at(node.extent, call.shape)).reshape(shape)
+        results.append(full.to(dtype).to(call.device, copy=True))
+    return results

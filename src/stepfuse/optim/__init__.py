@@ -5,7 +5,7 @@ from stepfuse.bridge.extras import require_torch
 require_torch("stepfuse.optim")
 
 from stepfuse.optim.adafactor import Adafactor
-from stepfuse.optim.adaptive import Adadelta, Adagrad, RMSprop
+from stepfuse.optim.adaptive import Adadelta, Adagrad, RMSprop, RowwiseAdagrad
 from stepfuse.optim.custom import from_rule
 from stepfuse.optim.descent import ASGD, SGD
 from stepfuse.optim.layerwise import LAMB, LARS
@@ -32,6 +32,7 @@ __all__ = [
     "PowerSign",
     "RAdam",
     "RMSprop",
+    "RowwiseAdagrad",
     "Rprop",
     "SparseAdam",
     "from_rule",

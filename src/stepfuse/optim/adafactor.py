@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from stepfuse.bridge.tensors.adapter import TORCH
 from stepfuse.optim import ranges
 from stepfuse.optim.base import own_arguments
 from stepfuse.optim.matrices import MatrixOptimizer
@@ -59,12 +61,13 @@ class Adafactor(MatrixOptimizer):
         for group in self.param_groups:
             (first, second), keywords = group["eps"], self._keywords_of(group)
             as_float32 = keywords.master_weights or keywords.stochastic_rounding
-            for factored, params in self._runs(group):
-                dtype = params[0].dtype
+            # A hashed table's rows are no matrix. Runs of neighbours keep the parameters' positions.
+            runs = itertools.groupby(group["params"], lambda param: (TORCH.table(param) is None, param.dtype))
+            for (factored, dtype), run in runs:
                 # torch's default is the type's own epsilon, which in 16 bits damps all small gradients.
                 if as_float32 or not dtype.is_floating_point:
                     dtype = torch.promote_types(dtype, torch.float32)
                 floor = torch.finfo(dtype).eps if first is None else first
                 hypers = {**self._hypers(group), "eps": (floor, second), "factored": factored}
-                groups.append(self._group(group, params, hypers))
+                groups.append(self._group(group, list(run), hypers))
         return groups

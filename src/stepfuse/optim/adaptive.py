@@ -1,4 +1,4 @@
-"""Adagrad, Adadelta and RMSprop."""
+"""Adagrad, its row-wise form, Adadelta and RMSprop."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from stepfuse.bridge.tensors.adapter import TORCH
 from stepfuse.bridge.tensors.private import untraced
 from stepfuse.optim.base import FusedOptimizer, own_arguments
 from stepfuse.optim.ranges import COMMON, Range, Ranges
-from stepfuse.runtime.updater import initial_state
+from stepfuse.runtime.checkpoints import initial_state
 
 
 def _is_unused(state: dict[str, Any]) -> bool:
@@ -74,7 +74,7 @@ class Adagrad(FusedOptimizer):
 
     def _follow_swaps(self) -> None:
         """Drops the unused state of parameters that a trainer has swapped out, which it would keep alive."""
-        held = {id(param) for _, param in self._members()}
+        held = {id(param) for group in self.param_groups for param in group["params"]}
         states = self._held_state()
         stale = [param for param in states if id(param) not in held and _is_unused(states[param])]
         for param in stale:
@@ -99,7 +99,7 @@ class Adagrad(FusedOptimizer):
                 del self.state[param]
 
     def _create_state(self) -> None:
-        offload = self._keywords.controls.offload
+        offload = self._keywords.step_options.offload
         for position, (group, param) in enumerate(self._members()):
             is_float = param.is_floating_point() or param.is_complex()
             if is_float and param.layout is torch.strided and not (param.is_meta or self.state.get(param)):
@@ -119,6 +119,32 @@ class Adagrad(FusedOptimizer):
             for name, value in state.items():
                 if name != "step" and isinstance(value, Tensor):
                     value.share_memory_()
+
+
+class RowwiseAdagrad(FusedOptimizer):
+    """Adagrad with one accumulator for each row, which suits large embedding tables.
+
+    `s += mean(g ** 2, axis=-1)`; `w -= lr * g / (sqrt(s) + eps)`. A vector is one row. It takes the step
+    keywords too, and with `lazy=True` or a hashed table it visits only the rows that a gradient names.
+
+    Example:
+        >>> optimizer = RowwiseAdagrad(torch.nn.Embedding(10, 4, sparse=True).parameters(), lazy=True)
+    """
+
+    _rule = rules.rowwise_adagrad
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-2,
+        eps: float = 1e-10,
+        weight_decay: float = 0.0,
+        *,
+        maximize: bool = False,
+        **keywords: Any,
+    ) -> None:
+        defaults = own_arguments(locals())
+        super().__init__(params, defaults, keywords)
 
 
 class Adadelta(FusedOptimizer):
@@ -186,13 +212,3 @@ class RMSprop(FusedOptimizer):
     ) -> None:
         defaults = own_arguments(locals())
         super().__init__(params, defaults, keywords)
-
-    def _check_group(self, group: dict[str, Any]) -> None:
-        super()._check_group(group)
-        keywords = self._keywords_of(group)
-        narrow = keywords.storage.state_dtype or ("bfloat16" if keywords.stochastic_rounding else None)
-        if group["centered"] and narrow in ("bfloat16", "int8"):
-            raise ValueError(
-                f"centered=True cannot be combined with {narrow} state: the variance is a difference of two "
-                "averages, which rounding makes negative. Pass state_dtype=torch.float32."
-            )

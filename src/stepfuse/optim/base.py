@@ -17,7 +17,7 @@ from stepfuse.bridge.tensors.adapter import TORCH
 from stepfuse.bridge.tensors.private import untraced
 from stepfuse.optim import averaging, checkpoint, graph, wrappers
 from stepfuse.optim.groups import GroupedOptimizer
-from stepfuse.runtime.request import Controls
+from stepfuse.runtime.request import StepOptions
 from stepfuse.runtime.updater import Updater
 
 _NO_STATE: dict[str, Any] = {}
@@ -69,14 +69,16 @@ class FusedOptimizer(GroupedOptimizer):
             return list(state.values())
         return list(map(state.get, params, repeat(_NO_STATE)))
 
-    def _controls(self) -> Controls:
-        controls = self._keywords.controls
+    def _step_options(self) -> StepOptions:
+        options = self._keywords.step_options
         # GradScaler sets these for the length of a step, if the optimizer has `fused=True`.
         scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
         if scale is not None:
-            own = 1.0 if controls.loss_scale is None else controls.loss_scale
-            controls = controls._replace(loss_scale=scale.double() * own)
-        return controls if found_inf is None else controls._replace(found_inf=found_inf)
+            own = 1.0 if options.loss_scale is None else options.loss_scale
+            options = options._replace(
+                loss_scale=TORCH.convert(scale, "float64", TORCH.wide_device(str(scale.device))) * own
+            )
+        return options if found_inf is None else options._replace(found_inf=found_inf)
 
     def _update(self, given: graph.Given | None = None) -> None:
         """Runs the step. `given` maps a parameter's id to the tensor to write and the gradient to use."""
@@ -99,7 +101,7 @@ class FusedOptimizer(GroupedOptimizer):
         def store(position: int, arrays: dict[str, Any]) -> None:
             self._store(params[position], arrays)
 
-        self._updater.step(groups, grads, self._states(params), store, self._controls())
+        self._updater.step(groups, grads, self._states(params), store, self._step_options())
 
     @untraced
     def _run(self, given: graph.Given | None = None) -> None:
@@ -164,7 +166,7 @@ class FusedOptimizer(GroupedOptimizer):
     @untraced
     def grad_norm(self) -> torch.Tensor | None:
         """The last step's gradient norm, unscaled and before clipping, if a keyword needed it measured."""
-        norm = self._updater.verdict.norm
+        norm = self._updater.statistics.norm
         if norm is None:
             return None
         wide = any(param.dtype is torch.float64 for group in self.param_groups for param in group["params"])
@@ -174,7 +176,7 @@ class FusedOptimizer(GroupedOptimizer):
     @untraced
     def skipped(self) -> bool:
         """Whether the last step was skipped for an inf or NaN gradient. On a GPU, reading it waits."""
-        return bool(self._updater.verdict.skip)
+        return bool(self._updater.statistics.skip)
 
     @untraced
     def _set_keyword(self, name: str, value: Any) -> None:

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
 from stepfuse.bridge.tensors import private, shards
 from stepfuse.bridge.tensors.adapter import TORCH
+from stepfuse.lang.state import MASTER_BITS, MASTER_COPY
 from stepfuse.lang.storage import Storage
 from stepfuse.optim.groups import GroupedOptimizer
 from stepfuse.optim.host_state import HostState
+from stepfuse.runtime.checkpoints import FORMAT, awaited_state, loaded_state, require_known_format
 from stepfuse.runtime.keywords import NAMES
-from stepfuse.runtime.request import Group
-from stepfuse.runtime.state import FORMAT, ParamState, require_known_format
+from stepfuse.runtime.request import TracedGroup
 
 # It goes in the groups, because distributed checkpoints drop any other top-level key.
 _FORMAT_KEY = "stepfuse_format"
@@ -26,6 +27,25 @@ def _keyword_names(optimizer: GroupedOptimizer, group: Mapping[str, Any]) -> lis
         for name in NAMES
         if name not in optimizer.defaults and name not in optimizer._rule_of(group)._defaults
     ]
+
+
+def _keys(groups: Sequence[Mapping[str, Any]], saved: Sequence[Mapping[str, Any]]) -> dict[torch.Tensor, Any]:
+    """The key of each parameter's state in a checkpoint."""
+    return {
+        param: key
+        for ours, theirs in zip(groups, saved)
+        for param, key in zip(ours["params"], theirs["params"])
+    }
+
+
+def _members_under(optimizer: GroupedOptimizer, saved: Sequence[dict[str, Any]]) -> list[Any]:
+    """The optimizer's members as they will be once it has these groups' hyper-parameters."""
+    groups = optimizer.param_groups
+    optimizer.param_groups = [{**theirs, "params": ours["params"]} for ours, theirs in zip(groups, saved)]
+    try:
+        return optimizer._members()
+    finally:
+        optimizer.param_groups = groups
 
 
 def export(optimizer: Any, state_dict: dict[str, Any]) -> None:
@@ -45,14 +65,18 @@ def export(optimizer: Any, state_dict: dict[str, Any]) -> None:
             table = TORCH.table(param)
             if table is not None and (state := table.gather(state_dict["state"].get(key, {}))):
                 state_dict["state"][key] = state
+    keys = _keys(optimizer.param_groups, state_dict["param_groups"])
+    for position, (group, param) in enumerate(optimizer._members()):
+        if awaited := awaited_state(group, param, position, optimizer.state.get(param, {})):
+            state_dict["state"][keys[param]] = {**state_dict["state"][keys[param]], **awaited}
     for key, state in state_dict["state"].items():
         if isinstance(state, HostState):
             state_dict["state"][key] = dict(state)
-        if isinstance(state, dict) and "master_bits" in state:
-            bits = state["master_bits"]
+        if isinstance(state, dict) and MASTER_BITS in state:
+            bits = state[MASTER_BITS]
             # Neither gloo nor NCCL carries int16, and torch's helpers broadcast whole tensors too.
             bits = bits.to(torch.int32) if distributed else shards.sendable(bits)
-            state_dict["state"][key] = {**state, "master_bits": bits}
+            state_dict["state"][key] = {**state, MASTER_BITS: bits}
 
 
 def _merged_group(
@@ -75,19 +99,19 @@ def _merged_group(
 
 
 def _converted(
-    saved: dict[str, Any], group: Group, param: torch.Tensor, position: int, offload: bool
+    saved: dict[str, Any], group: TracedGroup, param: torch.Tensor, position: int, offload: bool
 ) -> dict[str, Any]:
     """A copy of one parameter's saved state, in the form that its group asks for."""
     if (table := TORCH.table(param)) is not None:
         saved = dict(table.scatter(saved))
     # torch's SGD keeps a sparse momentum for a sparse gradient.
     saved = {name: v.to_dense() if getattr(v, "is_sparse", False) else v for name, v in saved.items()}
-    for name in ("sf_master", "master_bits"):
+    for name in (MASTER_COPY, MASTER_BITS):
         if getattr(saved.get(name), "dtype", None) in (torch.bfloat16, torch.float16):
             del saved[name]  # torch's loader has cast it, and its steps have left it behind
-    if getattr(saved.get("master_bits"), "dtype", None) is torch.int32:  # saved to be sent between ranks
-        saved = {**saved, "master_bits": saved["master_bits"].to(torch.int16)}
-    return ParamState(TORCH, group, param, position, saved, offload, loading=True).arrays if saved else {}
+    if getattr(saved.get(MASTER_BITS), "dtype", None) is torch.int32:  # saved to be sent between ranks
+        saved = {**saved, MASTER_BITS: saved[MASTER_BITS].to(torch.int16)}
+    return loaded_state(TORCH, group, param, position, saved, offload) if saved else {}
 
 
 class Loader:
@@ -101,11 +125,10 @@ class Loader:
         saved_groups, groups = state_dict["param_groups"], optimizer.param_groups
         if [len(group["params"]) for group in saved_groups] != [len(group["params"]) for group in groups]:
             return state_dict  # torch raises its own error for this
-        pairs = list(zip(groups, saved_groups))
-        merged = [_merged_group(optimizer, group, saved) for group, saved in pairs]
-        keys = {param: key for group, saved in pairs for param, key in zip(group["params"], saved["params"])}
-        states, offload = dict(state_dict["state"]), optimizer._keywords.controls.offload
-        for position, (group, param) in enumerate(optimizer._members()):
+        merged = [_merged_group(optimizer, group, saved) for group, saved in zip(groups, saved_groups)]
+        keys = _keys(groups, saved_groups)
+        states, offload = dict(state_dict["state"]), optimizer._keywords.step_options.offload
+        for position, (group, param) in enumerate(_members_under(optimizer, merged)):
             if keys[param] in states:
                 # torch.distributed.checkpoint loads what is not a tensor under the key's string form.
                 found = {**states.pop(keys[param]), **states.pop(str(keys[param]), {})}

@@ -16,7 +16,7 @@ from stepfuse.lang.rule import Rule, require_rule
 from stepfuse.optim import ranges
 from stepfuse.optim.base import FusedOptimizer
 from stepfuse.optim.graph import Given
-from stepfuse.runtime.updater import configure
+from stepfuse.runtime.request import check_rule
 
 
 class _RuleOptimizer(FusedOptimizer):
@@ -28,7 +28,7 @@ class _RuleOptimizer(FusedOptimizer):
             )
         hypers = {**dict(zip(names, args)), **{name: options.pop(name) for name in names if name in options}}
         super().__init__(params, self._rule._complete(hypers), options)
-        configure(TORCH, 0, self._groups()[0])  # a fault in the rule shows now, not at the first step
+        check_rule(TORCH, self._groups())
 
     def _update(self, given: Given | None = None) -> None:
         if not self.state and private.in_checkpoint_helper():

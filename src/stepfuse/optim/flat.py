@@ -14,10 +14,12 @@ import torch.distributed as dist
 
 from stepfuse.bridge.tensors import private, shards
 from stepfuse.bridge.tensors.adapter import TORCH
-from stepfuse.lang.storage import Recipe, Storage, recipe
+from stepfuse.lang.gradients import GradientHandling
+from stepfuse.lang.graph import Size
+from stepfuse.lang.recipe import Dtypes, recipe
+from stepfuse.lang.storage import Storage
 from stepfuse.runtime.keywords import Keywords
-from stepfuse.runtime.request import Controls, Group
-from stepfuse.runtime.updater import configure
+from stepfuse.runtime.request import Group, TracedGroup
 
 
 def _has_other_ranks() -> bool:
@@ -42,8 +44,12 @@ def _fsdp_shards(params: Sequence[torch.Tensor]) -> dict[int, bool]:
     return found
 
 
-def _recipe(group: Group) -> Recipe:
-    return recipe(configure(TORCH, 0, group).trace, Storage(), Controls().treatment, ("float32",) * 3)
+def _needs_tensors(group: Group, is_partial: bool) -> bool:
+    """Whether the rule looks at more than one element at a time, or at the tensor's shape."""
+    trace = TracedGroup(TORCH, group).trace(ndim=2)
+    found = recipe(trace, Storage(), GradientHandling(), Dtypes("float32", "float32", "float32"))
+    reads_shape = trace.ndim is not None or any(isinstance(name, Size) for name in found.update.constants)
+    return reads_shape or bool(found.update.scratch) or (found.measurement is not None and is_partial)
 
 
 class Origin:
@@ -86,10 +92,9 @@ def check(
         partial = [flat[id(param)] for param in group.params if id(param) in flat]
         if not partial:
             continue
-        found = _recipe(group)
-        if found.program.reductions or found.excursions or (found.reads_group_norm and any(partial)):
+        if _needs_tensors(group, any(partial)):
             raise needs_whole_tensors(f"{name}, with these options,")
-    if not (keywords.controls.measures and any(flat.values())):
+    if not (keywords.step_options.measures and any(flat.values())):
         return
     if by_fsdp and keywords.norm_group is not None:
         return

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -16,11 +17,16 @@ from stepfuse.optim import flat, ranges
 from stepfuse.optim.host_state import HostState
 from stepfuse.optim.wrappers import Wrappable
 from stepfuse.runtime.keywords import NAMES, PER_GROUP, KeywordAttributes, Keywords, separate
-from stepfuse.runtime.request import Group
+from stepfuse.runtime.request import Group, TracedGroup
 
 # torch's choices between implementations. There is one implementation here, so most change nothing.
 TORCH_FLAGS = ("foreach", "fused", "capturable", "differentiable")
 _STEP_WIDE = frozenset(NAMES).difference(PER_GROUP)
+
+
+def _name_in(group: Mapping[str, Any], param: torch.Tensor) -> str | None:
+    pairs = zip(group["params"], group.get("param_names", ()))
+    return next((name for member, name in pairs if member is param), None)
 
 
 class GroupedOptimizer(KeywordAttributes, Wrappable):
@@ -171,7 +177,8 @@ class GroupedOptimizer(KeywordAttributes, Wrappable):
             .group(self._rule_of(group), params, hypers)
             ._replace(
                 differentiable=bool(group.get("differentiable")),
-                cell_dtype=("float64" if wide else "float32") if self._torch_scalars else None,
+                name_of=functools.partial(_name_in, group),
+                scalar_dtype=("float64" if wide else "float32") if self._torch_scalars else None,
             )
         )
 
@@ -179,8 +186,10 @@ class GroupedOptimizer(KeywordAttributes, Wrappable):
         """Every parameter once, in an order that never changes."""
         return [self._group(group, group["params"], self._hypers(group)) for group in self.param_groups]
 
-    def _members(self) -> list[tuple[Group, torch.Tensor]]:
-        return [(group, param) for group in self._groups() for param in group.params]
+    def _members(self) -> list[tuple[TracedGroup, torch.Tensor]]:
+        """Every parameter in the order of its position, with its group as it stands now."""
+        groups = [TracedGroup(TORCH, group) for group in self._groups()]
+        return [(traced, param) for traced in groups for param in traced.group.params]
 
     def _held_state(self) -> dict[torch.Tensor, dict[str, Any]]:
         """The parameters' state, without the entries that other libraries keep beside it."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import warnings
 from typing import Any, ClassVar
 
@@ -9,6 +11,8 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from stepfuse import rules
+from stepfuse.bridge.tensors import shards
+from stepfuse.bridge.tensors.adapter import TORCH
 from stepfuse.optim import ranges
 from stepfuse.optim.base import own_arguments
 from stepfuse.optim.matrices import MatrixOptimizer
@@ -33,7 +37,18 @@ def _check_iteration(group: dict[str, Any]) -> None:
         )
 
 
-class Muon(MatrixOptimizer):
+class _Orthogonalizing(MatrixOptimizer):
+    def _conflicts(self, group: dict[str, Any], matrices: list[Tensor]) -> dict[str, Any]:
+        return {
+            **super()._conflicts(group, matrices),
+            "offload='cpu'": self._keywords.offload,
+            "differentiable=True": group.get("differentiable"),
+            "a hashed table": any(TORCH.table(param) is not None for param in matrices),
+            "a sharded parameter": any(shards.describe(param, "A parameter") for param in matrices),
+        }
+
+
+class Muon(_Orthogonalizing):
     """Muon (Jordan et al., 2024): momentum, orthogonalized by a Newton-Schulz iteration in bfloat16.
 
     `m = momentum * m + (1 - momentum) * g`; `w = w * (1 - lr * weight_decay) - lr * scale * orthogonal(m)`.
@@ -81,7 +96,7 @@ class Muon(MatrixOptimizer):
         super()._check_group(group)
 
 
-class MuonAdamW(MatrixOptimizer):
+class MuonAdamW(_Orthogonalizing):
     """Muon on the matrices and AdamW on the rest, as one optimizer with one global clip.
 
     The default scaling matches the size of Muon's steps to AdamW's (Liu et al., 2025), so one rate and one
@@ -144,7 +159,10 @@ class MuonAdamW(MatrixOptimizer):
             adamw = rules.adamw._complete(
                 {name: group[name] for name in ("lr", "betas", "eps", "weight_decay")}
             )
-            for is_matrix, params in self._runs(group):
-                run = self._group(group, params, {**self._hypers(group), "eps": group["ns_eps"]})
+            # Runs of neighbours keep the parameters' positions.
+            for is_matrix, params in itertools.groupby(
+                group["params"], functools.partial(self._is_matrix, group)
+            ):
+                run = self._group(group, list(params), {**self._hypers(group), "eps": group["ns_eps"]})
                 groups.append(run if is_matrix else run._replace(rule=rules.adamw, hypers=adamw))
         return groups

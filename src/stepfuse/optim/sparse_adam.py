@@ -66,6 +66,6 @@ class SparseAdam(FusedOptimizer):
         saved = super().state_dict()
         states = dict(saved["state"])
         for key in (key for group in saved["param_groups"] for key in group["params"]):
-            if "step" in states.get(key, {}):
+            if states.get(key, {}).get("step") is not None:
                 states[key] = {**states[key], "step": int(states[key]["step"])}
         return {**saved, "state": states}

@@ -6,8 +6,10 @@ from typing import Any
 
 from stepfuse.lang.expr import Expr, Value
 from stepfuse.lang.functions import sqrt
-from stepfuse.lang.rule import State, rule
-from stepfuse.rules.steps import average, objective_grad
+from stepfuse.lang.reductions import mean
+from stepfuse.lang.rule import rule
+from stepfuse.lang.state import State
+from stepfuse.rules.steps import average_square, objective_grad
 
 
 @rule(state={"sum": State(lambda initial_accumulator_value: initial_accumulator_value)})
@@ -29,6 +31,23 @@ def adagrad(
     return param - lr / (1 + (state.step - 1) * lr_decay) * grad / (sqrt(state.sum) + eps)
 
 
+@rule(state={"sum": State(axis=-1)})
+def rowwise_adagrad(
+    param: Expr,
+    grad: Expr,
+    state: Any,
+    *,
+    lr: Value = 1e-2,
+    eps: Value = 1e-10,
+    weight_decay: Value = 0.0,
+    maximize: bool = False,
+) -> Expr:
+    """Adagrad with one accumulator for each row, as large embedding tables are trained."""
+    grad = objective_grad(param, grad, weight_decay, maximize)
+    state.sum = state.sum + mean(grad * grad, axis=-1)
+    return param - lr / (sqrt(state.sum) + eps) * grad
+
+
 @rule(state=("square_avg", "acc_delta"))
 def adadelta(
     param: Expr,
@@ -43,9 +62,9 @@ def adadelta(
 ) -> Expr:
     """Adadelta (Zeiler, 2012)."""
     grad = objective_grad(param, grad, weight_decay, maximize)
-    state.square_avg = average(state.square_avg, grad * grad, rho)
+    state.square_avg = average_square(state.square_avg, grad, rho)
     delta = sqrt(state.acc_delta + eps) / sqrt(state.square_avg + eps) * grad
-    state.acc_delta = average(state.acc_delta, delta * delta, rho)
+    state.acc_delta = average_square(state.acc_delta, delta, rho)
     return param - lr * delta
 
 
@@ -65,7 +84,7 @@ def rmsprop(
 ) -> Expr:
     """RMSprop (Tieleman and Hinton, 2012), and its centered form (Graves, 2013)."""
     grad = objective_grad(param, grad, weight_decay, maximize)
-    variance = state.square_avg = average(state.square_avg, grad * grad, alpha)
+    variance = state.square_avg = average_square(state.square_avg, grad, alpha)
     if centered:
         state.grad_avg = state.grad_avg + (1 - alpha) * (grad - state.grad_avg)
         variance = variance - state.grad_avg * state.grad_avg

@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from stepfuse.lang.expr import Expr
-from stepfuse.lang.functions import sum, where
+from stepfuse.lang.functions import where
+from stepfuse.lang.reductions import sum
 from stepfuse.lang.rule import rule
 
 
@@ -27,3 +28,9 @@ def adopt(param: Expr, grad: Expr, state: Any) -> Expr:
     It is a rule so that masters, rounding and the weight average apply to it as they do to any other.
     """
     return grad
+
+
+@rule(count_steps=False)
+def keep(param: Expr, grad: Expr, state: Any) -> Expr:
+    """Changes nothing, so a step with it only measures the gradients."""
+    return param

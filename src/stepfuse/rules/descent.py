@@ -6,7 +6,8 @@ from typing import Any
 
 from stepfuse.lang.expr import Expr, Value
 from stepfuse.lang.functions import maximum, where
-from stepfuse.lang.rule import State, rule
+from stepfuse.lang.rule import rule
+from stepfuse.lang.state import State
 from stepfuse.rules.steps import objective_grad
 
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 
 from stepfuse.lang.expr import Expr
-from stepfuse.lang.functions import abs, clip, erf, exp, expm1, log1p, mean, sum, where
+from stepfuse.lang.functions import abs, clip, erf, exp, expm1, log1p, where
+from stepfuse.lang.reductions import mean, sum
 
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 

@@ -4,57 +4,46 @@ from __future__ import annotations
 
 from typing import Any
 
-from stepfuse.lang.expr import Expr, Value, leaf
-from stepfuse.lang.functions import maximum, minimum, norm, sqrt
-from stepfuse.lang.outside import outside
-from stepfuse.lang.rule import Shaped, State, rule
+from stepfuse.lang.calls import call
+from stepfuse.lang.expr import Expr, Value
+from stepfuse.lang.functions import maximum, minimum, sqrt
+from stepfuse.lang.reductions import mean, norm
+from stepfuse.lang.rule import rule
+from stepfuse.lang.state import State
 from stepfuse.rules.steps import objective_grad, shrink
 
 _TINY = 2.0**-126  # a smaller floor would be zero in float32, and a zero gradient would give 0 / 0
 
 
-def _toward(old: Any, new: Any, share: Any) -> Any:
+def _toward(old: Expr, new: Expr, share: Value) -> Expr:
     return old + share * (new - old)
 
 
 def _rms(x: Expr) -> Expr:
-    return norm(x) / sqrt(leaf("fact", "size"))
+    return norm(x) / sqrt(x.size)
 
 
-def _factors(_: Any, squares: Any, share: Any, floor: Any, rows: Any, columns: Any) -> tuple[Any, Any]:
-    """Updates the averages along both axes, and returns two factors whose product is the variance."""
-    new_rows = _toward(rows, squares.mean(-1, keepdims=True), share)
-    new_columns = _toward(columns, squares.mean(-2, keepdims=True), share)
-    rows[...], columns[...] = new_rows, new_columns
-    return new_rows / new_rows.mean(-2, keepdims=True).clip(min=floor), new_columns
-
-
-@rule(
-    state={
-        "row_var": Shaped(shape=lambda shape: (*shape[:-1], 1)),
-        "col_var": Shaped(shape=lambda shape: (*shape[:-2], 1, shape[-1])),
-        "variance": State(),
-    }
-)
+@rule(state={"row_var": State(axis=-1), "col_var": State(axis=-2), "variance": State()})
 def adafactor(
     param: Expr,
     grad: Expr,
     state: Any,
     *,
-    lr: Value,
-    beta2_decay: Value,
-    eps: tuple[Value, Value],
-    d: Value,
-    weight_decay: Value,
-    maximize: bool,
-    factored: bool,
+    lr: Value = 1e-2,
+    beta2_decay: Value = -0.8,
+    eps: tuple[Value, Value] = (2.0**-23, 1e-3),
+    d: Value = 1.0,
+    weight_decay: Value = 0.0,
+    maximize: bool = False,
+    factored: bool = True,
 ) -> Expr:
     """Adafactor (Shazeer and Stern, 2018), as torch computes it."""
     grad = objective_grad(param, grad, maximize=maximize)
     share = state.step**beta2_decay
-    if factored:
-        rows, columns = outside(_factors, grad * grad, share, eps[0], state=("row_var", "col_var"), results=2)
-        variance = rows * columns
+    if factored and param.ndim > 1:
+        state.row_var = _toward(state.row_var, mean(grad * grad, axis=-1), share)
+        state.col_var = _toward(state.col_var, mean(grad * grad, axis=-2), share)
+        variance = state.row_var / maximum(mean(state.row_var, axis=-2), eps[0]) * state.col_var
     else:
         variance = state.variance = _toward(state.variance, grad * grad, share)
     update = grad / sqrt(maximum(variance, maximum(eps[0] * eps[0], _TINY)))
@@ -62,7 +51,7 @@ def adafactor(
     return shrink(param, lr, weight_decay) - rate / maximum(1, _rms(update) / d) * update
 
 
-def _orthogonalized(xp: Any, matrix: Any, a: Any, b: Any, c: Any, steps: Any, eps: Any) -> tuple[Any]:
+def _orthogonalized(matrix: Any, a: Any, b: Any, c: Any, steps: Any, eps: Any) -> Any:
     """The quintic Newton-Schulz iteration, on whichever side has the smaller Gram matrix."""
     a, b, c = float(a), float(b), float(c)
     tall = matrix.shape[0] > matrix.shape[1]
@@ -70,8 +59,8 @@ def _orthogonalized(xp: Any, matrix: Any, a: Any, b: Any, c: Any, steps: Any, ep
     x /= x.norm().clamp(min=float(eps))
     for _ in range(int(steps)):
         gram = x @ x.T
-        x = xp.addmm(x, xp.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return (x.T if tall else x,)
+        x = x.addmm(gram.addmm(gram, gram, beta=b, alpha=c), x, beta=a)
+    return x.T if tall else x
 
 
 @rule(state=("momentum_buffer",), count_steps=False)
@@ -93,9 +82,8 @@ def muon(
     update = state.momentum_buffer = _toward(state.momentum_buffer, grad, 1 - momentum)
     if nesterov:
         update = _toward(update, grad, 1 - momentum)
-    (direction,) = outside(_orthogonalized, update, *ns_coefficients, ns_steps, eps, dtype="bfloat16")
-    rows = leaf("fact", "rows")
-    columns = leaf("fact", "size") / rows
+    direction = call(_orthogonalized, update, *ns_coefficients, ns_steps, eps, dtype="bfloat16")
+    rows, columns = param.shape
     if adjust_lr_fn == "match_rms_adamw":
         scale = 0.2 * sqrt(maximum(rows, columns))
     elif adjust_lr_fn == "spectral_unclamped":

@@ -6,7 +6,7 @@ from typing import Any
 
 from stepfuse.lang.expr import Expr, Value
 from stepfuse.lang.functions import abs, maximum, sqrt
-from stepfuse.lang.outside import outside
+from stepfuse.lang.reductions import mean
 from stepfuse.lang.rule import rule
 from stepfuse.rules import descent
 from stepfuse.rules.counting import AtStep, uncorrected_adam
@@ -14,20 +14,17 @@ from stepfuse.rules.moments import MOMENTS, Betas
 from stepfuse.rules.steps import average, bias_corrections, objective_grad, shrink, update_moments
 
 
-def row_means(xp: Any, array: Any) -> tuple[Any]:
-    """The mean over all axes but the first, in a shape that broadcasts back."""
-    return (array.mean(tuple(range(1, array.ndim)), keepdims=True),)
-
-
 def prepared(param: Expr, grad: Expr, weight_decay: Value, centralize: bool) -> Expr:
     """The gradient with its decay, and then perhaps centralized (Yong et al., 2020)."""
     grad = objective_grad(param, grad, weight_decay)
-    return grad - outside(row_means, grad)[0] if centralize else grad
+    return grad - mean(grad, axis=tuple(range(1, grad.ndim))) if centralize else grad
 
 
-def listed_rows(rows: Expr, values: Expr, *, weight_decay: Value, loss_scale: Value, table: bool) -> Expr:
-    """A sparse gradient's values with their rows' decay, still scaled. A table's are never unscaled."""
-    return objective_grad(rows, values * loss_scale if table else values, weight_decay * loss_scale)
+def listed_rows(
+    rows: Expr, values: Expr, *, weight_decay: Value, centralize: bool, loss_scale: Value, table: bool
+) -> Expr:
+    """A sparse gradient's values, prepared with their rows and still scaled. A table's are never unscaled."""
+    return prepared(rows, values * loss_scale if table else values, weight_decay * loss_scale, centralize)
 
 
 @rule(state=(*MOMENTS, "max_exp_avg_sq"), count_steps=False)

@@ -6,7 +6,8 @@ from typing import Any
 
 from stepfuse.lang.expr import Expr, Value
 from stepfuse.lang.functions import abs, maximum, sqrt
-from stepfuse.lang.rule import State, rule
+from stepfuse.lang.rule import rule
+from stepfuse.lang.state import State
 from stepfuse.rules.steps import average, bias_corrections, decay, objective_grad, shrink, update_moments
 
 Betas = tuple[Value, Value]

@@ -12,6 +12,11 @@ def average(old: Expr, new: Expr, beta: Value) -> Expr:
     return beta * old + (1 - beta) * new
 
 
+def average_square(old: Expr, new: Expr, beta: Value) -> Expr:
+    """The same for `new` squared. As in torch it is scaled first, so that a large value stays finite."""
+    return beta * old + (1 - beta) * new * new
+
+
 def objective_grad(param: Expr, grad: Expr, weight_decay: Value = 0.0, maximize: bool = False) -> Expr:
     """The gradient to descend, with the L2 penalty's share added."""
     if maximize:
@@ -38,7 +43,7 @@ def decay(
 def update_moments(state: Any, grad: Expr, betas: tuple[Value, Value]) -> None:
     """Adam's averages of the gradient and of its square."""
     state.exp_avg = average(state.exp_avg, grad, betas[0])
-    state.exp_avg_sq = average(state.exp_avg_sq, grad * grad, betas[1])
+    state.exp_avg_sq = average_square(state.exp_avg_sq, grad, betas[1])
 
 
 def bias_corrections(state: Any, betas: tuple[Value, Value]) -> tuple[Expr, Expr]:

@@ -7,14 +7,16 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from stepfuse.backends.work import Buffer, Library
+from stepfuse.backends.work import Library
 from stepfuse.lang.graph import Slot
+from stepfuse.lang.storage import Format
 from stepfuse.runtime.tables import Table
+from stepfuse.runtime.tasks import Buffer
 
 # Fingerprints with a meaning of their own.
 ABSENT = 0  # None
 UNSEEN = 1  # never the fingerprint of anything
-IRREGULAR = 2  # anything that is not plain dense memory, and so is never kept in a work table
+IRREGULAR = 2  # anything that is not plain dense memory, and so is checked again at every step
 
 
 def fingerprint(layout: tuple[Any, ...]) -> int:
@@ -22,7 +24,7 @@ def fingerprint(layout: tuple[Any, ...]) -> int:
     return hash(layout) | 4
 
 
-class Courier(Protocol):
+class CopyStream(Protocol):
     """Copies between a device and the host, in the order asked, beside the device's other work."""
 
     def host_array(self, count: int, dtype: str) -> Any: ...
@@ -42,13 +44,13 @@ class Adapter(Library, Protocol):
     def describe(self, array: Any, name: str, write: bool = True) -> Buffer:
         """Checks an array and says where it lies. One that is only read may be described through a copy."""
 
-    def survey(self, arrays: list[Any]) -> np.ndarray:
-        """For each object, its address and a fingerprint of all else that `describe` looks at."""
+    def fingerprints(self, arrays: list[Any]) -> tuple[np.ndarray, np.ndarray]:
+        """The objects' addresses, and for each a hash of all else that `describe` looks at."""
 
     def number(self, name: str, value: Any) -> tuple[Any, bool]:
         """A one-element array as (float, True), or as (0-d array, False) if reading it would wait."""
 
-    def allocate(self, param: Any, slot: Slot, device: str) -> Any:
+    def allocate(self, param: Any, form: Format, slot: Slot, device: str) -> Any:
         """Zeros to hold one slot of the parameter's state."""
 
     def empty_like(self, array: Any, dtype: str) -> Any:
@@ -66,10 +68,15 @@ class Adapter(Library, Protocol):
     def table(self, param: Any) -> Table | None:
         """The hashed table whose rows the parameter holds, if there is one."""
 
+    def device_for_sums(self, params: Sequence[Any]) -> str:
+        """Where a step's sums are kept. It must not depend on which parameters have gradients."""
+
     def mark_written(self, arrays: list[Any]) -> None:
         """Tells autograd, if there is one, that these arrays changed."""
 
     def all_reduce(self, array: Any, op: str, groups: tuple[Any, ...]) -> Any:
         """The element-wise "sum" or "max" of an array over each process group in turn."""
 
-    def courier(self, device: str) -> Courier: ...
+    def world_size(self, group: Any) -> int: ...
+
+    def copy_stream(self, device: str) -> CopyStream: ...

@@ -6,13 +6,13 @@ from collections.abc import Iterable
 from typing import Any
 
 from stepfuse.runtime.adapter import Adapter
-from stepfuse.runtime.binding import Binding
-from stepfuse.runtime.request import Controls
+from stepfuse.runtime.plan import Checked
+from stepfuse.runtime.request import StepOptions
 
 
-def require_dense(adapter: Adapter, grads: Iterable[Any], controls: Controls) -> None:
+def require_dense(adapter: Adapter, grads: Iterable[Any], options: StepOptions) -> None:
     """Refuses, before they wait for the device, the steps in which the host takes part."""
-    if controls.offload:
+    if options.offload:
         raise RuntimeError(
             "offload='cpu' updates on the host, so its step cannot be captured in a CUDA graph. "
             "Drop offload, or step outside the graph."
@@ -26,19 +26,18 @@ def require_dense(adapter: Adapter, grads: Iterable[Any], controls: Controls) ->
             )
 
 
-def require_warm(bindings: Iterable[Binding], controls: Controls) -> None:
+def require_warm(checked: Checked, options: StepOptions) -> None:
     """Refuses a step that creates state, which every replay would reset, or that asks the host to decide."""
-    for binding in bindings:
+    for binding in checked.uncached:
         if binding.state_changed:
             raise RuntimeError(
                 f"This step creates or converts the state of parameter {binding.position}, so it cannot be "
                 "captured in a CUDA graph: every replay would start that state again. Take one ordinary "
                 "step first, with a gradient for every parameter."
             )
-        grows = binding.state is not None and binding.state.generations is not None
-        if grows or (binding.needs_host_decision and controls.treatment.skip):
-            raise RuntimeError(
-                f"The update of parameter {binding.position} waits for the device (it is a hashed table, or "
-                "its rule has matrix operations and may be skipped), so it cannot be captured in a CUDA "
-                "graph. Step it outside the graph."
-            )
+    has_table = any(binding.state and binding.state.table for binding in checked.uncached)
+    if has_table or (options.handling.skip and any(plan.calls for plan in checked.plans)):
+        raise RuntimeError(
+            "This step waits for the device (it has a hashed table, or its rule has library calls and may be "
+            "skipped), so it cannot be captured in a CUDA graph. Step outside the graph."
+        )

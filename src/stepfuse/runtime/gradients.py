@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from stepfuse.backends.table import strided_map
-from stepfuse.backends.work import Buffer, Rows
+from stepfuse.backends.geometry import is_flat
 from stepfuse.lang.dtypes import FLOATS
 from stepfuse.runtime.adapter import Adapter
+from stepfuse.runtime.tasks import Buffer, Rows
 
 
 def describe_floats(adapter: Adapter, array: Any, name: str, write: bool = True) -> Buffer:
@@ -16,11 +16,6 @@ def describe_floats(adapter: Adapter, array: Any, name: str, write: bool = True)
     if buffer.dtype not in FLOATS:
         raise TypeError(f"{name} has dtype {buffer.dtype}. Convert it to one of {', '.join(FLOATS)}.")
     return buffer
-
-
-def is_contiguous(buffer: Buffer) -> bool:
-    """Whether the elements lie in row-major order, with no gaps."""
-    return not strided_map(buffer.shape, buffer.strides, tuple(range(len(buffer.shape))))
 
 
 def _require_match(name: str, what: str, found: object, wanted: object) -> None:
@@ -58,14 +53,15 @@ def describe_gradient(
     if not 0 < dims <= len(param.shape):
         raise ValueError(f"{name} has {dims} index dimensions for shape {param.shape}. Index whole rows.")
     if shape is not None:
-        _require_match(name, "shape", shape[grows:dims], param.shape[grows:dims])
+        fixed = slice(1 if grows else 0, dims)
+        _require_match(name, "shape", shape[fixed], param.shape[fixed])
     given = describe_floats(adapter, values, f"{name}'s values", write=False)
     _require_match(name, "values of shape", given.shape, (indices.shape[1], *param.shape[dims:]))
     _require_match(name, "device", given.device, param.device)
     flat = _flat_indices(indices, param.shape, name)
     found: tuple[Buffer, ...] = (adapter.describe(flat, name, write=False), given)
     # Checked, since a tensor's own claim to be coalesced can be false, and threads would then race.
-    if not (all(map(is_contiguous, found)) and (flat[1:] > flat[:-1]).all()):
+    if not (all(is_flat(part.shape, part.strides) for part in found) and (flat[1:] > flat[:-1]).all()):
         found = tuple(
             adapter.describe(part, name, write=False) for part in adapter.merge_rows(flat, given.array)
         )

@@ -14,7 +14,7 @@ import numpy as np
 from stepfuse.lang.dtypes import dtype_name
 from stepfuse.lang.rule import Rule
 from stepfuse.lang.storage import Storage
-from stepfuse.runtime.request import Controls, Group
+from stepfuse.runtime.request import Group, StepOptions
 
 STATE_DTYPES = ("float32", "bfloat16", "int8")
 # These may differ between parameter groups. The others span the whole step.
@@ -76,6 +76,13 @@ class Keywords:
                 first, second = (f"{name}={getattr(self, name)!r}" for name in pair)
                 raise ValueError(f"{first} cannot be combined with {second}: {reason}. Drop one of them.")
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in NAMES}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Version 0.1.0 also pickled what it had worked out from these.
+        vars(self).update({name: value for name, value in state.items() if name in NAMES})
+
     @property
     def in_use(self) -> list[str]:
         """The names of the keywords that are not at their defaults."""
@@ -94,9 +101,11 @@ class Keywords:
         return Storage(self.ema_decay is not None, self.master_weights, self.stochastic_rounding, dtype)
 
     @functools.cached_property
-    def controls(self) -> Controls:
+    def step_options(self) -> StepOptions:
         offload = self.offload is not None
-        return Controls(self.max_grad_norm, self.skip_nonfinite, self.scale, None, offload, self.norm_group)
+        return StepOptions(
+            self.max_grad_norm, self.skip_nonfinite, self.scale, None, offload, self.norm_group
+        )
 
     def group(self, rule: Rule, params: Sequence[Any], hypers: Mapping[str, Any]) -> Group:
         return Group(rule, params, hypers, self.storage, self.ema_decay, self.lazy)

@@ -1,4 +1,4 @@
-"""Runs an update on the host for parameters that live elsewhere, through two buckets of bounded size.
+"""Runs sweeps on the host for parameters that live elsewhere, through two buckets of bounded size.
 
 Buckets are runs of the CPU back end's own chunks, so the result has the same bits as without offloading.
 While one bucket is computed, the next is fetched and the previous one is sent back.
@@ -7,23 +7,19 @@ While one bucket is computed, the next is fetched and the previous one is sent b
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from stepfuse.backends.llvm.driver import CHUNK
+from stepfuse.backends import geometry
+from stepfuse.backends.llvm import driver
 from stepfuse.backends.llvm.job import LlvmJob
-from stepfuse.backends.table import LINE_COUNT, PITCH, WIDTH
-from stepfuse.backends.work import ArgumentRows, Buffer, Task
+from stepfuse.backends.work import Access, ArgumentRows, Layout, Memory
 from stepfuse.lang.dtypes import ITEMSIZE
 from stepfuse.lang.graph import Slot
 from stepfuse.lang.program import Program
-from stepfuse.runtime.adapter import Adapter, Courier
+from stepfuse.runtime.adapter import Adapter
 
-BUCKET = 32 * CHUNK  # elements
-_REMOTE = ("param", "grad")
+BUCKET = 32 * driver.CHUNK  # elements
 
 
 class _Piece(NamedTuple):
@@ -33,127 +29,106 @@ class _Piece(NamedTuple):
     offset: int  # in the bucket
 
 
-class Buckets:
-    """The host memory and copy streams that one optimizer reuses at every step."""
+class _Bucket(NamedTuple):
+    chunks: range
+    pieces: list[_Piece]
 
-    def __init__(self, adapter: Adapter) -> None:
-        self._adapter = adapter
-        self._couriers: dict[str, Courier] = {}
-        self._arrays: dict[tuple[str, Slot, int], Buffer] = {}
-
-    def courier(self, device: str) -> Courier:
-        if device not in self._couriers:
-            self._couriers[device] = self._adapter.courier(device)
-        return self._couriers[device]
-
-    def buffer(self, device: str, slot: Slot, turn: int, count: int) -> Buffer:
-        key = (device, slot, turn % 2)
-        if key not in self._arrays or self._arrays[key].size < count:
-            array = self.courier(device).host_array(count, slot.dtype)
-            self._arrays[key] = self._adapter.describe(array, "bucket")
-        return self._arrays[key]
-
-    def job(self, backend: str, program: Program, tasks: Sequence[Task], adapter: Adapter) -> OffloadedJob:
-        return OffloadedJob(program, tasks, adapter, self)
-
-
-def _dense(adapter: Adapter, task: Task) -> Task:
-    """The task with a sparse gradient written out, since buckets are cut from dense memory."""
-    if task.rows is None:
-        return task
-    values, dims = task.buffers["grad"], task.rows.dims
-    dense = adapter.zeros((math.prod(task.shape[:dims]), *task.shape[dims:]), values.dtype, values.device)
-    dense[task.rows.indices.array] = values.array
-    grad = adapter.describe(dense.reshape(task.shape), "gradient")
-    return replace(task, buffers={**task.buffers, "grad": grad}, rows=None)
-
-
-def _on_host(task: Task, axes: tuple[int, ...]) -> Task:
-    """The task with its remote arrays as flat host memory, whose address each bucket will set."""
-    sizes = [task.shape[axis] for axis in axes]
-    strides = tuple(math.prod(sizes[axes.index(axis) + 1 :]) for axis in range(len(axes)))
-    flat = {name: task.buffers[name]._replace(address=0, strides=strides, device="cpu") for name in _REMOTE}
-    return replace(task, buffers={**task.buffers, **flat})
+    @property
+    def size(self) -> int:
+        return sum(piece.stop - piece.start for piece in self.pieces)
 
 
 class OffloadedJob:
-    """A CPU job whose parameters and gradients pass through buckets."""
+    """Implements `backends.work.Job`, with a CPU job whose remote arrays pass through buckets."""
 
-    def __init__(self, program: Program, tasks: Sequence[Task], adapter: Adapter, buckets: Buckets) -> None:
-        self._adapter, self._buckets = adapter, buckets
-        self._tasks = [_dense(adapter, task) for task in tasks]
-        self._axes = [task.axes(program) for task in self._tasks]
-        self._device = tasks[0].lead.device
-        self._job = LlvmJob(program, list(map(_on_host, self._tasks, self._axes)), adapter)
-        self.program, self.totals = self._job.program, self._job.totals
-        self._cuts = self._cut()
-        self._size = max(pieces[-1].offset + pieces[-1].stop - pieces[-1].start for _, pieces in self._cuts)
+    def __init__(self, program: Program, layouts: Sequence[Layout], adapter: Adapter) -> None:
+        self._adapter, self._program = adapter, program
+        self._job = LlvmJob(program, layouts, adapter, "cpu")
+        self._remote = [
+            slot for slot, access in zip(program.slots, layouts[0].access) if access == Access.REMOTE
+        ]
+        self._buckets = [self._cut(number) for number in range(len(program.sweeps))]
 
-    def _cut(self) -> list[tuple[range, list[_Piece]]]:
+    def _runs(self, sweep: int) -> Iterator[tuple[int, int, int, int]]:
+        """The smallest runs of chunks whose elements are consecutive: a task, a count, a start and a stop."""
         table = self._job.table
-        cuts: list[tuple[range, list[_Piece]]] = []
-        first, filled = 0, 0
+        words = (geometry.OUTER, geometry.LINES, geometry.WIDTH, geometry.CHUNK_LINES, geometry.CHUNK_WIDTH)
+        for task, row in enumerate(zip(*(table.header(sweep, word).tolist() for word in words))):
+            stacks, lines, width, chunk_lines, chunk_width = row
+            columns = range(0, max(width, 1), chunk_width)
+            for stack in range(stacks):
+                for line in range(0, max(lines, 1), chunk_lines):
+                    start, count = (stack * lines + line) * width, min(chunk_lines, lines - line)
+                    if count != 1:
+                        yield task, len(columns), start, start + count * width
+                        continue
+                    for column in columns:
+                        yield task, 1, start + column, start + min(column + chunk_width, width)
+
+    def _cut(self, sweep: int) -> list[_Bucket]:
+        buckets: list[_Bucket] = []
+        first = last = filled = 0
         pieces: list[_Piece] = []
-        for chunk, (task, position) in enumerate(table.chunks.tolist()):
-            width, pitch, lines = table.words[task, [WIDTH, PITCH, LINE_COUNT]].tolist()
-            ends = (position, min(position + CHUNK, lines * pitch))
-            start, stop = (end // pitch * width + min(end % pitch, width) for end in ends)
-            if filled + stop - start > BUCKET:
-                cuts.append((range(first, chunk), pieces))
-                first, filled, pieces = chunk, 0, []
+        for task, count, start, stop in self._runs(sweep):
+            if pieces and filled + stop - start > BUCKET:
+                buckets.append(_Bucket(range(first, last), pieces))
+                first, filled, pieces = last, 0, []
             if pieces and pieces[-1].task == task:
                 pieces[-1] = pieces[-1]._replace(stop=stop)
             else:
                 pieces.append(_Piece(task, start, stop, filled))
-            filled += stop - start
-        return [*cuts, (range(first, len(table.chunks)), pieces)]
+            filled, last = filled + stop - start, last + count
+        return [*buckets, _Bucket(range(first, last), pieces)]
 
-    def _ordered(self, task: int, name: str) -> Any:
-        axes = self._axes[task]
-        return self._adapter.xp.moveaxis(self._tasks[task].buffers[name].array, axes, tuple(range(len(axes))))
+    def run(self, sweeps: range, memory: Memory, arguments: ArgumentRows) -> None:
+        job, tasks = self._job, len(self._job.table.words)
+        partials = job.begin(memory, arguments)
+        for number in sweeps:
+            if set(self._remote).isdisjoint(self._program.sweeps[number].operands):
+                driver.ROUTINES[driver.run](job.address, number, number + 1, 0, tasks)
+                continue
+            driver.ROUTINES[driver.prepare](job.address, number, 0, tasks)
+            self._stream(number, memory)
+            driver.ROUTINES[driver.fold](job.address, number, 0, tasks)
+        del partials
 
-    def _pairs(self, turn: int, slot: Slot) -> list[tuple[Any, Any]]:
-        """Matching (host, remote) views for one bucket."""
-        bucket = self._buckets.buffer(self._device, slot, turn, self._size).array
-        pairs = []
-        for piece in self._cuts[turn][1]:
-            offset = piece.offset
-            for remote in _views(self._ordered(piece.task, slot.name), piece.start, piece.stop):
-                count = math.prod(remote.shape)
-                pairs.append((bucket[offset : offset + count].reshape(remote.shape), remote))
-                offset += count
-        return pairs
+    def _stream(self, number: int, memory: Memory) -> None:
+        sweep, buckets, table = self._program.sweeps[number], self._buckets[number], self._job.table
+        staged = [slot for slot in self._remote if slot in sweep.operands]
+        stream = self._adapter.copy_stream(str(getattr(memory.array(0, staged[0]), "device", "cpu")))
+        size = max(bucket.size for bucket in buckets)
+        hosts = [
+            {slot: self._adapter.describe(stream.host_array(size, slot.dtype), "a bucket") for slot in staged}
+            for _ in buckets[:2]
+        ]
 
-    def run(self, index: int, arguments: ArgumentRows) -> None:
-        job, stage, courier = self._job, self.program.passes[index], self._buckets.courier(self._device)
-        staged = [slot for slot in stage.slots if slot.name in _REMOTE]
+        def pairs(turn: int, slots: Sequence[Slot]) -> Iterator[tuple[Any, Any]]:
+            """Matching (host, remote) views for one bucket."""
+            for slot in filter(slots.__contains__, staged):
+                for task, start, stop, offset in buckets[turn].pieces:
+                    for remote in _views(memory.array(task, slot), start, stop):
+                        count = math.prod(remote.shape)
+                        yield (
+                            hosts[turn % 2][slot].array[offset : offset + count].reshape(remote.shape),
+                            remote,
+                        )
+                        offset += count
 
-        def fetch(turn: int) -> Any:
-            return courier.send(
-                [pair for slot in staged if slot in stage.reads for pair in self._pairs(turn, slot)]
+        ticket = stream.send(list(pairs(0, sweep.reads)))
+        for turn, bucket in enumerate(buckets):
+            stream.wait(ticket)
+            if turn + 1 < len(buckets):
+                ticket = stream.send(list(pairs(turn + 1, sweep.reads)))
+            for slot, host in hosts[turn % 2].items():
+                for task, start, _, offset in bucket.pieces:
+                    address = host.address + (offset - start) * ITEMSIZE[slot.dtype]
+                    table.words[task, table.columns.address[slot]] = address
+            first, last = bucket.chunks.start, bucket.chunks.stop
+            driver.ROUTINES[driver.run_chunks](
+                self._job.address, number, number + 1, first, last, bucket.size
             )
-
-        job.begin(arguments)
-        ticket = fetch(0)
-        job.sweep(index, range(len(self._tasks)), range(0))
-        for turn, (chunks, pieces) in enumerate(self._cuts):
-            courier.wait(ticket)
-            if turn + 1 < len(self._cuts):
-                ticket = fetch(turn + 1)
-            for slot in staged:
-                base = self._buckets.buffer(self._device, slot, turn, self._size).address
-                for piece in pieces:
-                    address = base + (piece.offset - piece.start) * ITEMSIZE[slot.dtype]
-                    job.table.words[piece.task, job.table.columns.address[slot]] = address
-            job.sweep(index, range(0), chunks)
-            courier.send(
-                [pair[::-1] for slot in staged if slot in stage.stores for pair in self._pairs(turn, slot)]
-            )
-        courier.finish()
-        job.fold(index, range(len(self._tasks)), range(len(job.table.chunks)))
-
-    def repoint(self, name: str, addresses: np.ndarray, active: np.ndarray) -> None:
-        raise AssertionError("offloaded jobs are not kept between steps")
+            stream.send([(remote, host) for host, remote in pairs(turn, list(sweep.stores))])
+        stream.finish()
 
 
 def _views(array: Any, start: int, stop: int) -> list[Any]:

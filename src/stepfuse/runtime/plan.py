@@ -1,124 +1,214 @@
-"""Sorts checked parameters into jobs: one launch covers all tensors of a kind."""
+"""Plans: the checked parameters of one `apply`, sorted into batches, and kept for as long as they are valid.
+
+Kernels write through raw pointers. So every step takes the address and the fingerprint of each parameter,
+gradient and state array that it touches. New addresses go straight to the jobs. A new fingerprint sends that
+one parameter through the full checks again.
+"""
 
 from __future__ import annotations
 
-import functools
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+import bisect
+import itertools
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from stepfuse import backends
-from stepfuse.backends.llvm.job import LlvmJob
-from stepfuse.backends.work import ArgumentRows, Job, Task
-from stepfuse.lang.program import Program
-from stepfuse.lang.storage import measurement
-from stepfuse.runtime.adapter import Adapter
-from stepfuse.runtime.binding import Binding
-from stepfuse.runtime.overlap import Footprint, span
+from stepfuse.runtime import executor
+from stepfuse.runtime.adapter import IRREGULAR, Adapter
+from stepfuse.runtime.batches import Arrays, batches_of
+from stepfuse.runtime.binding import Binding, bind
+from stepfuse.runtime.cache import Cache
+from stepfuse.runtime.overlap import Footprint
+from stepfuse.runtime.request import Group, StepOptions, TracedGroup
+from stepfuse.runtime.tasks import Buffer
 
-# Makes the job for a back end's name, a program and its tasks.
-JobMaker = Callable[[str, Program, Sequence[Task], Adapter], Job]
+# A binding, and the place of each of its buffers among the step's arrays.
+Located = tuple[Binding, Mapping[str, int]]
+States = Sequence[dict[str, Any]]
+# Called with a position and a state mapping, where a parameter's state gains or replaces an array.
+SaveState = Callable[[int, dict[str, Any]], None]
 
 
-class Batch:
-    """A job, and the parameters that its rows stand for."""
+class Step:
+    """What stays the same from `begin` to `end`. A position counts through all groups' parameters."""
 
     def __init__(
-        self, adapter: Adapter, make: JobMaker, program: Program, members: Sequence[tuple[Binding, Task]]
+        self, adapter: Adapter, groups: Sequence[Group], states: States, save: SaveState, options: StepOptions
     ) -> None:
-        first = members[0][0]
-        self._adapter = adapter
-        self.device = first.task.lead.device
-        self.process_groups = first.task.lead.shard.groups if first.task.lead.shard else ()
-        self.positions = np.array([binding.position for binding, _ in members])
-        self.active = np.ones(len(members), bool)
-        numbers = {group: row for row, group in enumerate(dict.fromkeys(task.group for _, task in members))}
-        self._groups = list(numbers)
-        tasks = [replace(task, group=numbers[task.group]) for _, task in members]
-        self.job = make(first.backend, program, tasks, adapter)
-        # With no other rank to wait for, the CPU can finish each tensor while it is in cache.
-        self.stands_alone = isinstance(self.job, LlvmJob) and not self.process_groups
-        self._indices: dict[str, Any] = {}
+        self.adapter, self.groups, self.states, self.save, self.options = (
+            adapter,
+            groups,
+            states,
+            save,
+            options,
+        )
+        self.params = list(itertools.chain.from_iterable(group.params for group in groups))
+        self.ends = tuple(itertools.accumulate(len(group.params) for group in groups))
+        self.settings = (backends.forced(), options.handling, options.offload, self.ends)
+        self._traced: dict[int, TracedGroup] = {}
 
-    def indices(self, device: str) -> Any:
-        """The positions, as an array on a device."""
-        found = self._indices.get(device)
-        if found is None:
-            found = self._adapter.convert(self.positions, "int64", device)
-            if not self._adapter.capturing():  # only a replay would fill it
-                self._indices[device] = found
-        return found
+    def group_of(self, position: int) -> int:
+        return bisect.bisect_right(self.ends, position)
 
-    def repoint(self, addresses: np.ndarray, active: np.ndarray) -> None:
-        self.active = active[self.positions]
-        self.job.repoint("grad", addresses[self.positions], self.active)
+    def traced(self, number: int) -> TracedGroup:
+        if number not in self._traced:
+            self._traced[number] = TracedGroup(self.adapter, self.groups[number])
+        return self._traced[number]
 
-    def _arguments(self, numbers: Sequence[Mapping[str, Any]]) -> ArgumentRows:
-        names = self.job.program.arguments
-        return [[numbers[group][name] for name in names] for group in self._groups]
-
-    def run(self, index: int, numbers: Sequence[Mapping[str, Any]]) -> None:
-        self.job.run(index, self._arguments(numbers))
-
-    def finish(self, numbers: Sequence[Mapping[str, Any]]) -> None:
-        """Runs the pass that stores. A job that `stands_alone` runs its earlier passes here too."""
-        if isinstance(self.job, LlvmJob) and self.stands_alone:
-            self.job.run_all(self._arguments(numbers))
-        else:
-            self.run(len(self.job.program.passes) - 1, numbers)
+    def choice(self, position: int) -> Hashable:
+        """All that a parameter's programs take from its group."""
+        traced = self.traced(self.group_of(position))
+        return traced.trace_for(self.params[position], position), traced.settings
 
 
 class Plan:
-    """The jobs for some bindings. Raises ValueError if they would write the same memory."""
+    """The batches for some bindings, and the memory that they cover."""
 
-    def __init__(self, adapter: Adapter, bindings: Iterable[Binding], make: JobMaker, measure: bool) -> None:
+    def __init__(self, adapter: Adapter, located: Sequence[Located], uncached: Sequence[int] = ()) -> None:
+        self.located, self.uncached = located, uncached
+        self.measurements = batches_of(adapter, [(b.measurement, at) for b, at in located if b.measurement])
+        self.updates = batches_of(adapter, [(b.update, at) for b, at in located if b.update])
+        self.groups = list(dict.fromkeys(binding.group for binding, _ in located))
+        self.moved = [binding.position for binding, _ in located if binding.recipe.moves_param]
+        self.is_sharded = any(binding.buffers["param"].shard for binding, _ in located)
+        self.calls = any(batch.program.calls for batch in self.updates)
+        self.underflows = [name for binding, _ in located for name in binding.recipe.underflows]
+        self.footprint = Footprint(
+            [(label, b.buffers[name], at[name]) for b, at in located for name, label in b.written.items()],
+            [(b.position, b.buffers["grad"], at["grad"]) for b, at in located if "grad" in b.buffers],
+        )
+        executor.prepare(adapter, [*self.measurements, *self.updates])
+
+
+class Checked(NamedTuple):
+    """Work that is safe to run."""
+
+    plans: list[Plan]
+    arrays: Arrays
+    uncached: list[Binding]  # those that hold arrays, and so last for this step only
+
+
+class _Branches(NamedTuple):
+    """The plans for one set of arrays, by the traces that hyper-parameters have picked."""
+
+    samples: list[int]  # a parameter for each group and each number of axes
+    plans: Cache[Plan]
+
+
+class _Request:
+    """One `apply`. Its arrays are all its parameters, then all its gradients, then each one's state."""
+
+    def __init__(self, step: Step, positions: Sequence[int], grads: list[Any]) -> None:
+        self.step, self.positions = step, positions
+        self.states = [step.states[position] for position in positions]
+        self.values = [step.params[position] for position in positions] + grads
+        self.values += itertools.chain.from_iterable(map(dict.values, self.states))
+        self.addresses, self.fingerprints = step.adapter.fingerprints(self.values)
+
+    def bind(self, index: int, copy_gradient: bool = False) -> Binding:
+        step, position = self.step, self.positions[index]
+        number = step.group_of(position)
+        arrays = self.values[index], self.values[len(self.positions) + index], self.states[index]
+        return bind(step.adapter, step.traced(number), number, step.options, position, arrays, copy_gradient)
+
+    def places(self) -> list[dict[str, int]]:
+        count = len(self.positions)
+        starts = itertools.accumulate(map(len, self.states), initial=2 * count)
+        return [
+            {**dict(zip(state, itertools.count(start))), "param": index, "grad": count + index}
+            for index, (state, start) in enumerate(zip(self.states, starts))
+        ]
+
+
+class Plans:
+    """One optimizer's plans, and the bindings that they are made of."""
+
+    def __init__(self, adapter: Adapter) -> None:
         self._adapter = adapter
-        self._make = make
-        self.bindings = sorted(bindings, key=lambda binding: binding.position)
-        self.footprint = Footprint([item for binding in self.bindings for item in binding.written])
-        self.reads_group_norm = any(binding.recipe.reads_group_norm for binding in self.bindings)
-        self._measure = measure
-        self.positions = np.array([binding.position for binding in self.bindings], np.int64)
-        grads = [binding.task.buffers["grad"] for binding in self.bindings]
-        self._grad_spans = np.array([span(grad) for grad in grads], np.int64).reshape(-1, 2)
-        self._grad_addresses = np.array([grad.address for grad in grads], np.int64)
+        self._small: Cache[_Branches] = Cache(0)
+        self._large: Cache[_Branches] = Cache(4)
+        self._bindings: Cache[Binding] = Cache(0)
 
-    def endangered(self, footprints: Iterable[Footprint], addresses: np.ndarray | None = None) -> np.ndarray:
-        """The positions whose gradients, perhaps at new addresses, may lie in memory that the step writes."""
-        spans = self._grad_spans
-        if addresses is not None:
-            spans = spans + (addresses[self.positions] - self._grad_addresses)[:, None]
-        hit = np.zeros(len(spans), bool)
-        for footprint in footprints:
-            hit |= footprint.touches(spans[:, 0], spans[:, 1])
-        return self.positions[hit]
+    def check(self, step: Step, positions: Sequence[int], grads: list[Any]) -> Checked:
+        """Raises for anything that the step cannot take. It changes none of its arguments."""
+        request = _Request(step, positions, grads)
+        bound: dict[int, Binding] = {}
+        plan = self._plan(request, bound)
+        checked = self._with_uncached(request, plan, bound, ())
+        first, *rest = [each.footprint for each in checked.plans]
+        if endangered := sum(rest, first).endangered(checked.arrays.addresses):
+            copied = [positions.index(position) for position in endangered]
+            bound.update({index: request.bind(index, copy_gradient=True) for index in copied})
+            checked = self._with_uncached(request, plan, bound, copied)
+        return checked
 
-    def _batches(self, make: JobMaker, work: Iterable[tuple[Program, Binding, Task]]) -> list[Batch]:
-        kinds: dict[tuple[Any, ...], list[tuple[Binding, Task]]] = defaultdict(list)
-        for program, binding, task in work:
-            param = binding.task.lead
-            kinds[program, binding.backend, param.device, param.shard and param.shard.groups].append(
-                (binding, task)
-            )
-        return [Batch(self._adapter, make, kind[0], members) for kind, members in kinds.items()]
+    def _plan(self, request: _Request, bound: dict[int, Binding]) -> Plan:
+        """The plan for the parameters that need no arrays. The others' bindings, if made, go in `bound`."""
+        step, positions, states = request.step, request.positions, request.states
+        names = (*map(len, states), *itertools.chain.from_iterable(states))
+        key = (step.settings, tuple(positions), names, request.fingerprints.tobytes())
+        cache = self._large if len(positions) > 8 else self._small
+        branches = cache.take(key)
+        if branches is None:
+            self._small.capacity = self._bindings.capacity = 4 * len(step.params) + 8
+            kinds = {(step.group_of(p), len(step.params[p].shape)): i for i, p in enumerate(positions)}
+            branches = _Branches(list(kinds.values()), Cache(4))
+        traces = tuple([step.choice(positions[index]) for index in branches.samples])
+        plan = branches.plans.take(traces) or self._new_plan(request, bound)
+        cache.put(key, branches)
+        return branches.plans.put(traces, plan)
 
-    @functools.cached_property
-    def updates(self) -> list[Batch]:
-        """The jobs that run the rules, apart from rules that call the array library."""
-        fused = (binding for binding in self.bindings if not binding.recipe.excursions)
-        return self._batches(
-            self._make, ((binding.recipe.program, binding, binding.task) for binding in fused)
-        )
+    def _new_plan(self, request: _Request, bound: dict[int, Binding]) -> Plan:
+        step, fingerprints = request.step, request.fingerprints.tolist()
+        located, uncached = [], []
+        for index, (position, places) in enumerate(zip(request.positions, request.places())):
+            own = [fingerprints[place] for place in places.values()]
+            key = (step.settings, position, step.choice(position), *places, *own)
+            binding = self._bindings.take(key)
+            if binding is None:
+                binding = request.bind(index)
+                if not _is_lasting(binding, places, request.addresses, fingerprints):
+                    bound[index] = binding
+                    uncached.append(index)
+                    continue
+                binding = binding.without_arrays()
+            located.append((self._bindings.put(key, binding), places))
+        return Plan(self._adapter, located, uncached)
 
-    @functools.cached_property
-    def measurements(self) -> list[Batch]:
-        """The jobs that read the gradients for their norm, if the step needs it."""
-        if not (self._measure or self.reads_group_norm):
-            return []
-        grads = ((binding, binding.task.buffers["grad"]) for binding in self.bindings)
-        return self._batches(
-            backends.bind, ((measurement(g.dtype), b, Task(g.shape, {"grad": g})) for b, g in grads)
-        )
+    def _with_uncached(
+        self, request: _Request, plan: Plan, bound: dict[int, Binding], displaced: Collection[int]
+    ) -> Checked:
+        """Adds a plan for this step only. The `displaced` bindings replace those of `plan`."""
+        if not (plan.uncached or displaced):
+            return Checked([plan], Arrays(request.values, request.addresses), [])
+        for index in plan.uncached:
+            if index not in bound:
+                bound[index] = request.bind(index)
+        uncached = [bound[index] for index in sorted(bound)]
+        buffers: list[Buffer] = []
+        located: list[Located] = [
+            (b, executor.place(b.buffers, buffers, len(request.values))) for b in uncached
+        ]
+        more = executor.arrays_of(buffers)
+        arrays = Arrays(request.values + more.values, np.concatenate([request.addresses, more.addresses]))
+        # Ranks must sort their shards into the same batches, whichever of them each one has cached.
+        if displaced or (plan.is_sharded and any(b.buffers["param"].shard for b in uncached)):
+            replaced = {binding.position for binding in uncached}
+            located += [item for item in plan.located if item[0].position not in replaced]
+            located.sort(key=lambda item: item[0].position)
+            return Checked([Plan(self._adapter, located)], arrays, uncached)
+        return Checked([plan, Plan(self._adapter, located)], arrays, uncached)
+
+
+def _is_lasting(
+    binding: Binding, places: Mapping[str, int], addresses: np.ndarray, fingerprints: Sequence[int]
+) -> bool:
+    """Whether a binding uses just the arrays that were fingerprinted, and no copy of any."""
+    if binding.state_changed or binding.rows is not None or (binding.state and binding.state.table):
+        return False
+    return all(
+        fingerprints[places[name]] != IRREGULAR and buffer.address == addresses[places[name]]
+        for name, buffer in binding.buffers.items()
+    )

@@ -1,120 +1,143 @@
-"""Runs the phases of a step in order: check, measure, decide, reduce, update."""
+"""A step: `begin`, then `apply` for some parameters at a time, then `end`."""
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Callable, Sequence
-from itertools import chain, compress
+import warnings
+from collections.abc import Collection, Sequence
 from typing import Any
 
-from stepfuse.lang.storage import recipe
-from stepfuse.lang.tracing import split
-from stepfuse.runtime import capture, excursions, phases
+from stepfuse import forks
+from stepfuse.lang.gradients import Option
+from stepfuse.lang.recipe import NEW_ROWS
+from stepfuse.lang.state import AVERAGE
+from stepfuse.runtime import capture, executor, totals
 from stepfuse.runtime.adapter import Adapter
-from stepfuse.runtime.binding import Setting
-from stepfuse.runtime.plan import Plan
-from stepfuse.runtime.planner import Planner, States
-from stepfuse.runtime.request import Controls, Group
-from stepfuse.runtime.state import ParamState
-
-Store = Callable[[int, dict[str, Any]], None]
-
-
-def configure(adapter: Adapter, number: int, group: Group) -> Setting:
-    """Reads a group's hyper-parameters, and traces its rule if they take a new branch."""
-    arguments, numbers = split(group.hypers, adapter.number)
-    trace = group.rule._tracer(arguments, numbers)
-    if group.differentiable:
-        numbers = split(group.hypers, lambda _, value: (value.reshape(()), True))[1]
-    if group.ema_decay is not None:
-        numbers["@ema_decay"] = split({"ema_decay": group.ema_decay}, adapter.number)[1]["ema_decay"]
-    return Setting(number, group, trace, numbers)
-
-
-def initial_state(adapter: Adapter, group: Group, param: Any, position: int, offload: bool) -> dict[str, Any]:
-    """The rule's state before a parameter's first update. The weight average waits for that update."""
-    group = group._replace(storage=group.storage._replace(ema=False))
-    setting = configure(adapter, 0, group)
-    state = ParamState(adapter, group, param, position, {}, offload)
-    dtypes = (state.param.dtype, state.param.dtype, state.cell_dtype)
-    with adapter.recording(False):
-        state.complete(recipe(setting.trace, state.storage, Controls().treatment, dtypes), setting.numbers)
-    return state.arrays
+from stepfuse.runtime.plan import Checked, Plans, SaveState, States, Step
+from stepfuse.runtime.request import Group, StepOptions, option_numbers
+from stepfuse.runtime.totals import GradientStatistics
 
 
 class Updater:
-    """Steps one set of parameters. `verdict` holds the last step's gradient norm and skip flag."""
+    """Steps one set of parameters.
+
+    Attributes:
+        statistics: The last step's gradient norm and skip flag.
+        turn: Held through a step. Callers hold it too, while they read or replace the state.
+    """
 
     def __init__(self, adapter: Adapter) -> None:
         self._adapter = adapter
-        self._planner = Planner(adapter)
-        self.turn = threading.RLock()  # callers hold it too, while they read or replace the state
-        self._captured: set[Plan] = set()  # a CUDA graph reads their tables for as long as it is replayed
-        self.verdict = phases.Verdict()
+        self._plans = Plans(adapter)
+        self._recorder = totals.Recorder(adapter)
+        self._step: Step | None = None
+        self._has_warned = False
+        self.turn = forks.Lock()
+        self.statistics = GradientStatistics()
 
     def step(
-        self,
-        groups: Sequence[Group],
-        grads: list[Any],
-        states: States,
-        store: Store,
-        controls: Controls,
+        self, groups: Sequence[Group], grads: list[Any], states: States, save: SaveState, options: StepOptions
     ) -> None:
-        """Updates every parameter whose gradient is not None.
+        """Updates every parameter whose gradient is not None. `grads` and `states` run over all groups."""
+        with self.turn:
+            self.begin(groups, states, save, options)
+            try:
+                positions = [position for position, grad in enumerate(grads) if grad is not None]
+                # Averages move in the same `apply`, since they share its checks and its decision to skip.
+                positions = sorted(positions + self._idle_averages(positions))
+                self.apply(positions, [grads[position] for position in positions])
+            finally:
+                self._step = None
 
-        `grads` and `states` run over all groups' parameters. `store(position, state)` is called where a
-        parameter's state gains or replaces an array.
-        """
-        # Work tables serve one step at a time.
-        with self.turn, self._adapter.recording(any(group.differentiable for group in groups)):
-            self._step(groups, grads, states, store, controls)
+    def begin(self, groups: Sequence[Group], states: States, save: SaveState, options: StepOptions) -> None:
+        """Starts a step. Positions count through all groups' parameters, as `states` does."""
+        given = {Option.LOSS_SCALE: options.loss_scale, Option.MAX_GRAD_NORM: options.max_grad_norm}
+        self._numbers = option_numbers(self._adapter, given)
+        self._differentiable = any(group.differentiable for group in groups)
+        self._applied: set[int] = set()
+        self._step = Step(self._adapter, groups, states, save, options)
 
-    def _step(
-        self, groups: Sequence[Group], grads: list[Any], states: States, store: Store, controls: Controls
-    ) -> None:
-        adapter = self._adapter
-        settings = [configure(adapter, number, group) for number, group in enumerate(groups)]
-        given = {"loss_scale": controls.loss_scale, "max_norm": controls.max_grad_norm}
-        shared = {f"@{name}": value for name, value in split(given, adapter.number)[1].items()}
-        params = list(chain.from_iterable(group.params for group in groups))
-        capturing = adapter.capturing()
-        if capturing:
-            capture.require_dense(adapter, grads, controls)
-        try:
-            active, plans, brief = self._planner.check(settings, params, grads, states, controls)
+    def apply(self, positions: Sequence[int], grads: list[Any]) -> None:
+        """Updates some parameters, each at most once in a step. Sums over the step span just these."""
+        adapter, step = self._adapter, self._step
+        assert step is not None, "apply() comes between begin() and end()"
+        with adapter.recording(self._differentiable):
+            capturing = adapter.capturing()
             if capturing:
-                capture.require_warm(brief, controls)
-                self._captured.add(plans[0])
-            measurements = [batch for plan in plans for batch in plan.measurements if batch.active.any()]
-            updates = [batch for plan in plans for batch in plan.updates if batch.active.any()]
-        except BaseException:
-            self._planner.forget()
-            raise
+                capture.require_dense(adapter, grads, step.options)
+            checked = self._plans.check(step, positions, grads)
+            if capturing:
+                capture.require_warm(checked, step.options)
+            numbers = self._measure(step, checked)
+            self._applied.update(positions)
+            if numbers is not None:
+                self._update(step, checked, numbers)
 
-        verdict = self.verdict = phases.decide(adapter, measurements, len(params), controls, shared)
-        pending = [(binding, binding.state) for binding in brief if binding.state is not None]
+    def end(self) -> None:
+        """Ends the step. The weight average of a parameter that had no gradient follows it all the same."""
+        try:
+            if idle := self._idle_averages(self._applied):
+                self.apply(idle, [None] * len(idle))
+        finally:
+            self._step = None
+
+    def _idle_averages(self, busy: Collection[int]) -> list[int]:
+        """The other parameters that have a weight average."""
+        step = self._step
+        if (
+            step is None
+            or len(busy) == len(step.params)
+            or not any(group.storage.ema for group in step.groups)
+        ):
+            return []
+        held = [p for p in sorted(set(range(len(step.params))).difference(busy)) if AVERAGE in step.states[p]]
+        return [position for position in held if step.groups[step.group_of(position)].storage.ema]
+
+    def _measure(self, step: Step, checked: Checked) -> dict[int, dict[Any, Any]] | None:
+        """Takes the sums over the step. It returns each group's arguments, or None if the step is skipped."""
+        adapter, options, plans = self._adapter, step.options, checked.plans
+        numbers = {number: step.traced(number).numbers for plan in plans for number in plan.groups}
+        batches = [batch for plan in plans for batch in plan.measurements]
+        if not (batches or options.measures or options.found_inf is not None or self._numbers):
+            self.statistics = GradientStatistics()
+            return numbers
+        device, sums = adapter.device_for_sums(step.params), {}
+        if batches or options.measures:
+            terms = executor.run(adapter, batches, checked.arrays, numbers)
+            sums = totals.add_up(adapter, terms, step.groups, options, device)
+        statistics = self.statistics = self._recorder.record(sums, options, self._numbers, device)
         # On a device the kernels skip by themselves. The host waits only if it has work to hold back.
-        waits = any(binding.needs_host_decision for binding in brief)
-        if (verdict.device == "cpu" or controls.offload or waits) and verdict.skip:
-            return
-        shared.update({"@norm": verdict.norm, "@skip": verdict.skip})
-        numbers = [{**setting.numbers, **shared} for setting in settings]
-        if any(plan.reads_group_norm for plan in plans):
-            for values, norm in zip(numbers, phases.scope_norms(groups, verdict)):
-                values["@group_norm"] = norm
+        waits = options.offload or any(plan.calls for plan in plans)
+        waits = waits or any(b.state_changed or (b.state and b.state.table) for b in checked.uncached)
+        waits = waits or (statistics.device == "cpu" and not adapter.capturing())
+        if waits and statistics.skip:
+            return None
+        for number, own in numbers.items():
+            found = {
+                total: value[number] if total.scope == "group" else value for total, value in sums.items()
+            }
+            numbers[number] = {**own, **self._numbers, **found, Option.SKIP: statistics.skip}
+        return numbers
 
-        for binding, state in pending:
-            if state.generations is not None:
-                state.renew_rows(binding.recipe, binding.task.rows, numbers[binding.task.group])
-        phases.reduce(adapter, [batch for batch in updates if not batch.stands_alone], len(params), numbers)
-        adapter.mark_written(params if active.all() else list(compress(params, active)))
-        for binding, state in pending:
-            if binding.state_changed:
-                store(binding.position, state.arrays)
-        for batch in updates:
-            batch.finish(numbers)
-        excursions.run(adapter, [binding for binding in brief if binding.recipe.excursions], numbers)
-        for binding, state in pending:
-            if state.table is not None:
-                rows = binding.task.rows
-                state.table.after_step(rows.indices.array if rows is not None and rows.dims == 1 else None)
+    def _update(self, step: Step, checked: Checked, numbers: dict[int, dict[Any, Any]]) -> None:
+        tables = [(b, b.state, b.state.table) for b in checked.uncached if b.state and b.state.table]
+        for plan in checked.plans:
+            if plan.underflows and not self._has_warned:
+                self._has_warned = True
+                warnings.warn(
+                    f"State {plan.underflows[0]!r} is float16, and the step is divided by it. It underflows "
+                    "on gradients below about 0.01, and weights then jump. Pass state_dtype='float32' or "
+                    "master_weights=True.",
+                    stacklevel=1,
+                )
+        for binding, state, _ in tables:
+            flags = binding.buffers.get(NEW_ROWS.name)
+            state.renew_rows(binding.recipe, binding.rows, numbers[binding.group], flags and flags.array)
+        for binding in checked.uncached:
+            if binding.state_changed and binding.state is not None:
+                step.save(binding.position, binding.state.arrays)
+        for plan in checked.plans:
+            self._adapter.mark_written([step.params[position] for position in plan.moved])
+            executor.run(self._adapter, plan.updates, checked.arrays, numbers)
+        for binding, _, table in tables:
+            rows = binding.rows
+            table.after_step(rows.indices.array if rows is not None and rows.dims == 1 else None)

@@ -1,237 +1,285 @@
-"""The native loop round every kernel: threads, chunks, lines, strides and tails.
-
-A kernel's body only ever sees whole vectors of contiguous memory. Whatever is not (a strided or sparse
-array, or the last few elements) is staged through a tile on the stack, so every element of every layout
-goes through the same instructions.
-"""
+"""The native loop round every kernel: sweeps, threads, chunks and the folding of partial results."""
 
 from __future__ import annotations
 
-from stepfuse.backends.llvm.native import (
-    Native,
-    call,
-    clear,
-    copy,
-    entry,
-    fetch_add,
-    peek,
-    poke,
-    prefetch,
-    stack,
-)
-from stepfuse.backends.table import (
-    ACTIVE,
-    ENABLED,
-    GROUP,
-    LINE_COUNT,
+from stepfuse.backends.geometry import (
+    CHUNK_LINES,
+    CHUNK_WIDTH,
+    COLUMN_BLOCKS,
+    HEADER,
+    LAZY,
+    LENGTH,
+    LINE_BLOCKS,
     LINES,
     MAPPED,
-    PACKED,
+    OPERAND_WORDS,
+    PARTS,
     PITCH,
-    SPARSE,
+    REDUCTION_WORDS,
+    RESULTS,
+    START,
     WIDTH,
 )
-from stepfuse.lang.graph import BLOCK
+from stepfuse.backends.llvm import staging
+from stepfuse.backends.llvm.native import (
+    Native,
+    add_reals,
+    call,
+    clear,
+    entry,
+    fetch_add,
+    larger_real,
+    peek,
+    poke,
+    stack,
+)
+from stepfuse.backends.llvm.staging import (
+    ACROSS_LINES,
+    ADDRESS_COLUMN,
+    ALONG_LINES,
+    BODY,
+    ENABLED_COLUMN,
+    FLAGS,
+    FOLLOWS,
+    GEOMETRY_COLUMN,
+    LANES,
+    MAXIMUM,
+    OPERAND_COUNT,
+    PARTIALS_COLUMN,
+    PREPARE,
+    REDUCTION_COUNT,
+    SLOT_WORDS,
+    SLOTS,
+    TILE,
+    TILE_BYTES,
+    UNIFORMS,
+    prefetch_row,
+    stage,
+    true_index,
+)
+from stepfuse.backends.table import GROUP
 
-CHUNK = 1 << 16  # elements; fixed, so that reductions add in one order at any thread count
-_TILE = 512
-_TILE_BYTES = 8 * _TILE
-_LINES_AHEAD = 6
+CHUNK = 1 << 16  # elements
+# Elements that make another thread worth waking from a pool, and worth starting.
+_POOLED_SHARE, _SPAWNED_SHARE = CHUNK, 4 * CHUNK
+_HANDFUL = CHUNK // 4  # small chunks are handed out several at a time, up to about this many elements
 _LINE_BYTES = 64  # each counter of chunks taken has a cache line to itself
+_MINUS_INFINITY = 0xFFF0000000000000
 
-# The words of a launch record.
-TABLE, ROW_BYTES, FIRST_TASK, LAST_TASK, MAPS, CHUNKS, LAST_CHUNK, GRAB = range(8)
-PREPARE, BODY, ARGUMENTS, ARGUMENT_BYTES, UNIFORMS, PARTIALS, PARTIAL_BYTES, LANES = range(8, 16)
-OPERAND_COUNT, THREADS, OPENMP, THREAD_NUMBER, SPAWN, JOIN, ARRIVALS, COUNTERS = range(16, 24)
-FIRST_CHUNK, BACKWARD, OPERANDS = range(24, 27)
-# The words of each operand's record, and its flags.
-ADDRESS_COLUMN, MAP_COLUMN, ITEM_BYTES, FLAGS, OPERAND_WORDS = range(5)
-READ, WRITTEN, PER_BLOCK = 1, 2, 4
+# The words of a job's record: those that the host sets once, those for one run, and those for one team.
+TABLE, ROW_BYTES, TASKS, RECORDS, FIRSTS, ELEMENTS, SWEEPS, ARGUMENTS, ARGUMENT_BYTES, SPAWN, JOIN = range(11)
+PARTIALS, THREAD_LIMIT, OPENMP, THREAD_NUMBER = range(11, 15)
+_FIRST_SWEEP, _LAST_SWEEP, _FIRST_CHUNK, _LAST_CHUNK, _BACKWARD = range(15, 20)
+_THREADS, _GRAB, _ARRIVALS, _COUNTERS, JOB_WORDS = range(20, 25)
 
 
-def _copy_strided(
-    target: int, target_step: int, source: int, source_step: int, count: int, size: int
+def _reduction_slot(sweep: int, k: int) -> int:
+    return sweep + 8 * (SLOTS + (peek(sweep, OPERAND_COUNT) + k) * SLOT_WORDS)
+
+
+def _reduction_entry(sweep: int, record: int, k: int) -> int:
+    return record + 8 * (HEADER + peek(sweep, OPERAND_COUNT) * OPERAND_WORDS + k * REDUCTION_WORDS)
+
+
+def _partials(job: int, sweep: int, row: int, reduction: int) -> int:
+    return peek(job, PARTIALS) + 8 * (peek(row, peek(sweep, PARTIALS_COLUMN)) + peek(reduction, START))
+
+
+def _aim_reductions(
+    job: int, sweep: int, row: int, record: int, pointers: int, chunk: int, line: int, column: int, count: int
 ) -> None:
-    if target_step == size and source_step == size:
-        copy(target, source, count * size)
-    elif target_step == size and source_step == 0:
-        copy(target, source, size)
-        done = size
-        while done < count * size:
-            copy(target + done, target, min(done, count * size - done))
-            done += done
-    else:
-        for i in range(count):
-            # A literal size makes each copy one instruction.
-            if size == 4:
-                copy(target + i * target_step, source + i * source_step, 4)
-            elif size == 2:
-                copy(target + i * target_step, source + i * source_step, 2)
-            elif size == 8:
-                copy(target + i * target_step, source + i * source_step, 8)
-            else:
-                copy(target + i * target_step, source + i * source_step, 1)
+    """Points the body at the results for a line and a column. It first resets `count` lines of a chunk."""
+    for k in range(peek(sweep, REDUCTION_COUNT)):
+        slot = _reduction_slot(sweep, k)
+        reduction = _reduction_entry(sweep, record, k)
+        flags = peek(slot, FLAGS)
+        place = _partials(job, sweep, row, reduction) + 8 * chunk
+        length = 1
+        if flags & ALONG_LINES:
+            place = peek(row, peek(slot, ADDRESS_COLUMN)) + 8 * line
+            length = count
+        elif flags & ACROSS_LINES:
+            part = chunk // peek(record, COLUMN_BLOCKS)
+            place = _partials(job, sweep, row, reduction) + 8 * (part * peek(reduction, PITCH) + column)
+            length = min(peek(record, CHUNK_WIDTH), peek(reduction, LENGTH) - column)
+        poke(pointers, 2 * (peek(sweep, OPERAND_COUNT) + k), place)
+        for index in range(length if count >= 0 else 0):
+            poke(place, index, _MINUS_INFINITY if flags & MAXIMUM else 0)
 
 
-def _transfer(tile: int, base: int, layout: int, index: int, count: int, size: int, outward: int) -> None:
-    """Moves elements `index` to `index + count` between a strided array and a tile."""
-    while count > 0:
-        rest = index
-        place = base
-        for axis in range(peek(layout, 0)):
-            place += rest % peek(layout, 1 + 2 * axis) * peek(layout, 2 + 2 * axis) * size
-            rest //= peek(layout, 1 + 2 * axis)
-        run = min(count, peek(layout, 1) - index % peek(layout, 1))
-        if outward:
-            _copy_strided(place, peek(layout, 2) * size, tile, size, run, size)
-        else:
-            _copy_strided(tile, size, place, peek(layout, 2) * size, run, size)
-        tile += run * size
-        index += run
-        count -= run
+def _run_chunk(job: int, sweep: int, row: int, chunk: int, pointers: int, tiles: int) -> None:
+    """Runs one of a task's chunks. Lines are numbered through all stacks."""
+    record = peek(job, RECORDS) + 8 * peek(row, peek(sweep, GEOMETRY_COLUMN))
+    lanes = peek(sweep, LANES)
+    width = peek(record, WIDTH)
+    part = chunk // peek(record, COLUMN_BLOCKS)
+    outer = part // peek(record, LINE_BLOCKS)
+    line = (part - outer * peek(record, LINE_BLOCKS)) * peek(record, CHUNK_LINES)
+    last_line = min(line + peek(record, CHUNK_LINES), peek(record, LINES))
+    above = outer * peek(record, LINES)
+    first_column = (chunk - part * peek(record, COLUMN_BLOCKS)) * peek(record, CHUNK_WIDTH)
+    last_column = min(first_column + peek(record, CHUNK_WIDTH), width)
+    _aim_reductions(job, sweep, row, record, pointers, chunk, above + line, first_column, last_line - line)
+    at_once = last_line - line
+    if peek(record, MAPPED) or peek(record, LAZY):
+        at_once = 1
+    elif (last_column - first_column) & (lanes - 1):
+        at_once = TILE // lanes  # the ends of that many lines fit in a tile
+    while line < last_line:
+        lines = min(at_once, last_line - line)
+        column = first_column
+        if peek(record, LAZY):
+            prefetch_row(sweep, row, record, line)
+        while column < last_column:
+            count = min(last_column - column, TILE if peek(record, MAPPED) else CHUNK)
+            if count > lanes:
+                count &= -lanes
+            if peek(sweep, REDUCTION_COUNT):
+                _aim_reductions(job, sweep, row, record, pointers, chunk, above + line, column, -1)
+            stage(sweep, row, record, pointers, tiles, outer, line, column, lines, count, 0)
+            index = true_index(sweep, row, record, (above + line) * width + column)
+            call(peek(sweep, BODY), pointers, row + peek(sweep, UNIFORMS), index, count, lines, width)
+            if peek(record, MAPPED) or count < lanes:
+                stage(sweep, row, record, pointers, tiles, outer, line, column, lines, count, 1)
+            column += count
+        line += lines
 
 
-def _densify(tile: int, values: int, layout: int, index: int, count: int, size: int) -> None:
-    """Fills a tile with part of the dense form of a row-sparse array."""
-    rows = peek(layout, 1)
-    width = peek(layout, 3)
-    clear(tile, count * size)
-    low = 0
-    high = peek(layout, 2)
-    while low < high:
-        middle = (low + high) >> 1
-        if (peek(rows, middle) + 1) * width <= index:
-            low = middle + 1
-        else:
-            high = middle
-    while low < peek(layout, 2) and peek(rows, low) * width < index + count:
-        start = peek(rows, low) * width
-        first = max(start, index)
-        source = values + (low * width + first - start) * size
-        copy(tile + (first - index) * size, source, (min(start + width, index + count) - first) * size)
-        low += 1
+def _owner(firsts: int, tasks: int, chunk: int) -> int:
+    """The task that a chunk belongs to."""
+    task = 0
+    while tasks > 1:
+        half = tasks >> 1
+        if peek(firsts, task + half) <= chunk:
+            task += half
+        tasks -= half
+    return task
 
 
-def _stage(launch: int, row: int, space: int, element: int, packed: int, count: int, outward: int) -> None:
-    """Points each operand at its memory or at a filled tile; or, `outward`, writes the tiles back."""
-    operands = peek(launch, OPERAND_COUNT)
-    lanes = peek(launch, LANES)
-    for k in range(operands):
-        operand = launch + 8 * (OPERANDS + k * OPERAND_WORDS)
-        flags = peek(operand, FLAGS)
-        if flags & PER_BLOCK or (outward and not flags & WRITTEN):
-            continue
-        size = peek(operand, ITEM_BYTES)
-        base = peek(row, peek(operand, ADDRESS_COLUMN))
-        mapping = peek(row, peek(operand, MAP_COLUMN))
-        place = base + (packed if mapping == PACKED else element) * size
-        if mapping <= 0 and count >= lanes:
-            poke(space, k, place)
-            continue
-        tile = space + (k + 1) * _TILE_BYTES
-        poke(space, k, tile)
-        if not outward and count < lanes:
-            clear(tile, lanes * size)
-        if not outward and not flags & READ:
-            continue
-        layout = peek(launch, MAPS) + 8 * mapping
-        if mapping <= 0:
-            copy(place if outward else tile, tile if outward else place, count * size)
-        elif peek(layout, 0) == SPARSE:
-            _densify(tile, base, layout, element, count, size)
-        else:
-            _transfer(tile, base, layout, element, count, size, outward)
-
-
-def _prefetch_line(launch: int, row: int, line: int) -> None:
-    for k in range(peek(launch, OPERAND_COUNT)):
-        operand = launch + 8 * (OPERANDS + k * OPERAND_WORDS)
-        if not peek(operand, FLAGS) & PER_BLOCK and not peek(row, peek(operand, MAP_COLUMN)):
-            length = peek(row, WIDTH) * peek(operand, ITEM_BYTES)
-            for offset in range(0, min(length, 512), 64):
-                prefetch(peek(row, peek(operand, ADDRESS_COLUMN)) + line * length + offset)
-
-
-def _run_chunk(launch: int, chunk: int, space: int) -> None:
-    row = peek(launch, TABLE) + peek(peek(launch, CHUNKS), 2 * chunk) * peek(launch, ROW_BYTES)
-    if not peek(row, ENABLED):
-        return
-    lanes = peek(launch, LANES)
-    width = peek(row, WIDTH)
-    pitch = peek(row, PITCH)
-    lines = peek(row, LINES)
-    partial = peek(launch, PARTIALS) + chunk * peek(launch, PARTIAL_BYTES)
-    position = peek(peek(launch, CHUNKS), 2 * chunk + 1)
-    end = min(position + CHUNK, peek(row, LINE_COUNT) * pitch)
-    while position < end:
-        visit = position // pitch
-        column = position - visit * pitch
-        line = peek(lines, visit) if lines else visit
-        if lines and visit + _LINES_AHEAD < peek(row, LINE_COUNT):
-            _prefetch_line(launch, row, peek(lines, visit + _LINES_AHEAD))
-        count = min(min(width - column, end - position), _TILE if peek(row, MAPPED) else CHUNK)
-        if count > lanes:
-            count &= -lanes
-        for k in range(peek(launch, OPERAND_COUNT) if lanes == BLOCK else 0):
-            operand = launch + 8 * (OPERANDS + k * OPERAND_WORDS)
-            block = (line * pitch + column) // BLOCK
-            poke(space, k, peek(row, peek(operand, ADDRESS_COLUMN)) + block * peek(operand, ITEM_BYTES))
-        element = line * width + column
-        _stage(launch, row, space, element, visit * width + column, count, 0)
-        call(peek(launch, BODY), space, row + peek(launch, UNIFORMS), element, count, partial)
-        if peek(row, MAPPED) or count < lanes:
-            _stage(launch, row, space, element, visit * width + column, count, 1)
-        position += max(count, lanes)
-
-
-def _work(launch: int) -> None:
+def _work(job: int) -> None:
     """One thread's share: its own part of the chunks, then whatever the other threads have left.
 
-    A thread gets the same part in every pass, since data in another core's cache is slower than memory.
+    A thread gets the same part in every sweep, since data in another core's cache is slower than memory.
     """
-    space = stack((peek(launch, OPERAND_COUNT) + 1) * _TILE_BYTES)
-    parts = peek(launch, THREADS)
-    grab = peek(launch, GRAB)
-    count = peek(launch, LAST_CHUNK) - peek(launch, FIRST_CHUNK)
-    own = (
-        call(peek(launch, THREAD_NUMBER)) & 0xFFFF
-        if peek(launch, OPENMP)
-        else fetch_add(launch + 8 * ARRIVALS, 1)
-    )
+    slots = 0
+    for number in range(peek(job, _FIRST_SWEEP), peek(job, _LAST_SWEEP)):
+        sweep = peek(peek(job, SWEEPS), number)
+        slots = max(slots, peek(sweep, OPERAND_COUNT) + peek(sweep, REDUCTION_COUNT))
+    pointers = stack(16 * slots)
+    tiles = stack(TILE_BYTES * slots)
+    firsts = peek(job, FIRSTS) + 8 * peek(job, _FIRST_SWEEP) * (peek(job, TASKS) + 1)
+    parts = peek(job, _THREADS)
+    grab = peek(job, _GRAB)
+    count = peek(job, _LAST_CHUNK) - peek(job, _FIRST_CHUNK)
+    own = fetch_add(job + 8 * _ARRIVALS, 1)
+    if parts > 1 and peek(job, OPENMP):
+        own = call(peek(job, THREAD_NUMBER)) & 0xFFFF
     for turn in range(parts):
         part = (own + turn) % parts
-        start = peek(launch, FIRST_CHUNK) + count * part // parts
-        length = peek(launch, FIRST_CHUNK) + count * (part + 1) // parts - start
+        start = peek(job, _FIRST_CHUNK) + count * part // parts
+        length = peek(job, _FIRST_CHUNK) + count * (part + 1) // parts - start
         while True:
-            first = fetch_add(peek(launch, COUNTERS) + _LINE_BYTES * part, grab)
+            first = fetch_add(peek(job, _COUNTERS) + _LINE_BYTES * part, grab)
             if first >= length:
                 break
             for index in range(first, min(first + grab, length)):
-                _run_chunk(launch, start + (length - 1 - index if peek(launch, BACKWARD) else index), space)
+                chunk = start + (length - 1 - index if peek(job, _BACKWARD) else index)
+                task = _owner(firsts, peek(job, TASKS), chunk)
+                row = peek(job, TABLE) + task * peek(job, ROW_BYTES)
+                for number in range(peek(job, _FIRST_SWEEP), peek(job, _LAST_SWEEP)):
+                    sweep = peek(peek(job, SWEEPS), number)
+                    if peek(row, peek(sweep, ENABLED_COLUMN)):
+                        _run_chunk(job, sweep, row, chunk - peek(firsts, task), pointers, tiles)
 
 
-def run(launch: int) -> None:
-    """Computes the tasks' scalars, then sweeps the chunks. Being one call, it cannot be interrupted."""
-    for task in range(peek(launch, FIRST_TASK), peek(launch, LAST_TASK)):
-        row = peek(launch, TABLE) + task * peek(launch, ROW_BYTES)
-        poke(row, ENABLED, 0)
-        if peek(row, ACTIVE):
-            arguments = peek(launch, ARGUMENTS) + peek(row, GROUP) * peek(launch, ARGUMENT_BYTES)
-            call(peek(launch, PREPARE), row, arguments)
-    threads = peek(launch, THREADS)
-    poke(launch, COUNTERS, stack(_LINE_BYTES * threads))
-    clear(peek(launch, COUNTERS), _LINE_BYTES * threads)
-    if threads > 1 and peek(launch, OPENMP):
-        call(peek(launch, OPENMP), entry(_work), launch, threads, 0)
+def run_chunks(job: int, first: int, last: int, first_chunk: int, last_chunk: int, elements: int) -> None:
+    """Runs some chunks through sweeps `first` to `last`, on as many threads as their elements are worth."""
+    chunks = last_chunk - first_chunk
+    threads = 1
+    if peek(job, OPENMP):
+        # A team of another size would make OpenMP stop or start threads, so it is all or one.
+        if elements > _POOLED_SHARE and chunks > 1:
+            threads = peek(job, THREAD_LIMIT)
+    elif peek(job, SPAWN):
+        threads = max(1, min(min(peek(job, THREAD_LIMIT), chunks), elements // _SPAWNED_SHARE))
+    poke(job, _FIRST_SWEEP, first)
+    poke(job, _LAST_SWEEP, last)
+    poke(job, _FIRST_CHUNK, first_chunk)
+    poke(job, _LAST_CHUNK, last_chunk)
+    poke(job, _THREADS, threads)
+    poke(job, _GRAB, max(1, _HANDFUL * chunks // max(elements, _HANDFUL)))
+    poke(job, _COUNTERS, stack(_LINE_BYTES * threads))
+    clear(peek(job, _COUNTERS), _LINE_BYTES * threads)
+    if threads > 1 and peek(job, OPENMP):
+        call(peek(job, OPENMP), entry(_work), job, threads, 0)
         return
     handles = stack(8 * threads)
     started = 0
     for _ in range(threads - 1):
-        if not call(peek(launch, SPAWN), handles + 8 * started, 0, entry(_work), launch) & 0xFFFFFFFF:
+        if not call(peek(job, SPAWN), handles + 8 * started, 0, entry(_work), job) & 0xFFFFFFFF:
             started += 1
-    _work(launch)
+    _work(job)
     for thread in range(started):
-        call(peek(launch, JOIN), peek(handles, thread), 0)
+        call(peek(job, JOIN), peek(handles, thread), 0)
 
 
-ROUTINES = Native(_copy_strided, _transfer, _densify, _stage, _prefetch_line, _run_chunk, _work, run)
+def prepare(job: int, number: int, first_task: int, last_task: int) -> None:
+    """Computes some tasks' scalars for one sweep, and stores their scalar state."""
+    for task in range(first_task, last_task):
+        row = peek(job, TABLE) + task * peek(job, ROW_BYTES)
+        arguments = peek(job, ARGUMENTS) + peek(row, GROUP) * peek(job, ARGUMENT_BYTES)
+        call(peek(peek(peek(job, SWEEPS), number), PREPARE), row, arguments)
+
+
+def fold(job: int, number: int, first_task: int, last_task: int) -> None:
+    """Combines some tasks' partials into their totals, in a fixed order."""
+    sweep = peek(peek(job, SWEEPS), number)
+    for k in range(peek(sweep, REDUCTION_COUNT)):
+        slot = _reduction_slot(sweep, k)
+        is_maximum = peek(slot, FLAGS) & MAXIMUM
+        for task in range(first_task, last_task):
+            row = peek(job, TABLE) + task * peek(job, ROW_BYTES)
+            record = peek(job, RECORDS) + 8 * peek(row, peek(sweep, GEOMETRY_COLUMN))
+            reduction = _reduction_entry(sweep, record, k)
+            parts = _partials(job, sweep, row, reduction)
+            totals = peek(row, peek(slot, ADDRESS_COLUMN))
+            length = peek(reduction, LENGTH)
+            for _ in range(peek(reduction, RESULTS)):
+                for index in range(length):
+                    poke(totals, index, _MINUS_INFINITY if is_maximum else 0)
+                for __ in range(peek(reduction, PARTS)):
+                    for index in range(length if is_maximum else 0):
+                        poke(totals, index, larger_real(peek(totals, index), peek(parts, index)))
+                    for index in range(0 if is_maximum else length):
+                        poke(totals, index, add_reals(peek(totals, index), peek(parts, index)))
+                    parts += 8 * peek(reduction, PITCH)
+                totals += 8 * length
+
+
+def run(job: int, first: int, last: int, first_task: int, last_task: int) -> None:
+    """Runs some sweeps over some tasks. Being one call, it cannot be interrupted.
+
+    Each pass over the tasks starts where the last one ended, since that is what the cache holds.
+    """
+    poke(job, _BACKWARD, 0)
+    while first < last:
+        stop = first + 1
+        while stop < last and peek(peek(peek(job, SWEEPS), stop), FOLLOWS):
+            stop += 1
+        for number in range(first, stop):
+            prepare(job, number, first_task, last_task)
+        firsts = peek(job, FIRSTS) + 8 * first * (peek(job, TASKS) + 1)
+        before = peek(job, ELEMENTS) + 8 * first * (peek(job, TASKS) + 1)
+        elements = peek(before, last_task) - peek(before, first_task)
+        run_chunks(job, first, stop, peek(firsts, first_task), peek(firsts, last_task), elements)
+        for number in range(first, stop):
+            fold(job, number, first_task, last_task)
+        poke(job, _BACKWARD, peek(job, _BACKWARD) ^ (elements > _POOLED_SHARE))
+        first = stop
+
+
+ROUTINES = Native(
+    *staging.ROUTINES,
+    *(_reduction_slot, _reduction_entry, _partials, _aim_reductions, _run_chunk, _owner, _work),
+    *(run_chunks, prepare, fold, run),
+)

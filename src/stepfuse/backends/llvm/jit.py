@@ -7,18 +7,21 @@ import ctypes.util
 import functools
 import itertools
 import os
-import threading
+import sys
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
 
+from stepfuse import forks
+
 # All that generated code may call. The linker refuses any other name, where a call to it would crash.
 MATH_FUNCTIONS = ("exp", "expm1", "log", "log1p", "tanh", "erf", "pow")
 EXTERNAL_SYMBOLS = (*MATH_FUNCTIONS, "floor", "floorf", "memcpy", "memset")
+_WINDOWS_SYMBOLS = ("__chkstk", "_fltused")  # its calling convention adds these
 
 _names = itertools.count()
-_linking = threading.Lock()
+_linking = forks.Lock()
 
 
 class Target(NamedTuple):
@@ -89,10 +92,12 @@ def address_of(function: Any) -> int:
 @functools.cache
 def process_symbol(name: str) -> int:
     """The address of a C library function, or 0 if there is none."""
-    for library in (None, "m"):
-        found = getattr(ctypes.CDLL(library and ctypes.util.find_library(library)), name, None)
-        if found is not None:
-            return address_of(found)
+    for library in ("ucrtbase", "ntdll") if sys.platform == "win32" else (None, "m"):
+        path = ctypes.util.find_library(library) if library == "m" else library
+        try:
+            return address_of(getattr(ctypes.CDLL(path), name))
+        except (AttributeError, OSError):
+            continue
     return 0
 
 
@@ -100,14 +105,18 @@ def process_symbol(name: str) -> int:
 def _linker() -> Any:
     # JITLink keeps a module in one mapping. The older linker maps code and constants separately, and aborts
     # the process if large tensors have left them more than 2 GB apart.
-    return llvm.create_lljit_compiler(_machine(host()), use_jit_link=True, suppress_errors=True)
+    try:
+        return llvm.create_lljit_compiler(_machine(host()), use_jit_link=True, suppress_errors=True)
+    except RuntimeError:  # llvmlite has no JITLink on Windows
+        return llvm.create_lljit_compiler(_machine(host()), use_jit_link=False, suppress_errors=True)
 
 
 def load(text: str, exports: Iterable[str], optimize: bool = False) -> Any:
     """Compiles and links a module. The result maps names to addresses, and keeps the code alive."""
     builder = llvm.JITLibraryBuilder().add_object_img(compile_object(text, host(), optimize))
-    for name in EXTERNAL_SYMBOLS:
-        builder.import_symbol(name, process_symbol(name))
+    for name in (*EXTERNAL_SYMBOLS, *_WINDOWS_SYMBOLS):
+        if process_symbol(name):
+            builder.import_symbol(name, process_symbol(name))
     for name in exports:
         builder.export_symbol(name)
     with _linking:  # a second linker, made in a race, would be freed with its code in use

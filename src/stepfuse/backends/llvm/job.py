@@ -1,149 +1,144 @@
-"""Binds a compiled program to a work table, and launches its passes."""
+"""Binds a compiled program to a work table, and runs its sweeps."""
 
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
 
-from stepfuse.backends.llvm import driver, forks, jit
-from stepfuse.backends.llvm.render import lanes_of, render
+from stepfuse.backends import geometry
+from stepfuse.backends.llvm import driver, jit, staging
+from stepfuse.backends.llvm.render import lanes_of, own_columns, render
 from stepfuse.backends.table import Columns, Table
-from stepfuse.backends.work import ArgumentRows, Library, Task
+from stepfuse.backends.work import ArgumentRows, Layout, Library, Memory, Threads
 from stepfuse.lang.dtypes import ITEMSIZE
+from stepfuse.lang.extents import ELEMENT
+from stepfuse.lang.graph import BLOCK
 from stepfuse.lang.lowering import lower
 from stepfuse.lang.program import Program
+from stepfuse.lang.stages import Sweep, direction
 
-# Elements that make another thread worth waking from a pool, and worth starting.
-_POOLED_SHARE = driver.CHUNK
-_SPAWNED_SHARE = 4 * driver.CHUNK
-# Small tensors are handed out several at a time, up to about this many elements.
-_HANDFUL = driver.CHUNK // 4
 # Rules with several passes finish whole tensors of at least this many elements together, while in cache.
 _WAVE = 8 * driver.CHUNK
+_CACHED_ROWS = 1 << 14  # the elements in a chunk that several sweeps visit in turn
+_FEWEST_LINES = 32  # in a chunk that reduces across lines, or its partials would rival the tensor
+_DIRECTIONS = {"all": 0, "along lines": staging.ALONG_LINES, "across lines": staging.ACROSS_LINES}
 
 
 def source(program: Program, target: jit.Target | None = None) -> str:
     """The LLVM text of a program."""
-    return render(lower(program, (target or jit.host()).native_half))
+    return render(program, [lower(sweep, (target or jit.host()).native_half) for sweep in program.sweeps])
+
+
+def _chunking(program: Program, number: int, layout: Layout) -> tuple[int, int]:
+    """Sweeps that run together get chunks of the same lines. No chunk splits a line that is reduced."""
+    first = next(index for index in range(number, -1, -1) if not program.sweeps[index].follows)
+    head, *later = program.sweeps[first:]
+    together = [head, *itertools.takewhile(lambda sweep: sweep.follows, later)]
+    directions = {direction(value) for sweep in together for value in sweep.reductions.values()}
+    if directions <= {"all"}:
+        return geometry.plain_chunk(head, layout, driver.CHUNK)
+    seen = geometry.view(head, layout)
+    width = max(1, seen.width)
+    lines = (_CACHED_ROWS if len(together) > 1 else driver.CHUNK) // width
+    lines = max(lines, _FEWEST_LINES if "across lines" in directions else 1)
+    if program.sweeps[number].extent != head.extent:
+        return 1, lines
+    if "along lines" not in directions:
+        width = min(width, -(-driver.CHUNK // (BLOCK * max(1, min(lines, seen.lines)))) * BLOCK)
+    return lines, width
+
+
+def _slot_words(sweep: Sweep, columns: Columns) -> list[int]:
+    words = []
+    for slot in sweep.operands:
+        flags = staging.READ * (slot in sweep.reads) + staging.WRITTEN * (slot in sweep.stores)
+        flags += staging.PER_BLOCK * slot.per_block + staging.PER_LINE * sweep.is_per_line(slot)
+        words += [columns.address[slot], ITEMSIZE[slot.dtype], flags]
+    for slot, reduction in sweep.reductions.items():
+        flags = staging.MAXIMUM * (reduction.op == "max") + _DIRECTIONS[direction(reduction)]
+        words += [columns.address[slot], ITEMSIZE[slot.dtype], flags]
+    return words
 
 
 class _Kernel:
-    """A program's machine code, and the part of each pass's launch record that never changes."""
+    """A program's machine code, and the record that describes each sweep to the driver."""
 
     def __init__(self, program: Program) -> None:
-        self.lowered = lowered = lower(program, jit.host().native_half)
-        names = [f"{kind}{index}" for index in range(len(lowered.passes)) for kind in ("prepare", "body")]
-        self._library = jit.load(render(lowered), names)
-        columns = Columns(lowered)
-        self.records = []
-        for index, stage in enumerate(lowered.passes):
-            record = np.zeros(driver.OPERANDS + driver.OPERAND_WORDS * len(stage.slots), np.int64)
-            record[driver.PREPARE] = self._library[f"prepare{index}"]
-            record[driver.BODY] = self._library[f"body{index}"]
-            record[driver.ROW_BYTES] = 8 * columns.count
-            record[driver.ARGUMENT_BYTES] = 8 * len(lowered.arguments)
-            record[driver.UNIFORMS] = 8 * columns.uniforms
-            record[driver.PARTIAL_BYTES] = 8 * len(stage.reductions)
-            record[driver.LANES] = lanes_of(lowered)
-            record[driver.OPERAND_COUNT] = len(stage.slots)
-            record[driver.SPAWN] = jit.process_symbol("pthread_create")
-            record[driver.JOIN] = jit.process_symbol("pthread_join")
-            operands = record[driver.OPERANDS :].reshape(-1, driver.OPERAND_WORDS)
-            for operand, slot in zip(operands, stage.slots):
-                flags = driver.READ * (slot in stage.reads) + driver.WRITTEN * (slot in stage.stores)
-                flags += driver.PER_BLOCK * (slot.per == "block")
-                operand[:] = columns.address[slot], columns.map[slot], ITEMSIZE[slot.dtype], flags
-            self.records.append(record)
+        lowered = [lower(sweep, jit.host().native_half) for sweep in program.sweeps]
+        names = [f"{kind}{index}" for index in range(len(lowered)) for kind in ("prepare", "body")]
+        self._library = jit.load(render(program, lowered), names)
+        columns, own = Columns(program), own_columns(program, lowered)
+        self.spare_words = own[-1] - columns.count
+        self._records = []
+        for index, sweep in enumerate(lowered):
+            record = np.array([0] * staging.SLOTS + _slot_words(sweep, columns), np.int64)
+            record[staging.PREPARE] = self._library[f"prepare{index}"]
+            record[staging.BODY] = self._library[f"body{index}"]
+            record[staging.LANES], record[staging.FOLLOWS] = lanes_of(sweep), sweep.follows
+            record[staging.ENABLED_COLUMN], record[staging.UNIFORMS] = own[index], 8 * (own[index] + 1)
+            record[staging.OPERAND_COUNT] = len(sweep.operands)
+            record[staging.REDUCTION_COUNT] = len(sweep.reductions)
+            record[staging.GEOMETRY_COLUMN] = columns.geometry[index]
+            record[staging.PARTIALS_COLUMN] = columns.partials[index]
+            record[staging.INDICES_COLUMN] = columns.indices
+            self._records.append(record)
+        self.sweeps = np.array([record.ctypes.data for record in self._records], np.int64)
 
 
 _compile = functools.lru_cache(maxsize=1024)(_Kernel)
 
 
 class LlvmJob:
-    """A job on the CPU. It holds addresses alone, so it keeps no tensor alive."""
+    """Implements `work.Job` on the CPU."""
 
-    def __init__(self, program: Program, tasks: Sequence[Task], library: Library) -> None:
-        self._kernel = _compile(program)
+    def __init__(self, program: Program, layouts: Sequence[Layout], library: Library, device: str) -> None:
+        self._kernel = kernel = _compile(program)
         self._library = library
-        self.program = lowered = self._kernel.lowered
-        self.table = table = Table(lowered, tasks, lanes_of(lowered), driver.CHUNK)
-        self.totals = table.reals[:, table.columns.totals : table.columns.uniforms]
-        self._elements = int(table.extents.sum())
-        self._arguments = np.zeros((max(task.group for task in tasks) + 1, len(lowered.arguments)))
-        self._partials = [np.empty((len(table.chunks), len(stage.reductions))) for stage in lowered.passes]
-        self._records = [record.copy() for record in self._kernel.records]
-        self._addresses = [record.ctypes.data for record in self._records]
-        for record, partials in zip(self._records, self._partials):
-            record[driver.TABLE] = table.words.ctypes.data
-            record[driver.MAPS] = table.maps.ctypes.data
-            record[driver.CHUNKS] = table.chunks.ctypes.data
-            record[driver.ARGUMENTS] = self._arguments.ctypes.data
-            record[driver.PARTIALS] = partials.ctypes.data
-            record[driver.GRAB] = max(1, _HANDFUL * len(table.chunks) // max(self._elements, _HANDFUL))
+        self.table = table = Table(program, layouts, _chunking, kernel.spare_words)
+        self._arguments = np.zeros((table.groups, len(program.arguments)))
+        self._record = record = np.zeros(driver.JOB_WORDS, np.int64)
+        self.address = record.ctypes.data
+        record[driver.TABLE], record[driver.ROW_BYTES] = table.words.ctypes.data, 8 * table.words.shape[1]
+        record[driver.TASKS], record[driver.RECORDS] = len(layouts), table.records.ctypes.data
+        record[driver.FIRSTS], record[driver.ELEMENTS] = table.firsts.ctypes.data, table.elements.ctypes.data
+        record[driver.SWEEPS], record[driver.ARGUMENTS] = (
+            kernel.sweeps.ctypes.data,
+            self._arguments.ctypes.data,
+        )
+        record[driver.ARGUMENT_BYTES] = 8 * len(program.arguments)
+        record[driver.SPAWN] = jit.process_symbol("pthread_create")
+        record[driver.JOIN] = jit.process_symbol("pthread_join")
+        self._threads: Threads | None = None
+        self._run = driver.ROUTINES[driver.run]
+        passes = sum(sweep.extent == ELEMENT and not sweep.follows for sweep in program.sweeps)
+        self._waves = _waves(table) if passes > 1 else [(0, len(layouts))]
 
-    def repoint(self, name: str, addresses: np.ndarray, active: np.ndarray) -> None:
-        self.table.repoint(name, addresses, active)
-
-    def run(self, index: int, arguments: ArgumentRows) -> None:
-        tasks, chunks = range(len(self.totals)), range(len(self.table.chunks))
-        self.begin(arguments)
-        self.sweep(index, tasks, chunks)
-        self.fold(index, tasks, chunks)
-
-    def run_all(self, arguments: ArgumentRows) -> None:
-        """Runs every pass, a few tensors at a time. Each pass starts where the last one ended."""
-        self.begin(arguments)
-        for tasks, chunks in self._waves:
-            for index in range(len(self._records)):
-                self.sweep(index, tasks, chunks, backward=index % 2 == 1)
-                self.fold(index, tasks, chunks)
-
-    @functools.cached_property
-    def _waves(self) -> list[tuple[range, range]]:
-        count, starts = len(self.totals), [0]
-        if len(self._records) > 1:
-            filled = 0
-            for task, extent in enumerate(self.table.extents.tolist()):
-                if filled >= _WAVE:
-                    starts.append(task)
-                    filled = 0
-                filled += extent
-        firsts = [*self.table.first_chunks.tolist(), len(self.table.chunks)]
-        return [(range(a, b), range(firsts[a], firsts[b])) for a, b in zip(starts, [*starts[1:], count])]
-
-    def begin(self, arguments: ArgumentRows) -> None:
-        """Readies the job for passes that the caller will sweep in parts."""
+    def begin(self, memory: Memory, arguments: ArgumentRows) -> object:
+        """Readies the job for one run. The result is memory that must be kept until that has ended."""
+        self.table.point(memory)
         self._arguments[...] = [[float(value) for value in row] for row in arguments]
-        for stage, partials in zip(self.program.passes, self._partials):
-            for column, reduction in enumerate(stage.reductions):
-                partials[:, column] = -np.inf if reduction.op == "max" else 0.0
+        threads = self._library.threads()
+        if threads != self._threads:
+            self._record[driver.THREAD_LIMIT : driver.THREAD_NUMBER + 1] = self._threads = threads
+        if not self.table.partials:
+            return None
+        partials, self._record[driver.PARTIALS] = self._library.empty(self.table.partials, "float64", "cpu")
+        return partials
 
-    def sweep(self, index: int, tasks: range, chunks: range, backward: bool = False) -> None:
-        """Computes these tasks' scalars, which must happen once per pass, then runs these chunks."""
-        record, threads = self._records[index], self._library.threads()
-        if not self.program.passes[index].body:
-            chunks = range(0)
-        openmp = 0 if forks.is_child() else threads.openmp
-        if openmp:
-            # A team of another size would make OpenMP stop or start threads, so it is all or one.
-            count = threads.limit if self._elements > _POOLED_SHARE and len(chunks) > 1 else 1
-        else:
-            count = max(1, min(threads.limit, len(chunks), self._elements // _SPAWNED_SHARE))
-        record[driver.FIRST_TASK], record[driver.LAST_TASK] = tasks.start, tasks.stop
-        record[driver.FIRST_CHUNK], record[driver.LAST_CHUNK] = chunks.start, chunks.stop
-        record[driver.THREADS], record[driver.OPENMP] = count, openmp
-        record[driver.THREAD_NUMBER], record[driver.BACKWARD] = threads.thread_number, backward
-        driver.ROUTINES[driver.run](self._addresses[index])
+    def run(self, sweeps: range, memory: Memory, arguments: ArgumentRows) -> None:
+        partials = self.begin(memory, arguments)
+        for first, last in self._waves if len(sweeps) > 1 else [(0, len(self.table.words))]:
+            self._run(self.address, sweeps.start, sweeps.stop, first, last)
+        del partials
 
-    def fold(self, index: int, tasks: range, chunks: range) -> None:
-        """Combines the chunks of each of these tasks, in a fixed order, into its totals."""
-        rows = slice(tasks.start, tasks.stop)
-        for column, reduction in enumerate(self.program.passes[index].reductions):
-            combine = np.maximum if reduction.op == "max" else np.add
-            with np.errstate(all="ignore"):
-                totals = combine.reduceat(
-                    self._partials[index][: chunks.stop, column], self.table.first_chunks[rows]
-                )
-            self.totals[rows, self.program.reductions.index(reduction)] = totals
+
+def _waves(table: Table) -> list[tuple[int, int]]:
+    """Runs of tasks that are each finished before the next begins."""
+    before, starts = table.elements.max(axis=0).tolist(), [0]
+    for task in range(1, len(table.words)):
+        if before[task] - before[starts[-1]] >= _WAVE:
+            starts.append(task)
+    return list(itertools.pairwise([*starts, len(table.words)]))

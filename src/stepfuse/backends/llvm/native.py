@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import ast
 import ctypes
-import functools
 import inspect
 import itertools
 import textwrap
@@ -41,6 +40,8 @@ peek = _intrinsic  # (address, index): the index-th 64-bit word
 poke = _intrinsic  # (address, index, value)
 peek32 = _intrinsic  # (address, index): the index-th 32-bit word, sign-extended
 poke32 = _intrinsic  # (address, index, value)
+add_reals = _intrinsic  # (a, b): the sum of two words that hold float64 numbers
+larger_real = _intrinsic  # (a, b): likewise the larger one, or NaN if either is
 fetch_add = _intrinsic  # (address, amount): adds atomically, and gives the old word
 stack = _intrinsic  # (size): the address of that many bytes, 64-aligned, until the routine returns
 copy = _intrinsic  # (target, source, size)
@@ -197,6 +198,14 @@ class _Translator(ast.NodeVisitor):
             result = ast.IfExp(value, result, stop) if every else ast.IfExp(value, stop, result)
         return self.visit(result)
 
+    def _on_reals(self, name: str, a: str, b: str) -> str:
+        if name == "add_reals":
+            result = self._emit(f"fadd double {a}, {b}")
+        else:
+            larger, nan = self._emit(f"fcmp ogt double {b}, {a}"), self._emit(f"fcmp uno double {b}, {b}")
+            result = self._emit(f"select i1 {self._emit(f'or i1 {larger}, {nan}')}, double {b}, double {a}")
+        return self._emit(f"bitcast double {result} to i64")
+
     def visit_Call(self, node: Any) -> str:
         name, args = node.func.id, [self.visit(arg) for arg in node.args]
         if name in self.routines or name == "call":
@@ -204,6 +213,8 @@ class _Translator(ast.NodeVisitor):
             return self._emit(f"call i64 {callee}({', '.join(f'i64 {arg}' for arg in args)})")
         if name in ("min", "max"):
             return self._emit(f"call i64 @llvm.s{name}.i64(i64 {args[0]}, i64 {args[1]})")
+        if name in ("add_reals", "larger_real"):
+            return self._on_reals(name, *(self._emit(f"bitcast i64 {arg} to double") for arg in args))
         if name == "entry":
             return args[0]
         if name == "stack":
@@ -243,14 +254,14 @@ class Native:
         self._arities = {routine: len(inspect.signature(routine).parameters) for routine in routines}
         self._prototype = ctypes.PYFUNCTYPE if hold_gil else ctypes.CFUNCTYPE
         self._loaded: list[Any] = []
+        self._callables: dict[Callable[..., Any], Callable[..., int]] = {}
 
     def text(self) -> str:
         """The routines as an LLVM module."""
         names = {routine.__name__ for routine in self._arities}
         return "\n".join([*(_Translator(routine, names).text for routine in self._arities), _DECLARATIONS])
 
-    @functools.cached_property
-    def _callables(self) -> dict[Callable[..., Any], Callable[..., int]]:
+    def _compile(self) -> dict[Callable[..., Any], Callable[..., int]]:
         library = jit.load(self.text(), [routine.__name__ for routine in self._arities], optimize=True)
         self._loaded.append(library)  # threads that race to compile must each keep their code
         return {
@@ -259,4 +270,6 @@ class Native:
         }
 
     def __getitem__(self, routine: Callable[..., Any]) -> Callable[..., int]:
+        if not self._callables:
+            self._callables = self._compile()
         return self._callables[routine]

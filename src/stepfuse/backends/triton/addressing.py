@@ -1,13 +1,19 @@
-"""Renders the way from a tile's positions to memory, by the lines and maps of `backends.table`."""
+"""Renders the way from a tile's places to memory, by the records of `backends.geometry`.
+
+A tile is a vector, or has a row for each line or block that it covers. `line`, `column` and `first` say where
+each row begins, and `within` counts along it.
+"""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-from stepfuse.backends.table import LINES, PACKED, SPARSE
+from stepfuse.backends import geometry
 from stepfuse.backends.triton.operators import Function
+from stepfuse.backends.work import Access
 from stepfuse.lang.dtypes import SIXTEEN_BIT
 from stepfuse.lang.graph import BLOCK, Slot
+from stepfuse.lang.stages import Sweep
 
 
 class Place(NamedTuple):
@@ -24,83 +30,80 @@ class Place(NamedTuple):
         return f"tl.store({', '.join(filter(None, (self.pointers, narrowed, self.mask)))})"
 
 
-def locate(out: Function, tile: int, blocked: bool, mapped: bool) -> None:
-    """Defines `element`, `valid`, `packed` if mapped, and `block` and `block_valid` if blocked."""
-    # A block never straddles two lines, so one division serves all its elements.
-    out.write(f"position = tile * {tile} + " + (f"blocks * {BLOCK}" if blocked else "ramp"))
-    within = " + within" if blocked else ""
+def locate(out: Function, mapped: bool) -> None:
+    """From `line` and `column`, defines `first`, `named` and `true_first`, and the masks."""
+    out.write("""
+        row_valid = (line < last_line) & (column < last_column)
+        valid = row_valid & (column + within < last_column)
+    """)
     if not mapped:
-        out.write(f"element = position{within}\nvalid = element < width")
-        if blocked:
-            out.write(f"block = position // {BLOCK}\nblock_valid = position < width")
+        out.write("first = column\ntrue_first = first")
         return
     out.write(f"""
-        visit = position * 0
-        if line_count > 1:
-            visit = position // pitch
-        column = position - visit * pitch
-        line = visit
-        lines = tl.load(row + {LINES} * tasks)
-        if lines != 0:
-            line = tl.load(lines.to(tl.pointer_type(tl.int64)) + visit, visit < line_count, 0)
-        valid = (visit < line_count) & (column{within} < width)
-        element = line * width + column{within}
-        packed = visit * width + column{within}
+        first = (outer * line_count + line) * width + column
+        named = line
+        true_first = first
+        if tl.load(record + {geometry.LAZY}) != 0:
+            visit = first // row_size
+            named = tl.load(indices + visit, row_valid, 0)
+            true_first = first + (named - visit) * row_size
     """)
-    if blocked:
-        out.write(f"block = (line * pitch + column) // {BLOCK}")
-        out.write("block_valid = (visit < line_count) & (column < width)")
 
 
-def _strided(out: Function, record: str, result: str) -> None:
-    rest, pair = out.emit("element"), out.emit(f"{record} + 1")
-    last = out.emit(f"{record} + 2 * tl.load(maps + {record}) - 1")
-    out.write(f"{result} = element * 0")
+def _strided(out: Function, pairs: str, index: str, result: str) -> None:
+    rest, pair = out.emit(index), out.emit(f"{pairs} + 1")
+    last = out.emit(f"{pairs} + 2 * tl.load(record + {pairs}) - 1")
+    out.write(f"{result} = {rest} * 0")
     with out.block(f"while {pair} < {last}"):
-        size = out.emit(f"tl.load(maps + {pair})")
+        size = out.emit(f"tl.load(record + {pair})")
         outer = out.emit(f"{rest} // {size}")
         out.write(f"""
-            {result} += ({rest} - {outer} * {size}) * tl.load(maps + {pair} + 1)
+            {result} += ({rest} - {outer} * {size}) * tl.load(record + {pair} + 1)
             {rest} = {outer}
             {pair} += 2
         """)
-    out.write(f"{result} += {rest} * tl.load(maps + {last} + 1)")
+    out.write(f"{result} += {rest} * tl.load(record + {last} + 1)")
 
 
-def _sparse(out: Function, record: str, result: str, mask: str) -> None:
-    """A binary search for each element's row among those that the gradient names."""
+def _scattered(out: Function, result: str, mask: str) -> None:
+    """A binary search for each element's row among those that a sparse array names."""
+    count, wanted = (
+        out.emit(f"tl.load(record + {geometry.NAMED_COUNT})"),
+        out.emit("(first + within) // row_size"),
+    )
+    found, left = out.emit(f"{wanted} * 0"), out.emit(count)
+    with out.block(f"while {left} > 1"):
+        middle = out.emit(f"{found} + ({left} >> 1)")
+        out.write(f"""
+            {found} = tl.where(tl.load(indices + {middle}) <= {wanted}, {middle}, {found})
+            {left} -= {left} >> 1
+        """)
     out.write(f"""
-        named = tl.load(maps + {record} + 1).to(tl.pointer_type(tl.int64))
-        named_count = tl.load(maps + {record} + 2)
-        row_width = tl.load(maps + {record} + 3)
-        wanted = element // row_width
-        found = element * 0
-        left = named_count
-        while left > 1:
-            middle = found + (left >> 1)
-            found = tl.where(tl.load(named + middle) <= wanted, middle, found)
-            left -= left >> 1
-        {mask} = valid & (tl.load(named + found, found < named_count, -1) == wanted)
-        {result} = element + (found - wanted) * row_width
+        {mask} = valid & (tl.load(indices + {found}, {found} < {count}, -1) == {wanted})
+        {result} = first + within + ({found} - {wanted}) * row_size
     """)
 
 
-def offset(out: Function, slot: Slot, map_column: int | None) -> tuple[str, str]:
-    """The variables for a slot's offsets and its mask, after `locate`. Without a map, memory is flat."""
-    if slot.per == "block":
-        return "block", "block_valid"
-    if map_column is None:
-        return "element", "valid"
-    record = out.emit(f"tl.load(row + {map_column} * tasks)")
-    result, mask = out.emit("element"), out.emit("valid")
-    if slot.name != "grad":
-        with out.block(f"if {record} > 0"):
-            _strided(out, record, result)
+def offset(out: Function, sweep: Sweep, slot: Slot, mapped: bool) -> tuple[str, str]:
+    """An operand's offsets and its mask, after `locate`. Unless `mapped`, memory is flat."""
+    one_per_row = slot.per_block or sweep.is_per_line(slot)
+    along = f"column // {BLOCK}" if slot.per_block else "0" if one_per_row else "column + within"
+    mask = out.emit("row_valid" if one_per_row else "valid")
+    if not mapped:
+        return out.emit(along), mask
+    entry = geometry.HEADER + geometry.OPERAND_WORDS * sweep.operands.index(slot)
+    pairs, outer_step, line_step, access = (
+        out.emit(f"tl.load(record + {entry + word})")
+        for word in (geometry.MAP, geometry.OUTER_STEP, geometry.LINE_STEP, geometry.ACCESS)
+    )
+    gathered = out.emit(f"{access} == {Access.GATHERED:d}")
+    result = out.emit(f"outer * {outer_step} + tl.where({gathered}, named, line) * {line_step} + {along}")
+    if slot.per_block:
         return result, mask
-    out.write(f"if {record} == {PACKED}:\n    {result} = packed")
-    with out.block(f"if {record} > 0"):
-        with out.block(f"if tl.load(maps + {record}) == {SPARSE}"):
-            _sparse(out, record, result, mask)
-        with out.block("else"):
-            _strided(out, record, result)
+    with out.block(f"if {pairs} > 0"):
+        index = f"tl.where({gathered}, true_first, first)" + ("" if one_per_row else " + within")
+        _strided(out, pairs, index, result)
+    if not one_per_row and slot not in sweep.stores:
+        with out.block(f"if {access} == {Access.SCATTERED:d}"):
+            _scattered(out, result, mask)
     return result, mask

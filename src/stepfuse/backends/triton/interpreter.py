@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import threading
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,6 +11,7 @@ import numpy as np
 import triton.language as tl
 from triton.runtime.interpreter import InterpretedFunction, TensorHandle
 
+from stepfuse import forks
 from stepfuse.backends.triton.compiler import Launcher, define
 from stepfuse.backends.triton.operators import LIBRARY_FUNCTIONS
 from stepfuse.backends.triton.render import Source
@@ -19,7 +19,7 @@ from stepfuse.backends.triton.render import Source
 _TYPES = {"i64": tl.int64, "*i64": tl.pointer_type(tl.int64), "*fp64": tl.pointer_type(tl.float64)}
 _RENAMED: dict[str, Any] = {"erf": np.vectorize(math.erf, otypes=[np.float64]), "pow": np.power}
 # The interpreter patches Triton's modules while it runs.
-_TURN = threading.Lock()
+_TURN = forks.Lock()
 
 
 def _library_call(name: str, *args: Any) -> Any:

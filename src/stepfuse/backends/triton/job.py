@@ -1,82 +1,73 @@
-"""Binds a program's kernels to a work table on a device, and launches its passes. Nothing here waits."""
+"""Binds a program's kernels to a work table on a device, and launches its sweeps. Nothing here waits."""
 
 from __future__ import annotations
 
-import functools
 import struct
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from stepfuse.backends.table import ACTIVE, LINE_COUNT, LINES, MAPPED, Table
+from stepfuse.backends import geometry
+from stepfuse.backends.table import Table
+from stepfuse.backends.triton.compiler import Launcher
+from stepfuse.backends.triton.image import Image
 from stepfuse.backends.triton.launch import launcher
-from stepfuse.backends.triton.memory import Memory
-from stepfuse.backends.triton.render import ARGUMENT_KINDS, TASKS_AT_ONCE, Source, render
-from stepfuse.backends.triton.sweep import CHUNK
-from stepfuse.backends.work import ArgumentRows, Library, Queue, Task
-from stepfuse.lang.graph import BLOCK
-from stepfuse.lang.lowering import lower
+from stepfuse.backends.triton.render import ARGUMENT_KINDS, TASKS_AT_ONCE, lowered, sources
+from stepfuse.backends.triton.sweep import chunking
+from stepfuse.backends.work import ArgumentRows, Layout, Library, Memory, Queue
 from stepfuse.lang.program import Program
 
 _NUMBERS = (float, int, np.generic)
-
-
-@functools.lru_cache(maxsize=1024)
-def _lowered(program: Program) -> Program:
-    return lower(program, native_half=True)
-
-
-@functools.lru_cache(maxsize=1024)
-def sources(program: Program, mapped: bool) -> list[list[Source]]:
-    """Each pass's kernels. Those for `mapped` tensors need more registers, so flat jobs go without them."""
-    return render(_lowered(program), mapped)
+_TOTALS_PER_SHARE, _MOST_SHARES = 256, 256  # how a task's fold along axes is spread over instances
 
 
 class TritonJob:
-    """A job on a GPU, or in Triton's interpreter. It holds addresses alone, so it keeps no tensor alive."""
+    """Implements `work.Job` on a GPU, or in Triton's interpreter."""
 
-    def __init__(self, program: Program, tasks: Sequence[Task], library: Library) -> None:
-        self.program = lowered = _lowered(program)
-        self._library, self._device = library, tasks[0].lead.device
-        table = Table(lowered, tasks, BLOCK if lowered.blocked else 1, CHUNK)
-        self._columns = table.columns
-        mapped = bool(table.words[:, [MAPPED, LINES]].any() or (table.words[:, LINE_COUNT] > 1).any())
-        instances = {
-            "prepare": -(-len(tasks) // TASKS_AT_ONCE),
-            "sweep": len(table.chunks),
-            "fold": len(tasks),
-        }
-        with library.queue(self._device) as queue:
-            self._launches = [
-                [(launcher(source, self._device), instances[source.kind]) for source in stage]
-                for stage in sources(program, mapped)
-            ]
-            self._memory = Memory(queue, lowered, table, max(task.group for task in tasks) + 1)
-        totals = library.reinterpret(self._memory.totals, "float64")
-        self.totals = totals.reshape(len(tasks), len(lowered.reductions))
+    def __init__(self, program: Program, layouts: Sequence[Layout], library: Library, device: str) -> None:
+        self._library, self._device = library, device
+        self._table = Table(program, layouts, chunking)
+        uniforms = max(len(sweep.uniforms) for sweep in lowered(program))
+        self._image = Image(library, device, self._table, len(program.arguments), uniforms)
+        with library.queue(device):
+            self._launches = [self._launches_of(program, number) for number in range(len(program.sweeps))]
 
-    def repoint(self, name: str, addresses: np.ndarray, active: np.ndarray) -> None:
-        self._memory.set_column(ACTIVE, active)
-        for slot, column in self._columns.address.items():
-            if slot.name == name:
-                self._memory.set_column(column, addresses)
+    def _launches_of(self, program: Program, number: int) -> list[tuple[Launcher, int]]:
+        table, tasks = self._table, len(self._table.words)
+        lines, width = table.header(number, geometry.LINES), table.header(number, geometry.WIDTH)
+        odd = table.header(number, geometry.MAPPED) | table.header(number, geometry.LAZY) | (lines - 1)
+        shares = 1
+        if program.sweeps[number].needs_lines:
+            totals = int((table.header(number, geometry.OUTER) * np.maximum(lines, width)).max())
+            shares = min(1 + totals // _TOTALS_PER_SHARE, _MOST_SHARES)
+        chunks = int(table.firsts[number, -1])
+        instances = {"prepare": -(-tasks // TASKS_AT_ONCE), "sweep": chunks, "fold": tasks * shares}
+        kernels = [source for source in sources(program, number, bool(odd.any())) if instances[source.kind]]
+        return [(launcher(source, self._device), instances[source.kind]) for source in kernels]
 
-    def run(self, index: int, arguments: ArgumentRows) -> None:
+    def run(self, sweeps: range, memory: Memory, arguments: ArgumentRows) -> None:
+        table, image = self._table, self._image
+        table.point(memory)
         with self._library.queue(self._device) as queue:
-            copies: list[Any] = []  # kept until the kernels that read them are queued
-            words = b"".join([self._encode(queue, value, copies) for row in arguments for value in row])
-            self._memory.set_arguments(np.frombuffer(words, np.int64))
-            self._memory.flush(queue, first_pass=index == 0)
-            for launch, instances in self._launches[index]:
-                launch(instances, queue.stream, self._memory.parameters)
+            kept: list[Any] = []  # until the kernels that use these arrays are queued
+            words = b"".join([self._encode(queue, value, kept) for row in arguments for value in row])
+            image.update(queue, np.frombuffer(words, np.int64))
+            partials = 0
+            if table.partials:
+                array, partials = self._library.empty(table.partials, "float64", self._device)
+                kept.append(array)
+            for number in sweeps:
+                firsts = image.firsts + number * table.firsts.strides[0]
+                for launch, instances in self._launches[number]:
+                    launch(instances, queue.stream, (firsts, *image.parts, partials, len(table.words)))
 
-    def _encode(self, queue: Queue, value: Any, copies: list[Any]) -> bytes:
+    def _encode(self, queue: Queue, value: Any, kept: list[Any]) -> bytes:
         """An argument's two words. An array is passed by address, so the host never reads it."""
         if isinstance(value, _NUMBERS):
             return struct.pack("=qd", 0, float(value))
         found = queue.locate(value)
         if found.device != self._device or found.dtype not in ARGUMENT_KINDS:
-            copies.append(self._library.convert(value, "float64", self._device))
-            found = queue.locate(copies[-1])
+            kept.append(self._library.convert(value, "float64", self._device))
+            found = queue.locate(kept[-1])
         return struct.pack("=qq", ARGUMENT_KINDS[found.dtype], found.address)

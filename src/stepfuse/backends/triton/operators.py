@@ -13,12 +13,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from stepfuse.backends.geometry import HEADER, OPERAND_WORDS, REDUCTION_WORDS
 from stepfuse.lang.graph import Node
+from stepfuse.lang.stages import Sweep
 
-# What every kernel is given: the parts of `memory.Memory`, and the number of tasks.
+# What every kernel is given: the parts of `image.Image`, the partials, and the number of tasks.
 SIGNATURE = {
-    **dict.fromkeys(("table", "firsts", "maps", "arguments"), "*i64"),
-    **dict.fromkeys(("uniforms", "partials", "totals"), "*fp64"),
+    **dict.fromkeys(("firsts", "records", "table", "arguments"), "*i64"),
+    **dict.fromkeys(("uniforms", "partials"), "*fp64"),
     "tasks": "i64",
 }
 LIBRARY_FUNCTIONS = ("exp", "expm1", "log", "log1p", "tanh", "erf", "pow")
@@ -119,12 +121,23 @@ class Function:
         template = _OPERATORS[self.real][current.op]
         return template.format(*(self.values[arg] for arg in current.args), real=self.real)
 
-    def collapse(self, reduction: Node, lanes: str) -> str:
-        """A vector of partial results as a scalar."""
+    def collapse(self, reduction: Node, lanes: str, axis: int = 0) -> str:
+        """Partial results, combined along one axis."""
         if reduction.op != "max":
-            return self.emit(f"tl.reduce({lanes}, 0, add)")
+            return self.emit(f"tl.reduce({lanes}, {axis}, add)")
         # Triton's maximum drops NaNs, so a sum carries them.
         floor = literal(-math.inf, "float64", "[]")
-        largest = self.emit(f"tl.reduce(tl.where({lanes} != {lanes}, {floor}, {lanes}), 0, larger)")
-        nan = self.emit(f"tl.reduce(tl.where({lanes} != {lanes}, {lanes}, 0.0), 0, add)")
+        largest = self.emit(f"tl.reduce(tl.where({lanes} != {lanes}, {floor}, {lanes}), {axis}, larger)")
+        nan = self.emit(f"tl.reduce(tl.where({lanes} != {lanes}, {lanes}, 0.0), {axis}, add)")
         return self.emit(f"tl.where({nan} != {nan}, {nan}, {largest})")
+
+
+def cell(column: int) -> str:
+    """A word of the task's row. The table lies column by column."""
+    return f"tl.load(row + {column} * tasks)"
+
+
+def reduction_word(sweep: Sweep, number: int, word: int) -> str:
+    """A word of a reduction's entry in the task's record."""
+    place = HEADER + OPERAND_WORDS * len(sweep.operands) + REDUCTION_WORDS * number + word
+    return f"tl.load(record + {place})"

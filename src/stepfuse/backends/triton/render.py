@@ -1,26 +1,40 @@
-"""Renders a lowered program as Triton source, with up to three kernels for each pass.
+"""Renders a program as Triton source, with up to three kernels for each sweep.
 
 | kernel | one instance for each | its work |
 |---|---|---|
 | `prepare<n>` | `TASKS_AT_ONCE` tasks | the scalars in float64, and whether the task runs |
 | `sweep<n>` | chunk | the elements, and the chunk's part of each reduction |
-| `fold<n>` | task | combines those parts in a fixed order |
+| `fold<n>` | task, and share of its totals | combines those parts in a fixed order |
 
 The text uses the names `jit`, `tl`, `libdevice`, `add` and `larger`, which whoever loads it supplies.
 """
 
 from __future__ import annotations
 
+import functools
 from typing import NamedTuple
 
-from stepfuse.backends.table import ACTIVE, GROUP, Columns
-from stepfuse.backends.triton.operators import SIGNATURE, Function, combine, identity, literal, pointer
+from stepfuse.backends import geometry
+from stepfuse.backends.table import GROUP, Columns
+from stepfuse.backends.triton.operators import (
+    SIGNATURE,
+    Function,
+    cell,
+    combine,
+    identity,
+    literal,
+    pointer,
+    reduction_word,
+)
 from stepfuse.backends.triton.sweep import render_sweep
-from stepfuse.lang.graph import REDUCTIONS, Node, walk
-from stepfuse.lang.program import ALWAYS, Pass, Program
+from stepfuse.lang.graph import Node, walk
+from stepfuse.lang.lowering import lower
+from stepfuse.lang.program import ALWAYS, Program
+from stepfuse.lang.stages import Sweep, direction
 
 TASKS_AT_ONCE = 64
 _PARTIALS_AT_ONCE = 1024
+_TOTALS_AT_ONCE = 64  # of a reduction along axes
 # An argument is two words. The first is 0 before the bits of a float64, or one of these before an address.
 ARGUMENT_KINDS = {"float64": 1, "float32": 2, "bool": 3}
 
@@ -50,78 +64,94 @@ def _scalar(out: Function, program: Program, columns: Columns, current: Node) ->
         return literal(current.attr, "float64", f"[{TASKS_AT_ONCE}]")
     if current.op == "arg":
         return _argument(out, program.arguments.index(current.attr))
-    if current.op == "fact":
-        column = columns.facts + program.facts.index(current.attr)
-        return f"tl.load(row + {column} * tasks).to(tl.float64, bitcast=True)"
-    if current.op in REDUCTIONS:
-        return f"tl.load(totals + task * {len(program.reductions)} + {program.reductions.index(current)})"
+    if current.op == "tensor_constant":
+        column = columns.constants + program.constants.index(current.attr)
+        return f"{cell(column)}.to(tl.float64, bitcast=True)"
     if current.op == "load":
-        cell = pointer(f"tl.load(row + {columns.address[current.attr]} * tasks)", current.attr.dtype)
-        return f"tl.load({cell}, live, 0).to(tl.float64)"
+        place = pointer(cell(columns.address[current.attr]), current.attr.dtype)
+        return f"tl.load({place}, live, 0).to(tl.float64)"
     return out.operate(current)
 
 
-def _prepare(name: str, program: Program, stage: Pass) -> str:
+def _prepare(name: str, program: Program, sweep: Sweep) -> str:
     """Lanes are tasks. Row 0 of `uniforms` says whether each runs, and the others hold its scalars."""
     out, columns = Function(name, "float64"), Columns(program)
     out.write(f"""
         lane = tl.program_id(0).to(tl.int64) * {TASKS_AT_ONCE} + tl.arange(0, {TASKS_AT_ONCE})
-        inside = lane < tasks
-        task = tl.where(inside, lane, 0)
+        live = lane < tasks
+        task = tl.where(live, lane, 0)
         row = table + task
-        live = inside & (tl.load(row + {ACTIVE} * tasks) != 0)
-        given = arguments + tl.load(row + {GROUP} * tasks) * {2 * len(program.arguments)}
+        given = arguments + {cell(GROUP)} * {2 * len(program.arguments)}
     """)
-    roots = [program.enabled, *stage.uniforms, *stage.cells.values()]
-    for current in walk(roots, stop=lambda current: current.op in REDUCTIONS):
+    for current in walk([program.enabled, *sweep.uniforms, *sweep.scalar_stores.values()]):
         out.values[current] = out.emit(_scalar(out, program, columns, current))
     out.write(f"""
         enabled = live & {out.values[program.enabled]}
         tl.debug_barrier()
-        tl.store(uniforms + task, enabled.to(tl.float64), inside)
+        tl.store(uniforms + task, enabled.to(tl.float64), live)
     """)
-    for index, uniform in enumerate(stage.uniforms, 1):
-        out.write(
-            f"tl.store(uniforms + {index} * tasks + task, {out.values[uniform]}.to(tl.float64), inside)"
-        )
-    for slot, source in stage.cells.items():
-        cell = pointer(f"tl.load(row + {columns.address[slot]} * tasks)", slot.dtype)
-        out.write(f"tl.store({cell}, {out.values[source]}.to(tl.{slot.dtype}), enabled)")
+    for index, uniform in enumerate(sweep.uniforms, 1):
+        out.write(f"tl.store(uniforms + {index} * tasks + task, {out.values[uniform]}.to(tl.float64), live)")
+    for slot, source in sweep.scalar_stores.items():
+        place = pointer(cell(columns.address[slot]), slot.dtype)
+        out.write(f"tl.store({place}, {out.values[source]}.to(tl.{slot.dtype}), enabled)")
     return str(out)
 
 
-def _fold(name: str, program: Program, stage: Pass) -> str:
-    out, shape = Function(name, "float64"), f"[{_PARTIALS_AT_ONCE}]"
-    out.write("""
-        task = tl.program_id(0).to(tl.int64)
-        first = tl.load(firsts + task)
-        last = tl.load(firsts + task + 1)
+def _fold_one(out: Function, reduction: Node, words: list[str], totals: str) -> None:
+    """A tile has a column for each of some totals, and takes a few of their parts at a time."""
+    start, results, parts, length, pitch = words
+    across = 1 if direction(reduction) == "all" else _TOTALS_AT_ONCE
+    down = max(1, _PARTIALS_AT_ONCE // across)
+    first, count = out.emit(f"share * {across}"), out.emit(f"{results} * {length}")
+    with out.block(f"while {first} < {count}"):
+        total = out.emit(f"{first} + tl.arange(0, {across})")
+        result = out.emit(f"{total} // {length}")
+        base = out.emit(f"tl.expand_dims({start} + {result} * ({parts} * {pitch} - {length}) + {total}, 0)")
+        nothing = out.emit(literal(identity(reduction), "float64", f"[{down}, {across}]"))
+        lanes, done = out.emit(nothing), out.emit(f"{parts} * 0")
+        with out.block(f"while {done} < {parts}"):
+            part = out.emit(f"tl.expand_dims({done} + tl.arange(0, {down}), 1)")
+            mask = f"({part} < {parts}) & tl.expand_dims({total} < {count}, 0)"
+            value = out.emit(f"tl.load(own + {base} + {part} * {pitch}, {mask}, {nothing})")
+            out.write(f"{lanes} = {combine(reduction, lanes, value)}\n{done} += {down}")
+        out.write(f"tl.store({totals} + {total}, {out.collapse(reduction, lanes)}, {total} < {count})")
+        out.write(f"{first} += shares * {across}")
+
+
+def _fold(name: str, program: Program, number: int, sweep: Sweep) -> str:
+    out, columns = Function(name, "float64"), Columns(program)
+    out.write(f"""
+        shares = tl.num_programs(0).to(tl.int64) // tasks
+        share = tl.program_id(0).to(tl.int64) // tasks
+        row = table + (tl.program_id(0).to(tl.int64) - share * tasks)
+        record = records + {cell(columns.geometry[number])}
+        own = partials + {cell(columns.partials[number])}
     """)
-    starts = [out.emit(literal(identity(reduction), "float64", shape)) for reduction in stage.reductions]
-    lanes = [out.emit(start) for start in starts]
-    with out.block("while first < last"):
-        out.write(f"chunk = first + tl.arange(0, {_PARTIALS_AT_ONCE})")
-        for k, reduction in enumerate(stage.reductions):
-            part = out.emit(f"tl.load(partials + chunk * {len(lanes)} + {k}, chunk < last, {starts[k]})")
-            out.write(f"{lanes[k]} = {combine(reduction, lanes[k], part)}")
-        out.write(f"first += {_PARTIALS_AT_ONCE}")
-    for reduction, parts in zip(stage.reductions, lanes):
-        place = f"totals + task * {len(program.reductions)} + {program.reductions.index(reduction)}"
-        out.write(f"tl.store({place}, {out.collapse(reduction, parts)})")
+    for k, (slot, reduction) in enumerate(sweep.reductions.items()):
+        words = [out.emit(reduction_word(sweep, k, word)) for word in range(geometry.REDUCTION_WORDS)]
+        _fold_one(out, reduction, words, out.emit(pointer(cell(columns.address[slot]), "float64")))
     return str(out)
 
 
-def render(program: Program, mapped: bool) -> list[list[Source]]:
-    """Each pass's kernels, in launch order. Only `mapped` ones follow strides, lines and sparse rows."""
-    passes = []
-    for index, stage in enumerate(program.passes):
-        prepared = bool(stage.uniforms or stage.cells) or program.enabled is not ALWAYS
-        texts = {}
-        if prepared:
-            texts["prepare"] = _prepare(f"prepare{index}", program, stage)
-        if stage.body:
-            texts["sweep"] = render_sweep(f"sweep{index}", program, stage, mapped, prepared)
-        if stage.reductions:
-            texts["fold"] = _fold(f"fold{index}", program, stage)
-        passes.append([Source(f"{kind}{index}", kind, text) for kind, text in texts.items()])
-    return passes
+@functools.lru_cache(maxsize=1024)
+def lowered(program: Program) -> list[Sweep]:
+    return [lower(sweep, native_half=True) for sweep in program.sweeps]
+
+
+@functools.lru_cache(maxsize=1024)
+def sources(program: Program, number: int, mapped: bool) -> list[Source]:
+    """One sweep's kernels, in launch order.
+
+    Only `mapped` ones follow strides, lines and sparse rows. They need more registers.
+    """
+    sweep = lowered(program)[number]
+    prepared = bool(sweep.uniforms or sweep.scalar_stores) or program.enabled is not ALWAYS
+    texts = {}
+    if prepared:
+        texts["prepare"] = _prepare(f"prepare{number}", program, sweep)
+    if sweep.body:
+        texts["sweep"] = render_sweep(f"sweep{number}", program, number, sweep, mapped, prepared)
+    if sweep.reductions:
+        texts["fold"] = _fold(f"fold{number}", program, number, sweep)
+    return [Source(f"{kind}{number}", kind, text) for kind, text in texts.items()]

@@ -1,47 +1,70 @@
-"""Renders the kernel that visits one chunk of elements, a tile at a time.
+"""Renders the kernel that visits one chunk, a tile at a time.
 
-The body appears twice. Whole tiles of flat, 16-byte-aligned memory take the first copy, which has no masks
-and moves 128 bits at a time. All else takes the second. With 8-bit state a tile has one row for each block.
+A sweep that needs its lines has tiles with a row for each line. Any other has its body twice. Whole tiles of
+flat, 16-byte-aligned memory take the first copy, which has no masks and moves 128 bits at a time. All else
+takes the second. With 8-bit state a tile has a row for each block.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
-from stepfuse.backends.table import ACTIVE, LINE_COUNT, LINES, MAPPED, PITCH, WIDTH, Columns
+from stepfuse.backends import geometry
+from stepfuse.backends.table import Columns
 from stepfuse.backends.triton import addressing
 from stepfuse.backends.triton.addressing import Place
-from stepfuse.backends.triton.operators import Function, combine, identity, literal, pointer
+from stepfuse.backends.triton.operators import (
+    Function,
+    cell,
+    combine,
+    identity,
+    literal,
+    pointer,
+    reduction_word,
+)
+from stepfuse.backends.work import Layout
 from stepfuse.lang.graph import BLOCK, Node, Slot
-from stepfuse.lang.program import Pass, Program
+from stepfuse.lang.program import Program
+from stepfuse.lang.stages import Sweep, direction
 
-CHUNK = 8192  # elements; fixed, so that reductions add in one order on every run
+CHUNK = 8192  # elements
 THREADS = 128
 _ALIGNMENT = 16
+_TILE_LINES, _TILE_WIDTH = 8, 128
 
 
-def _tiles(stage: Pass) -> tuple[int, int]:
+def chunking(program: Program, number: int, layout: Layout) -> tuple[int, int]:
+    """The lines and the width of a chunk."""
+    sweep = program.sweeps[number]
+    if sweep.needs_lines:
+        return CHUNK // _TILE_WIDTH, _TILE_WIDTH
+    return geometry.plain_chunk(sweep, layout, CHUNK)
+
+
+def _tiles(sweep: Sweep) -> tuple[int, int]:
     """The elements in a whole tile, and in a masked one."""
-    # Eight elements a thread fill 128 bits of a 16-bit type. A light pass needs more loads in flight.
-    whole = THREADS * (16 if stage.bytes_per_element <= 4 else 8)
+    if sweep.needs_lines:
+        return _TILE_LINES * _TILE_WIDTH, _TILE_LINES * _TILE_WIDTH
+    # Eight elements a thread fill 128 bits of a 16-bit type. A light sweep needs more loads in flight.
+    whole = THREADS * (16 if 0 < sweep.bytes_per_element() <= 4 else 8)
     # Each masked element has an address of its own, and the kernel's registers would go to holding those.
     # Reductions pay that price, so that their order of addition does not depend on alignment.
-    return whole, whole if stage.reductions else THREADS * 2
+    return whole, whole if sweep.reductions else THREADS * 2
 
 
-class _Sweep:
-    def __init__(self, name: str, program: Program, stage: Pass) -> None:
-        self.out = Function(name, program.compute)
-        self.stage, self.columns, self.blocked = stage, Columns(program), program.blocked
-        self.whole, self.masked = _tiles(stage)
+class _Renderer:
+    def __init__(self, name: str, program: Program, number: int, sweep: Sweep, mapped: bool) -> None:
+        self.out = Function(name, sweep.real)
+        self.sweep, self.number, self.columns, self.mapped = sweep, number, Columns(program), mapped
+        self.whole, self.masked = _tiles(sweep)
+        self.row_length = _TILE_WIDTH if sweep.needs_lines else BLOCK if sweep.blocked else 0
         self.addresses: dict[Slot, str] = {}
         self.uniforms: dict[Node, str] = {}
-        self.sums: list[str] = []
+        self.sums: dict[Slot, str] = {}
 
     def begin(self, prepared: bool) -> None:
-        """Finds the chunk's task, and reads what all its tiles share."""
+        """Finds the chunk's task and its rectangle, and reads what all its tiles share."""
         out = self.out
-        enabled = "tl.load(uniforms + task)" if prepared else f"tl.load(row + {ACTIVE} * tasks)"
         out.write(f"""
             chunk = tl.program_id(0).to(tl.int64)
             task = tl.full([], 0, tl.int64)
@@ -50,33 +73,57 @@ class _Sweep:
                 half = span >> 1
                 task = tl.where(tl.load(firsts + task + half) <= chunk, task + half, task)
                 span -= half
+            chunk -= tl.load(firsts + task)
             row = table + task
-            width = tl.load(row + {WIDTH} * tasks)
-            pitch = tl.load(row + {PITCH} * tasks)
-            line_count = tl.load(row + {LINE_COUNT} * tasks)
-            start = (chunk - tl.load(firsts + task)) * {CHUNK}
-            stop = tl.where({enabled} != 0, tl.minimum(start + {CHUNK}, line_count * pitch), start)
-            tile = start // {self.whole}
+            record = records + {cell(self.columns.geometry[self.number])}
+            width = tl.load(record + {geometry.WIDTH})
+            chunk_width = tl.load(record + {geometry.CHUNK_WIDTH})
+            tile = tl.full([], 0, tl.int64)
         """)
-        for slot in self.stage.slots:
-            self.addresses[slot] = out.emit(f"tl.load(row + {self.columns.address[slot]} * tasks)")
-        for index, scalar in enumerate(self.stage.uniforms, 1):
+        if self.mapped:
+            out.write(f"""
+                line_count = tl.load(record + {geometry.LINES})
+                row_size = tl.load(record + {geometry.ROW_SIZE})
+                indices = {pointer(cell(self.columns.indices), "int64")}
+                column_blocks = tl.load(record + {geometry.COLUMN_BLOCKS})
+                part = chunk // column_blocks
+                column_block = chunk - part * column_blocks
+                outer = part // tl.load(record + {geometry.LINE_BLOCKS})
+                chunk_lines = tl.load(record + {geometry.CHUNK_LINES})
+                first_line = (part - outer * tl.load(record + {geometry.LINE_BLOCKS})) * chunk_lines
+                last_line = tl.minimum(first_line + chunk_lines, line_count)
+            """)
+        else:
+            out.write("column_block = chunk\nfirst_line = tile\nlast_line = tile + 1")
+        out.write("""
+            first_column = column_block * chunk_width
+            last_column = tl.minimum(first_column + chunk_width, width)
+        """)
+        if prepared:
+            out.write("last_line = tl.where(tl.load(uniforms + task) != 0, last_line, first_line)")
+        for slot in (*self.sweep.operands, *self.sweep.reductions):
+            self.addresses[slot] = out.emit(cell(self.columns.address[slot]))
+        for index, scalar in enumerate(self.sweep.uniforms, 1):
             dtype = out.real if scalar.kind == "real" else "uint32"
             self.uniforms[scalar] = out.emit(f"tl.load(uniforms + {index} * tasks + task).to(tl.{dtype})")
-        shape = f"[{self.whole // BLOCK}, {BLOCK}]" if self.blocked else f"[{self.whole}]"
-        self.sums = [out.emit(literal(identity(r), "float64", shape)) for r in self.stage.reductions]
+        length = self.row_length
+        shape = f"[{self.whole // length}, {length}]" if length else f"[{self.whole}]"
+        for slot, reduction in self.sweep.reductions.items():
+            if direction(reduction) != "along lines":
+                self.sums[slot] = out.emit(literal(identity(reduction), "float64", shape))
 
     def _shape_tiles(self, size: int) -> None:
-        """Defines the positions within a tile, and spreads the scalars over it."""
-        out = self.out
-        if self.blocked:
-            out.write(f"blocks = tl.expand_dims(tl.arange(0, {size // BLOCK}), 1)")
-            out.write(f"within = tl.expand_dims(tl.arange(0, {BLOCK}), 0)")
-        out.write(f"ramp = blocks * {BLOCK} + within" if self.blocked else f"ramp = tl.arange(0, {size})")
-        # As narrow as can be, so that what depends on a block alone stays one value for each block.
-        shape = f"[{size // BLOCK}, 1]" if self.blocked else f"[{size}]"
-        for current in self.stage.body:
-            if current.op == "spread":
+        """Defines where a tile's rows start and the places within them, and spreads the scalars over it."""
+        out, length = self.out, self.row_length
+        if length:
+            out.write(f"rows = tl.expand_dims(tl.arange(0, {size // length}), 1)")
+            out.write(f"starts = rows * {length}\nwithin = tl.expand_dims(tl.arange(0, {length}), 0)")
+        else:
+            out.write(f"starts = tl.arange(0, {size})\nwithin = 0")
+        # As narrow as can be, so that what depends on a row alone stays one value for each row.
+        shape = f"[{size // length}, 1]" if length else f"[{size}]"
+        for current in self.sweep.body:
+            if current.op == "spread" and current not in self.sweep.loads:
                 out.values[current] = out.emit(self._spread(current.args[0], shape))
 
     def _spread(self, scalar: Node, shape: str) -> str:
@@ -85,63 +132,82 @@ class _Sweep:
         spread = f"tl.broadcast_to({self.uniforms[scalar]}, {shape})"
         return f"{spread} != 0" if scalar.kind == "bool" else spread
 
-    def whole_tiles(self, mapped: bool) -> None:
+    def whole_tiles(self) -> None:
         out, size = self.out, self.whole
-        swept = [address for slot, address in self.addresses.items() if slot.per == "element"]
+        swept = [self.addresses[slot] for slot in self.sweep.operands if not slot.per_block]
         odd = [f"(({' | '.join(swept)}) & {_ALIGNMENT - 1})"] if swept else []
-        odd.append("(line_count - 1)")
-        if mapped:
-            odd += [f"tl.load(row + {column} * tasks)" for column in (MAPPED, LINES)]
-        out.write(f"whole = tl.where(({' | '.join(odd)}) == 0, tl.minimum(stop, width) // {size}, tile)")
+        odd.append("(last_line - first_line - 1)")
+        if self.mapped:
+            odd += [f"tl.load(record + {word})" for word in (geometry.MAPPED, geometry.LAZY)]
+            odd.append("(line_count - 1)")
+        out.write(f"whole = tl.where(({' | '.join(odd)}) == 0, (last_column - first_column) // {size}, tile)")
         self._shape_tiles(size)
+        # A chunk with whole tiles is the first of its line, or lies a whole number of full chunks along it.
+        start = f"(column_block * {CHUNK // size} + tile)"
 
         def place(slot: Slot) -> Place:
             base = pointer(self.addresses[slot], slot.dtype)
-            if slot.per == "block":
-                return Place(out.emit(f"{base} + tile * {size // BLOCK} + blocks"))
-            return Place(out.emit(f"tl.multiple_of({base}, {_ALIGNMENT}) + tile * {size} + ramp"))
+            if slot.per_block:
+                return Place(out.emit(f"{base} + {start} * {size // BLOCK} + rows"))
+            return Place(
+                out.emit(f"tl.multiple_of({base}, {_ALIGNMENT}) + {start} * {size} + (starts + within)")
+            )
 
         with out.block("while tile < whole"):
-            self._body(place, f"(tile * {size} + ramp)", masked=False)
+            self._body(place, f"({start} * {size} + starts + within)", masked=False)
+        out.write(f"tile *= {self.whole // self.masked}")
 
-    def other_tiles(self, mapped: bool) -> None:
+    def masked_tiles(self) -> None:
         out, size = self.out, self.masked
-        out.write(f"tile *= {self.whole // size}")
         self._shape_tiles(size)
 
         def place(slot: Slot) -> Place:
-            offset, mask = addressing.offset(out, slot, self.columns.map[slot] if mapped else None)
+            offset, mask = addressing.offset(out, self.sweep, slot, self.mapped)
             return Place(out.emit(f"{pointer(self.addresses[slot], slot.dtype)} + {offset}"), mask)
 
-        with out.block(f"while tile * {size} < stop"):
-            addressing.locate(out, size, self.blocked, mapped)
-            self._body(place, "element", masked=True)
+        if self.sweep.needs_lines:
+            more = f"first_line + tile * {_TILE_LINES} < last_line"
+            position = f"line = first_line + tile * {_TILE_LINES} + rows\ncolumn = first_column + rows * 0"
+        else:
+            more = f"tile * {size} < (last_line - first_line - 1) * chunk_width + last_column - first_column"
+            position = f"column = tile * {size} + starts\nline = column * 0\n"
+            if self.mapped:
+                position += "if last_line - first_line > 1:\n    line = column // chunk_width\n"
+            position += "column += first_column - line * chunk_width\nline += first_line"
+        with out.block(f"while {more}"):
+            out.write(position)
+            addressing.locate(out, self.mapped)
+            self._body(place, "(true_first + within)", masked=True)
 
     def _body(self, place: Callable[[Slot], Place], index: str, masked: bool) -> None:
-        out, stage = self.out, self.stage
-        places = {slot: place(slot) for slot in stage.slots}
+        out, sweep = self.out, self.sweep
+        places = {slot: place(slot) for slot in sweep.operands}
         # All loads come first, so that they are in flight together.
-        loaded = {slot: out.emit(places[slot].load()) for slot in stage.reads}
-        for current in stage.body:
-            if current.op == "load":
-                out.values[current] = out.emit(f"{loaded[current.attr]}.to(tl.{out.real})")
-            elif current.op == "load_bits":
-                out.values[current] = out.emit(f"{loaded[current.attr]}.to(tl.int32).to(tl.uint32)")
+        loaded = {slot: out.emit(places[slot].load()) for slot in sweep.reads}
+        for current in sweep.body:
+            load = sweep.loads.get(current)
+            if load is not None and load.op == "load":
+                out.values[current] = out.emit(f"{loaded[load.attr]}.to(tl.{out.real})")
+            elif load is not None:
+                out.values[current] = out.emit(f"{loaded[load.attr]}.to(tl.int32).to(tl.uint32)")
             elif current.op == "index":
                 out.values[current] = out.emit(f"{index}.to(tl.uint32)")
             elif current.op == "block_max":
                 out.values[current] = out.emit(self._block_max(self._only_valid(current, 0.0, masked)))
             elif current.op != "spread":
                 out.values[current] = out.emit(out.operate(current))
-        if stage.reads and stage.stores:
+        if sweep.reads and sweep.array_stores:
             # Triton may give the load and the store of one address to different threads.
             out.write("tl.debug_barrier()")
-        for slot, source in stage.stores.items():
+        for slot, source in sweep.array_stores.items():
             out.write(places[slot].store(out.values[source], slot.dtype))
-        for reduction, total in zip(stage.reductions, self.sums):
+        for slot, reduction in sweep.reductions.items():
             wide = out.emit(f"{self._only_valid(reduction, identity(reduction), masked)}.to(tl.float64)")
-            term = f"{wide} * {wide}" if reduction.op == "sumsq" else wide
-            out.write(f"{total} = {combine(reduction, total, term)}")
+            term = out.emit(f"{wide} * {wide}") if reduction.op == "sumsq" else wide
+            if slot in self.sums:
+                out.write(f"{self.sums[slot]} = {combine(reduction, self.sums[slot], term)}")
+            else:
+                self._store_along_lines(slot, out.collapse(reduction, term, axis=1))
         out.write("tile += 1")
 
     def _only_valid(self, reduction: Node, fill: float, masked: bool) -> str:
@@ -153,19 +219,38 @@ class _Sweep:
         words = f"{value}.to(tl.{self.out.real.replace('float', 'int')}, bitcast=True)"
         return f"tl.expand_dims(tl.reduce({words}, 1, larger), 1).to(tl.{self.out.real}, bitcast=True)"
 
+    def _partials(self, slot: Slot) -> str:
+        start = reduction_word(self.sweep, list(self.sweep.reductions).index(slot), geometry.START)
+        return f"partials + {cell(self.columns.partials[self.number])} + {start}"
+
+    def _store_along_lines(self, slot: Slot, part: str) -> None:
+        out = self.out
+        number, value = out.emit("outer * line_count + line"), out.emit(f"tl.expand_dims({part}, 1)")
+        total, parts = pointer(self.addresses[slot], "float64"), out.emit("column_blocks + line * 0")
+        out.write(f"tl.store({total} + {number}, {value}, (line < last_line) & ({parts} == 1))")
+        place = f"{self._partials(slot)} + {number} * column_blocks + column_block"
+        out.write(f"tl.store({place}, {value}, (line < last_line) & ({parts} > 1))")
+
     def end(self) -> None:
         out = self.out
-        for k, (reduction, total) in enumerate(zip(self.stage.reductions, self.sums)):
-            lanes = out.emit(f"tl.reshape({total}, [{self.whole}])") if self.blocked else total
-            part = out.collapse(reduction, lanes)
-            out.write(f"tl.store(partials + chunk * {len(self.sums)} + {k}, {part})")
+        for slot, total in self.sums.items():
+            reduction = self.sweep.reductions[slot]
+            if direction(reduction) == "all":
+                lanes = out.emit(f"tl.reshape({total}, [{self.whole}])") if self.row_length else total
+                out.write(f"tl.store({self._partials(slot)} + chunk, {out.collapse(reduction, lanes)})")
+                continue
+            pitch = reduction_word(self.sweep, list(self.sweep.reductions).index(slot), geometry.PITCH)
+            columns = out.emit(f"first_column + tl.arange(0, {_TILE_WIDTH})")
+            place = f"{self._partials(slot)} + part * {pitch} + {columns}"
+            out.write(f"tl.store({place}, {out.collapse(reduction, total)}, {columns} < width)")
 
 
-def render_sweep(name: str, program: Program, stage: Pass, mapped: bool, prepared: bool) -> str:
-    """The kernel's text. Unless the pass is `prepared`, every active task runs."""
-    sweep = _Sweep(name, program, stage)
-    sweep.begin(prepared)
-    sweep.whole_tiles(mapped)
-    sweep.other_tiles(mapped)
-    sweep.end()
-    return str(sweep.out)
+def render_sweep(name: str, program: Program, number: int, sweep: Sweep, mapped: bool, prepared: bool) -> str:
+    """The kernel's text for a lowered sweep. Unless that is `prepared`, every task runs."""
+    renderer = _Renderer(name, program, number, sweep, mapped or sweep.needs_lines)
+    renderer.begin(prepared)
+    if not sweep.needs_lines:
+        renderer.whole_tiles()
+    renderer.masked_tiles()
+    renderer.end()
+    return str(renderer.out)

@@ -2,38 +2,40 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import math
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 import torch
 
-from stepfuse.backends.llvm import forks
+from stepfuse import forks
 from stepfuse.backends.llvm.jit import address_of
-from stepfuse.backends.work import Buffer, Threads
-from stepfuse.bridge.arrays import NUMPY, DirectCourier, row_indices, sparse_pair
-from stepfuse.bridge.tensors import pages, queues, shards, survey
-from stepfuse.bridge.tensors.courier import CudaCourier
+from stepfuse.backends.work import Threads
+from stepfuse.bridge.arrays import NUMPY, DirectCopies, row_indices, sparse_pair
+from stepfuse.bridge.tensors import fingerprints, pages, private, queues, shards
+from stepfuse.bridge.tensors.copy_stream import CudaCopyStream
 from stepfuse.lang.dtypes import ITEMSIZE
+from stepfuse.lang.extents import ELEMENT
 from stepfuse.lang.graph import Slot
-from stepfuse.lang.quantize import scales_shape
-from stepfuse.runtime.adapter import Courier
+from stepfuse.lang.storage import Format, Scalar
+from stepfuse.runtime.adapter import CopyStream
 from stepfuse.runtime.tables import KeylessTable, Table
+from stepfuse.runtime.tasks import Buffer
 
 _NAMES = {getattr(torch, name): name for name in ITEMSIZE}
 _COMPLEX = {"float16": torch.complex32, "float32": torch.complex64, "float64": torch.complex128}
+_UNCHANGED = nullcontext()
 _SPARSE_LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 
 
 @functools.cache
 def _openmp() -> tuple[int, ...]:
     """Functions of the OpenMP runtime that torch loaded. A second pool would fight it for the cores."""
-    library = ctypes.CDLL(torch._C.__file__)
+    library = private.native_library()
     found = [getattr(library, name, None) for name in ("GOMP_parallel", "omp_get_thread_num")]
     return tuple(map(address_of, found)) if None not in found and torch.backends.openmp.is_available() else ()
 
@@ -71,17 +73,28 @@ class TorchAdapter:
 
     xp: Any = torch
     erf = staticmethod(torch.erf)
-    survey = staticmethod(survey.survey)
+    fingerprints = staticmethod(fingerprints.take)
     aligned = staticmethod(shards.aligned)
     all_reduce = staticmethod(shards.all_reduce)
     queue = staticmethod(queues.current)
     capturing = staticmethod(queues.capturing)
 
     def threads(self) -> Threads:
-        return Threads(_threads_lent.get() or torch.get_num_threads(), *_openmp())
+        return Threads(
+            _threads_lent.get() or torch.get_num_threads(), *(() if forks.is_child() else _openmp())
+        )
 
     def recording(self, enabled: bool) -> AbstractContextManager[Any]:
-        return _without_openmp(enabled) if forks.is_child() else torch.set_grad_enabled(enabled)
+        if forks.is_child():
+            return _without_openmp(enabled)
+        return _UNCHANGED if torch.is_grad_enabled() == enabled else torch.set_grad_enabled(enabled)
+
+    def empty(self, count: int, dtype: str, device: str) -> tuple[torch.Tensor, int]:
+        if torch.is_inference_mode_enabled():  # later steps may write it, in any mode
+            with torch.inference_mode(False):
+                return self.empty(count, dtype, device)
+        vector = torch.empty(count, dtype=getattr(torch, dtype), device=device)
+        return vector, fingerprints.address(vector)
 
     def zeros(self, shape: tuple[int, ...], dtype: str, device: str) -> torch.Tensor:
         return torch.zeros(shape, dtype=getattr(torch, dtype), device=device)
@@ -91,6 +104,10 @@ class TorchAdapter:
 
     def convert(self, value: Any, dtype: str, device: str) -> torch.Tensor:
         if isinstance(value, torch.Tensor):
+            if dtype == "float64" and not (value.is_cpu or value.is_cuda):
+                value = value.to(device)  # first, since that device may have no float64
+            elif value.dtype is torch.float64:
+                value = value.to(getattr(torch, dtype))
             return value.to(device, getattr(torch, dtype), copy=True)
         if isinstance(value, np.ndarray) and dtype == "int64" and device.startswith("cuda"):
             return queues.integers(value, device)
@@ -102,11 +119,22 @@ class TorchAdapter:
         return array.view(getattr(torch, dtype))
 
     def wide_device(self, device: str) -> str:
-        return "cpu" if device.startswith("mps") else device
+        return device if device.startswith(("cuda", "meta")) else "cpu"
+
+    def device_for_sums(self, params: Sequence[Any]) -> str:
+        if not torch.cuda.is_initialized():
+            return "cpu"
+        found = next((param.device for param in params if getattr(param, "is_cuda", False)), None)
+        if found is None:  # ZeRO may leave a rank no parameter at all
+            return "cpu" if params else f"cuda:{torch.cuda.current_device()}"
+        return str(found)
+
+    def world_size(self, group: Any) -> int:
+        return torch.distributed.get_world_size(group)
 
     def describe(self, array: Any, name: str, write: bool = True) -> Buffer:
         tensor = shards.local(array) if isinstance(array, torch.Tensor) else _borrow(array, name, write)
-        if not survey.is_plain(tensor):
+        if not private.is_plain(tensor):
             raise TypeError(
                 f"{name} ({type(tensor).__name__}, {tensor.layout}, on {tensor.device}) has no plain memory "
                 "for a kernel to use. Give a dense tensor with real storage."
@@ -114,7 +142,7 @@ class TorchAdapter:
         shape, strides = tensor.shape, tensor.stride()
         end = tensor.storage_offset() + sum((size - 1) * stride for size, stride in zip(shape, strides)) + 1
         held = tensor.untyped_storage().nbytes()
-        if 0 not in shape and (end * tensor.element_size() > held or not tensor.data_ptr()):
+        if 0 not in shape and (end * tensor.element_size() > held or not fingerprints.address(tensor)):
             raise ValueError(
                 f"{name} has shape {tuple(shape)}, but its storage holds {held} bytes. "
                 "Restore the storage before the step."
@@ -133,7 +161,7 @@ class TorchAdapter:
                 f"{name} has dtype {tensor.dtype}. Convert it to a float type of 16 bits or more."
             )
         layout = (_NAMES[tensor.dtype], tuple(tensor.shape), tensor.stride(), str(tensor.device))
-        return Buffer(tensor.data_ptr(), *layout, tensor, shards.describe(array, name))
+        return Buffer(fingerprints.address(tensor), *layout, tensor, shards.describe(array, name))
 
     def number(self, name: str, value: Any) -> tuple[Any, bool]:
         if not isinstance(value, torch.Tensor):
@@ -145,19 +173,20 @@ class TorchAdapter:
         value = shards.local(value).detach()
         return (float(value), True) if value.is_cpu else (value.reshape(()), False)
 
-    def allocate(self, param: torch.Tensor, slot: Slot, device: str) -> torch.Tensor:
-        if slot.per == "tensor":
+    def allocate(self, param: torch.Tensor, form: Format, slot: Slot, device: str) -> torch.Tensor:
+        if isinstance(form, Scalar):
             return self.zeros((), slot.dtype, device)
         if param.is_complex() and slot.dtype not in _COMPLEX:
             raise ValueError(f"Complex parameters cannot have {slot.dtype} state. Use state_dtype=None.")
-        part, shape = shards.local(param), tuple(param.shape)
-        if slot.per == "block":
-            scales = self.zeros(scales_shape(tuple(part.shape)), slot.dtype, device)
-            return shards.spread_like(scales, param, scales_shape(shape))
-        dtype = _COMPLEX[slot.dtype] if param.is_complex() else getattr(torch, slot.dtype)
-        layout = torch.contiguous_format if slot.dtype == "int8" else torch.preserve_format
-        blank = torch.empty_like(part, dtype=dtype, device=device, memory_format=layout)
-        return shards.spread_like(pages.advise_huge(blank).zero_(), param, shape)
+        part = shards.local(param)
+        if slot.per_block or slot.extent != ELEMENT:
+            zeros = self.zeros(form.shape(slot, tuple(part.shape)), slot.dtype, device)
+        else:
+            dtype = _COMPLEX[slot.dtype] if param.is_complex() else getattr(torch, slot.dtype)
+            layout = torch.contiguous_format if slot.dtype == "int8" else torch.preserve_format
+            blank = torch.empty_like(part, dtype=dtype, device=device, memory_format=layout)
+            zeros = pages.advise_huge(blank).zero_()
+        return shards.cut_like(zeros, param, form.shape(slot, tuple(param.shape)), slot.extent)
 
     def empty_like(self, array: torch.Tensor, dtype: str) -> torch.Tensor:
         return torch.empty_like(array, dtype=getattr(torch, dtype))
@@ -197,8 +226,8 @@ class TorchAdapter:
         except RuntimeError:  # some belong to another library
             torch.autograd.graph.increment_version([a for a in arrays if isinstance(a, torch.Tensor)])
 
-    def courier(self, device: str) -> Courier:
-        return CudaCourier(device) if device.startswith("cuda") else DirectCourier(self)
+    def copy_stream(self, device: str) -> CopyStream:
+        return CudaCopyStream(device) if device.startswith("cuda") else DirectCopies(self)
 
 
 TORCH = TorchAdapter()

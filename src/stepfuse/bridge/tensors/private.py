@@ -5,6 +5,8 @@ Nothing here imports Dynamo with the module. A test checks that each name is sti
 
 from __future__ import annotations
 
+import ctypes
+import functools
 import gc
 import importlib
 import inspect
@@ -25,6 +27,118 @@ def untraced(function: Function) -> Function:
     """Keeps Dynamo out of a function: a call to it ends the graph."""
     # The public decorator imports Dynamo at once. This one waits for the first call.
     return getattr(torch, "_disable_dynamo", torch.compiler.disable)(function)
+
+
+def untraced_once_imported(function: Function) -> Function:
+    """`untraced`, without the second that it takes to import Dynamo where nothing else has.
+
+    Dynamo compiles every Python frame that a compiled function reaches, even through `backward()`, and would
+    turn our tables of addresses into tensors.
+    """
+    disabled = untraced(function)
+
+    @functools.wraps(function)
+    def call(*args: Any) -> Any:
+        return disabled(*args) if "torch._dynamo" in sys.modules else function(*args)
+
+    return call  # type: ignore[return-value]
+
+
+def native_library() -> ctypes.CDLL:
+    """torch's own shared library, with those that it has loaded."""
+    return ctypes.CDLL(torch._C.__file__)
+
+
+def _find_offset(samples: list[tuple[int, int]], size: int) -> int:
+    """The first offset at which each (address, word) sample holds its word."""
+    offsets = range(0, size - 7, 8)
+    return next(o for o in offsets if all(ctypes.c_uint64.from_address(a + o).value == w for a, w in samples))
+
+
+def _key_bits(*names: str) -> int:
+    keys = [torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, name)).raw_repr() for name in names]
+    return functools.reduce(int.__or__, keys)
+
+
+def tensor_layout() -> list[int]:
+    """Probes sample tensors, and raises if it finds nothing.
+
+    It gives the offsets of a Python tensor's type and of its C++ object, that of the dispatch keys in there,
+    the keys that no plain tensor has, and the key that every dense one has.
+    """
+    plain = torch.ones(2, device="cpu")
+    samples = [plain, plain._neg_view(), torch.empty(2, device="meta"), torch.nn.Parameter(plain)]
+    keys = [(t._cdata, torch._C._dispatch_keys(t).raw_repr()) for t in samples]
+    usual = _key_bits("CPU", "CUDA", "AutogradCPU", "ADInplaceOrView", "AutocastCPU", "AutocastCUDA")
+    return [
+        _find_offset([(id(t), id(type(t))) for t in samples], object.__basicsize__),
+        _find_offset([(id(t), t._cdata) for t in samples], torch._C.TensorBase.__basicsize__),
+        _find_offset(keys, 256),  # the keys end the C++ object, which is smaller than this
+        ~usual,
+        _key_bits("CPU") & _key_bits("CUDA"),
+    ]
+
+
+def _predicate(owner: Any, name: str) -> Callable[..., Any]:
+    """A function that answers no if torch has dropped it, and so presumably what it asked about."""
+    return getattr(owner, name, lambda *_: False)
+
+
+_is_zero_tensor = _predicate(Tensor, "_is_zerotensor")
+_is_functional = _predicate(torch, "_is_functional_tensor")
+_is_transformed = _predicate(getattr(torch._C, "_functorch", None), "is_functorch_wrapped_tensor")
+_is_batched = _predicate(getattr(torch._C, "_functorch", None), "is_legacy_batchedtensor")
+has_dispatch_mode = _predicate(torch._C, "_len_torch_dispatch_stack")
+has_transform = _predicate(torch._C, "_are_functorch_transforms_active")
+is_jit_tracing = getattr(torch._C, "_is_tracing", torch.jit.is_tracing)
+
+
+def has_forward_mode() -> bool:
+    """Whether tensors may carry tangents."""
+    return getattr(torch.autograd.forward_ad, "_current_level", 0) >= 0
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether a tensor is ordinary strided memory. Its negative or conjugate bit may be set."""
+    return (
+        tensor.layout is torch.strided
+        and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+        and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized or _is_zero_tensor(tensor))
+        and not (_is_functional(tensor) or _is_transformed(tensor) or _is_batched(tensor))
+    )
+
+
+def local_part(distributed: Any) -> Tensor:
+    """A DTensor's own memory, outside autograd."""
+    part = getattr(distributed, "_local_tensor", None)
+    return distributed.detach().to_local() if part is None else part
+
+
+def shard_offsets(distributed: Any) -> tuple[int, ...]:
+    """The index of a DTensor's first local element."""
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset as find
+
+    return find(distributed.shape, distributed.device_mesh, distributed.placements)[1]
+
+
+def distribute(part: Tensor, mesh: Any, placements: tuple[Any, ...], shape: tuple[int, ...]) -> Tensor:
+    """A DTensor whose local part stays where it is. `from_local` would move it to the mesh's device."""
+    from torch.distributed.tensor import DTensor
+
+    size, strides = torch.Size(shape), torch.empty(shape, device="meta").stride()
+    if part.device.type == mesh.device_type:
+        return DTensor.from_local(part, mesh, placements, shape=size, stride=strides)
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+    spec = DTensorSpec(mesh, placements, tensor_meta=TensorMeta(size, strides, part.dtype))
+    return DTensor(part, spec, requires_grad=False)
+
+
+def composable_modules() -> list[torch.nn.Module]:
+    """Every module that FSDP2 or one of its kin manages."""
+    from torch.distributed._composable_state import _module_state_mapping
+
+    return list(_module_state_mapping)
 
 
 def unwrapped_by_schedulers(step: Function) -> Function:

@@ -26,10 +26,6 @@ class TorchQueue:
         self.stream = 0 if stream is None else stream.cuda_stream
         self.capturing = stream is not None and capturing()
 
-    def allocate(self, count: int) -> torch.Tensor:
-        with torch.inference_mode(False):  # later steps write it, in any mode
-            return torch.empty(count, dtype=torch.int64, device=self.device)
-
     def locate(self, array: torch.Tensor) -> Location:
         # Behind a lazily negated view lies the other sign. Without a dtype, it is read through a copy.
         dtype = "" if array.is_neg() else dtype_name(array.dtype)
@@ -43,10 +39,6 @@ class TorchQueue:
         )
         staging.numpy()[:] = words
         target.copy_(staging, non_blocking=True)
-
-    def share(self, array: torch.Tensor) -> None:
-        if self._stream is not None:
-            array.record_stream(self._stream)
 
 
 @contextlib.contextmanager
@@ -62,7 +54,8 @@ def current(device: str) -> Iterator[Queue]:
 def integers(values: np.ndarray, device: str) -> torch.Tensor:
     """An int64 copy on a GPU. `torch.tensor` would wait for the device, and cannot be captured."""
     with current(device) as queue:
-        target, words = queue.allocate(values.size), values.astype(np.int64).reshape(-1)
+        words = values.astype(np.int64).reshape(-1)
+        target = torch.empty(len(words), dtype=torch.int64, device=device)
         if queue.capturing:
             from stepfuse.backends.triton.launch import send
 

@@ -9,7 +9,9 @@ from typing import Any
 
 import torch
 
-from stepfuse.backends.work import Shard
+from stepfuse.bridge.tensors import private
+from stepfuse.lang.extents import Extent
+from stepfuse.runtime.tasks import Shard
 
 
 def is_distributed(tensor: Any) -> bool:
@@ -22,7 +24,7 @@ def local(tensor: Any) -> torch.Tensor:
     """This rank's part of a tensor."""
     if not is_distributed(tensor):
         return tensor
-    part = tensor._local_tensor
+    part = private.local_part(tensor)
     return part.wait() if hasattr(part, "wait") else part
 
 
@@ -35,8 +37,6 @@ def describe(tensor: Any, name: str) -> Shard | None:
     """Where the local part lies in the whole, or None if it is the whole."""
     if not is_distributed(tensor):
         return None
-    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
-
     mesh, placements = tensor.device_mesh, tensor.placements
     if any(placement.is_partial() for placement in placements):
         raise ValueError(f"{name} has placements {placements}. Redistribute it, so that none is Partial.")
@@ -44,10 +44,9 @@ def describe(tensor: Any, name: str) -> Shard | None:
     if not cuts or mesh.get_coordinate() is None:  # a rank outside the mesh holds an empty tensor
         return None
     shape = (*tensor.shape, 2) if tensor.is_complex() else tuple(tensor.shape)
-    _, offsets = compute_local_shape_and_global_offset(tensor.shape, mesh, placements)
+    offsets = private.shard_offsets(tensor)
     origin = sum(offset * math.prod(shape[dim + 1 :]) for dim, offset in enumerate(offsets))
-    groups = tuple(mesh.get_group(axis) for axis in cuts)
-    return Shard(groups, shape, origin, whole_rows=tensor.ndim > 1 and not any(cuts.values()))
+    return Shard(tuple((mesh.get_group(axis), dim - len(shape)) for axis, dim in cuts.items()), shape, origin)
 
 
 def check_param(param: Any, norm_group: Any, offload: bool, differentiable: bool) -> None:
@@ -86,16 +85,17 @@ def aligned(grad: Any, param: Any) -> Any:
     return grad
 
 
-def spread_like(part: torch.Tensor, param: Any, shape: tuple[int, ...]) -> torch.Tensor:
-    """A local part as a tensor of the whole `shape`, cut as `param` is."""
+def cut_like(part: torch.Tensor, param: Any, shape: tuple[int, ...], extent: Extent) -> torch.Tensor:
+    """A local part as a tensor of the whole `shape`, cut as `param` is along the axes that `extent` has."""
     if not is_distributed(param):
         return part
-    strides = torch.empty(shape, device="meta").stride()
-    from torch.distributed.tensor import DTensor
+    from torch.distributed.tensor import Replicate
 
-    return DTensor.from_local(
-        part, param.device_mesh, param.placements, shape=torch.Size(shape), stride=strides
-    )
+    placements = [
+        Replicate() if not placement.is_replicate() and placement.dim - param.ndim in extent else placement
+        for placement in param.placements
+    ]
+    return private.distribute(part, param.device_mesh, tuple(placements), shape)
 
 
 def drop_gathered_copies(params: Iterable[Any]) -> None:
@@ -104,9 +104,7 @@ def drop_gathered_copies(params: Iterable[Any]) -> None:
     if fsdp is None or not any(map(is_distributed, params)):
         return
     # A shard does not know its module, so all are told. That costs an unrelated one a gather at most.
-    from torch.distributed._composable_state import _module_state_mapping
-
-    for module in list(_module_state_mapping):
+    for module in private.composable_modules():
         if isinstance(module, fsdp.FSDPModule):
             module.reshard()
 

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from stepfuse.cli.arguments import UsageError
 from stepfuse.cli.rule_names import find_rule, folded
-from stepfuse.explanation import programs
+from stepfuse.explanation import recipe_for
+from stepfuse.lang import printing
 from stepfuse.lang.expr import Expr, Value
 from stepfuse.lang.functions import sqrt
 from stepfuse.lang.rule import Rule, rule
@@ -35,7 +36,7 @@ def adabelief(
 CUSTOM = "custom"
 DENSE = (
     *("SGD", "Adam", "AdamW", "Adamax", "ASGD", "Adagrad", "Adadelta", "RMSprop", "NAdam", "RAdam", "Rprop"),
-    *("Lion", "LAMB", "LARS", "PowerSign", CUSTOM),
+    *("Lion", "LAMB", "LARS", "PowerSign", "RowwiseAdagrad", CUSTOM),
 )
 MATRIX = ("Adafactor", "Muon")
 NOT_DENSE = (*MATRIX, "SparseAdam")
@@ -57,6 +58,7 @@ SUITES = {
     "dense": Suite("each optimizer against torch's and against the memory limit", _is_dense),
     "mixed": Suite("clipping, masters, rounding and 8-bit state: time, and bytes per parameter"),
     "small": Suite("1,000 tensors of 256 elements", _is_dense),
+    "changes": Suite("steps after a tensor moves or a branch flips, and tensors stepped one at a time"),
     "startup": Suite("compile time, time to the first step, and what a warm step allocates", _is_dense),
     "compat": Suite("MindSpore's and Paddle's optimizers against the memory limit"),
     "sparse": Suite("lazy Adam and HashEmbedding", lambda name: name == "SparseAdam"),
@@ -80,10 +82,8 @@ def hypers_of(name: str) -> dict[str, Any]:
 
 def bytes_per_element(name: str, dtype: str) -> float:
     """What a dense optimizer's passes read and write."""
-    _, measuring, update = programs(rule_of(name), dtype, hypers_of(name))
-    return sum(
-        stage.bytes_per_element for stage in (*(measuring.passes if measuring else ()), *update.passes)
-    )
+    programs = recipe_for(rule_of(name), dtype, hypers_of(name)).programs
+    return sum(printing.traffic([stage for program in programs for stage in program.stages]).values())
 
 
 def canonical(text: str) -> str:
@@ -91,7 +91,7 @@ def canonical(text: str) -> str:
     if ":" in text:
         users = find_rule(text)
         try:
-            programs(users, "float32", {})
+            recipe_for(users, "float32", {})
         except Exception as error:  # tracing runs the user's function
             raise UsageError(f"{text} cannot be compiled with its defaults: {error}") from None
         return text

@@ -15,6 +15,7 @@ import torch
 import stepfuse
 from stepfuse import backends
 from stepfuse.backends.llvm import jit
+from stepfuse.bridge.tensors.adapter import TORCH
 from stepfuse.cli.arguments import UsageError
 from stepfuse.cli.bench import report
 from stepfuse.cli.bench.settings import Settings
@@ -34,7 +35,7 @@ def _check(settings: Settings) -> None:
     if (settings.threads or 1) > _MOST_THREADS:
         raise UsageError(f"--threads {settings.threads} is too many. Give at most {_MOST_THREADS}.")
     try:
-        backends.choose(device)
+        backends.choose(device, TORCH)
     except ValueError as error:
         raise UsageError(str(error)) from None
 
@@ -60,7 +61,7 @@ def run_suites(names: Sequence[str], settings: Settings) -> report.Results:
             gc.collect()  # optimizers hold reference cycles, and gigabytes
     machine = {
         "device": _hardware(settings),
-        "backend": backends.choose(settings.device),
+        "backend": backends.choose(settings.device, TORCH),
         "python": platform.python_version(),
         "torch": str(torch.__version__),
         "stepfuse": stepfuse.__version__,

@@ -63,12 +63,16 @@ def torch_variants(name: str, settings: Settings) -> list[str]:
     found = [variant for variant, flags in TORCH_VARIANTS.items() if set(flags) <= set(accepted)]
     # Fused SGD on a CPU leaves 16-bit weights unchanged, and fused Adagrad is not on CUDA in every release.
     idle = name == "SGD" and not settings.on_gpu and settings.dtype in ("float16", "bfloat16")
-    absent = name == "Adagrad" and settings.on_gpu and not _has_cuda_kernel("aten::_fused_adagrad_")
+    absent = name == "Adagrad" and settings.on_gpu and not _can_step(name, "fused", settings)
     return [variant for variant in found if variant != "fused" or not (idle or absent)]
 
 
-def _has_cuda_kernel(operator: str) -> bool:
-    return torch._C._dispatch_has_kernel_for_dispatch_key(operator, "CUDA")
+def _can_step(name: str, variant: str, settings: Settings) -> bool:
+    try:
+        theirs(name, parameters(settings, [(2,)]), variant).step()
+    except RuntimeError:
+        return False
+    return True
 
 
 def theirs(name: str, params: Sequence[Parameter], variant: str) -> torch.optim.Optimizer:

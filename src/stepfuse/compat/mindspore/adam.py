@@ -9,7 +9,7 @@ from stepfuse.compat.mindspore.arguments import flag, moment_settings
 from stepfuse.compat.mindspore.rows import RowSparseOptimizer
 from stepfuse.rules import mindspore
 from stepfuse.runtime.keywords import NAMES
-from stepfuse.runtime.request import Controls
+from stepfuse.runtime.request import StepOptions
 
 
 class Adam(RowSparseOptimizer):
@@ -75,11 +75,11 @@ class Adam(RowSparseOptimizer):
     def _centralizes(self, group: Mapping[str, Any]) -> bool:
         return group["grad_centralization"] and not group["use_offload"]
 
-    def _controls(self) -> Controls:
-        controls = super()._controls()
-        if controls.offload and all(param.is_cpu for param in self._parameters()):
-            return controls._replace(offload=False)  # all is on the host already, so nothing need be copied
-        return controls
+    def _step_options(self) -> StepOptions:
+        options = super()._step_options()
+        if options.offload and all(param.is_cpu for param in self._parameters()):
+            return options._replace(offload=False)  # all is on the host already, so nothing need be copied
+        return options
 
 
 class _AdamVariant(Adam):

@@ -101,14 +101,6 @@ class Optimizer(PortedOptimizer):
         ]
         self._add(settings, members, traits, schedules)
 
-    def _check_group(self, group: dict[str, Any]) -> None:
-        super()._check_group(group)
-        if self._keywords.offload and "centralize" in self._rule._defaults and self._centralizes(group):
-            raise ValueError(
-                "grad_centralization=True cannot be combined with offload='cpu', which cuts tensors into "
-                "buckets. Drop one of them."
-            )
-
     def _check_params(self) -> None:
         super()._check_params()
         found = self._origin.flat_shards(self.param_groups) if "centralize" in self._rule._defaults else {}

@@ -16,7 +16,7 @@ from stepfuse.runtime.gradients import describe_gradient
 from stepfuse.runtime.request import Group
 from stepfuse.runtime.tables import Table
 
-_with_decay = Kernel(mindspore.listed_rows, inplace=(), mixed_dtypes=True)
+_prepared_rows = Kernel(mindspore.listed_rows, inplace=(), mixed_dtypes=True)
 _ALREADY_PREPARED = {"weight_decay": 0.0, "centralize": False}
 
 
@@ -92,7 +92,6 @@ class RowSparseOptimizer(Optimizer):
             )
         # 16 bits could overflow on a scaled decay, or lose it beside the gradient.
         rows = weight[tuple(indices)].to(torch.promote_types(weight.dtype, torch.float32))
-        values = _with_decay(rows, values, weight_decay=decay, loss_scale=self.loss_scale, table=hashed)
-        if centralize:
-            values -= mindspore.row_means(torch, values)[0]
+        options = {"weight_decay": decay, "centralize": centralize, "loss_scale": self.loss_scale}
+        values = _prepared_rows(rows, values, **options, table=hashed)
         return torch.sparse_coo_tensor(indices, values, weight.shape, check_invariants=False)

@@ -10,14 +10,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from stepfuse import backends
-from stepfuse.backends.work import Task
 from stepfuse.bridge.tensors.adapter import TORCH
 from stepfuse.distributed.adasum.halving import Level, exchange, levels, overlap
 from stepfuse.lang.dtypes import dtype_name
-from stepfuse.lang.program import Program
-from stepfuse.lang.storage import Stored
+from stepfuse.lang.program import Program, program_for
+from stepfuse.lang.storage import Format
 from stepfuse.rules.adasum import adasum
+from stepfuse.runtime.executor import Launch
+from stepfuse.runtime.tasks import Shard, Task
 
 # The real numbers in a bucket, unless one tensor has more. More takes fewer messages, and more memory.
 CAPACITY = 2**24
@@ -35,9 +35,9 @@ def _reals(param: torch.Tensor) -> int:
 @functools.cache
 def _program(dtype: str, adds: bool) -> Program:
     # In float64, products of float32 numbers are exact, and can neither overflow nor underflow.
-    combined = adasum(Stored("a", dtype).load(), Stored("b", dtype).load())
-    out = Stored("out", dtype)
-    return Program(out.stores((out.load() + combined if adds else combined).node), "float64")
+    combined = adasum(Format("a", dtype).load(), Format("b", dtype).load())
+    out = Format("out", dtype)
+    return program_for(out.stores((out.load() + combined if adds else combined).node), "float64")
 
 
 def _at(vector: torch.Tensor, span: range, origin: int = 0) -> torch.Tensor:
@@ -56,31 +56,28 @@ class _Merge:
         self.level = level
         self._given = [(peer, _at(own, span)) for peer, span in level.sends]
         self._taken = [(peer, _at(inbox, span, level.kept.start)) for peer, span in level.receives]
-        pieces = {row: piece for row, span in enumerate(spans) if (piece := overlap(span, level.kept))}
-        tasks = []
-        for piece in pieces.values():
+        program, work = _program(dtype_name(own.dtype), adds=out is not own), []
+        # Every rank has a task for every tensor, be it empty, so that their sums line up.
+        for span in spans:
+            piece = overlap(span, level.kept) or level.kept[:0]
             ours = TORCH.describe(_at(own, piece), "a bucket")
             theirs = TORCH.describe(_at(inbox, piece, level.kept.start), "a bucket")
             a, b = (ours, theirs) if level.is_first else (theirs, ours)
-            target = TORCH.describe(_at(out, piece), "a bucket")
-            tasks.append(Task((len(piece),), {"out": target, "a": a, "b": b}))
-        program = _program(dtype_name(own.dtype), adds=out is not own)
-        self._job = backends.bind(backends.choose(str(own.device)), program, tasks, TORCH) if tasks else None
-        self._rows = torch.tensor(list(pieces), dtype=torch.int64, device=own.device)
-        self._dots = own.new_zeros((len(spans), len(program.reductions)), dtype=torch.float64)
+            buffers = {"out": TORCH.describe(_at(out, piece), "a bucket"), "a": a, "b": b}
+            shard = Shard(((None, -1),), (len(span),), piece.start - span.start)
+            work.append((program, Task((len(piece),), buffers, shard=shard)))
+        self._launch = Launch(TORCH, work)
 
     def combine(self, group: Any) -> None:
+        def add_partners(sums: torch.Tensor, *_: Any) -> torch.Tensor:
+            theirs = torch.empty_like(sums)
+            for partner in self.level.partners:
+                exchange([(partner, sums)], [(partner, theirs)], group)
+                sums += theirs
+            return sums
+
         exchange(self._given, self._taken, group)
-        job, dots, theirs = self._job, self._dots.zero_(), torch.empty_like(self._dots)
-        if job is not None:
-            job.run(0, [[]])
-            dots[self._rows] = torch.as_tensor(job.totals, device=dots.device)
-        for partner in self.level.partners:
-            exchange([(partner, dots)], [(partner, theirs)], group)
-            dots += theirs
-        if job is not None:
-            torch.as_tensor(job.totals, device=dots.device).copy_(dots[self._rows])
-            job.run(1, [[]])
+        self._launch.run(all_reduce=add_partners)
 
     def share(self, result: torch.Tensor, group: Any) -> None:
         """Sends finished spans back the way that they came."""

@@ -3,29 +3,29 @@
 from __future__ import annotations
 
 import contextlib
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
-from stepfuse.backends.work import Buffer, Task
 from stepfuse.bridge.tensors.adapter import TORCH
 from stepfuse.distributed.adasum.buckets import Bucket
 from stepfuse.lang.dtypes import SIXTEEN_BIT, dtype_name
-from stepfuse.lang.storage import Stored, assignment, stored_param
+from stepfuse.lang.recipe import assignment
+from stepfuse.lang.state import AVERAGE, MASTER_BITS, MASTER_COPY
+from stepfuse.lang.storage import Format, param_format
 from stepfuse.optim.base import FusedOptimizer
 from stepfuse.rules.adasum import adopt
+from stepfuse.runtime.executor import Launch
 from stepfuse.runtime.keywords import Keywords
-from stepfuse.runtime.launch import launch
-from stepfuse.runtime.request import Controls, Group
-from stepfuse.runtime.state import ParamState
+from stepfuse.runtime.request import Group, StepOptions
+from stepfuse.runtime.tasks import Buffer, Task
 from stepfuse.runtime.updater import Updater
 
 Tensors = Sequence[torch.Tensor]
 
 # The state that stands for the weights, and so must be the same on every rank. The rest stays local.
-_WEIGHT_STATE = ("sf_ema", "sf_master", "master_bits")
+_WEIGHT_STATE = (AVERAGE, MASTER_COPY, MASTER_BITS)
 _PLAIN = Keywords()
 
 
@@ -60,9 +60,11 @@ class _Weights:
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         self._optimizer = optimizer
-        self.controls = Controls(offload=_keywords(optimizer, optimizer.param_groups[0]).offload is not None)
+        self.options = StepOptions(
+            offload=_keywords(optimizer, optimizer.param_groups[0]).offload is not None
+        )
         self.groups = [
-            _keywords(optimizer, group).group(adopt, group["params"], {})._replace(cell_dtype="float64")
+            _keywords(optimizer, group).group(adopt, group["params"], {})._replace(scalar_dtype="float64")
             for group in optimizer.param_groups
         ]
         self.owned: list[tuple[Group, torch.Tensor]] = [(g, p) for g in self.groups for p in g.params]
@@ -76,33 +78,37 @@ class _Weights:
         for name in arrays.keys() & self._names:
             self._optimizer.state[self.owned[position][1]][name] = arrays[name]
 
-    def _master(self, position: int) -> tuple[Stored, dict[str, Buffer]] | None:
+    def _master(self, position: int) -> tuple[Format, dict[str, Buffer]] | None:
         """The form and memory of a weight that has a master. The first step makes one."""
         group, param = self.owned[position]
         if not (group.storage.master_weights and dtype_name(param.dtype) in SIXTEEN_BIT):
             return None
-        arrays = {name: array for name, array in self.state(position).items() if name != "sf_ema"}
-        state = ParamState(TORCH, group, param, position, arrays, offload=False)
-        form = stored_param(state.param.dtype, group.storage)
-        return (form, {"param": state.param, **state.buffers}) if state.buffers else None
+        form = param_format(dtype_name(param.dtype), group.storage)
+        name = form.slots[1].name
+        if (master := self.state(position).get(name)) is None:
+            return None
+        return form, {
+            "param": TORCH.describe(param, "a parameter"),
+            name: TORCH.describe(master.to(param.device), name),
+        }
 
     def read(self, positions: Sequence[int], parts: Tensors, minus: Tensors | None = None) -> None:
         """Fills `parts` with the weights, in all the precision that they are kept in, or with differences."""
-        kinds: dict[Stored, list[Task]] = defaultdict(list)
+        work = []
         for index, (position, part) in enumerate(zip(positions, parts)):
             param, master = self.owned[position][1], self._master(position)
             if master is not None:
                 form, buffers = master
                 named = {"part": part} if minus is None else {"part": part, "minus": minus[index]}
                 ours = {name: TORCH.describe(array, "a bucket") for name, array in named.items()}
-                kinds[form].append(Task(tuple(part.shape), {**ours, **buffers}))
+                value = form.load() if minus is None else form.load() - Format("minus", "float32").load()
+                program = assignment(Format("part", "float32"), value.node, "float32")
+                work.append((program, Task(tuple(part.shape), {**ours, **buffers})))
             elif minus is None:
                 part.copy_(param)
             else:
                 torch.sub(param, minus[index], out=part)
-        for form, tasks in kinds.items():
-            value = form.load() if minus is None else form.load() - Stored("minus", "float32").load()
-            launch(TORCH, assignment(Stored("part", "float32"), value.node, "float32"), tasks, [{}])
+        Launch(TORCH, work).run()
 
 
 class Deltas:
@@ -130,14 +136,14 @@ class Deltas:
 
     def _write(self, weights: _Weights, now: int) -> None:
         values: list[Any] = [None] * len(weights.owned)
-        states: list[dict[str, Any]] = [{} for _ in values]
+        states = [weights.state(position) for position in range(len(values))]
         for bucket in self._buckets:
             for position, part in zip(bucket.positions, bucket.results):
-                values[position], states[position] = part, weights.state(position)
+                values[position] = part
                 if weights.owned[position][0].storage.stochastic_rounding:
                     if position not in self._steps:
-                        device = "cpu" if weights.controls.offload else part.device
+                        device = "cpu" if weights.options.offload else part.device
                         self._steps[position] = torch.zeros((), dtype=torch.float64, device=device)
                     # Noise is keyed on the step. The local step's own noise, used twice, would be a bias.
                     states[position]["step"] = self._steps[position].fill_(now % 2**30 - 2**30)
-        self._updater.step(weights.groups, values, states, weights.store, weights.controls)
+        self._updater.step(weights.groups, values, states, weights.store, weights.options)

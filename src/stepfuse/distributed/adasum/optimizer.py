@@ -22,7 +22,7 @@ from stepfuse.optim.base import FusedOptimizer
 from stepfuse.optim.wrappers import Wrappable
 from stepfuse.runtime.gradients import describe_floats
 from stepfuse.runtime.keywords import NAMES
-from stepfuse.runtime.phases import Verdict
+from stepfuse.runtime.totals import GradientStatistics
 
 _MODES = ("delta", "grad")
 
@@ -206,13 +206,13 @@ class AdaSum(Wrappable):
         now = deltas.clock(inner) if combines_deltas else 0
         grads = [param.grad for param in params]
         agreed = rank_agreement.reach(
-            grads, found_inf or self._detector.overflows(grads), scale, now, group, size
+            grads, found_inf or self._detector.overflows(params), scale, now, group, size
         )
         self.skipped = agreed.overflow
         if agreed.overflow:
             if isinstance(inner, FusedOptimizer):
-                norm = torch.tensor(math.nan) if inner._keywords.controls.measures else None
-                inner._updater.verdict = Verdict(norm, skip=True)
+                norm = torch.tensor(math.nan) if inner._keywords.step_options.measures else None
+                inner._updater.statistics = GradientStatistics(norm, skip=True)
             return loss
         buckets = self._buckets_for(params, agreed.forms) if size > 1 else []
         if combines_gradients:

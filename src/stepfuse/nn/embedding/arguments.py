@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from stepfuse.bridge.tensors.survey import is_plain
+from stepfuse.bridge.tensors.private import is_plain
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint32, torch.uint16, torch.uint8)

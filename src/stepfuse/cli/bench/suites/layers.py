@@ -72,5 +72,5 @@ def _table(key: str, size: int, settings: Settings, targets: Mapping[str, tuple[
 def run(settings: Settings) -> list[Table]:
     return [
         _table("layers", settings.scaled(_LARGE), settings, _TARGETS),
-        _table("layers_small", _SMALL, settings, {}),
+        _table("layers_small", _SMALL, settings, {_SWIGLU: (2.0,)}),
     ]

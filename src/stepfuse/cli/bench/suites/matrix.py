@@ -24,9 +24,20 @@ def _compare(name: str, shapes: Any, settings: Settings) -> dict[str, Any]:
 def run(settings: Settings) -> list[Table]:
     title = f"Adafactor and Muon, milliseconds a step, {settings.dtype}"
     table = Table("matrix", title, [columns.STEPFUSE, *columns.TORCH, columns.RATIO])
+    limit = Table(
+        "matrix_limit", "Against the memory limit, in milliseconds", [columns.STEPFUSE, *columns.LIMIT]
+    )
     names = [name for name in settings.optimizers if name in catalog.MATRIX] or catalog.MATRIX
     if "Adafactor" in names:
-        table.add("Adafactor", (0.5,), **_compare("Adafactor", None, settings))
+        progress("  Adafactor")
+        params = workload.parameters(settings)
+        bandwidth = workload.Bandwidth(params)
+        times = medians({**workload.contenders("Adafactor", params, settings), "limit": bandwidth}, settings)
+        table.add("Adafactor", (0.5,), **workload.against_torch(times))
+        moved = catalog.bytes_per_element("Adafactor", settings.dtype)
+        against_limit = bandwidth.against_limit(moved, times["limit"], times[workload.OURS])
+        limit.add("Adafactor", (1.5,), stepfuse_ms=times[workload.OURS], **against_limit)
+        limit.notes.append(columns.limit_note(limit, bandwidth.name))
         table.notes.append(f"Adafactor runs on {workload.subject(settings)}.")
     if "Muon" in names:
         table.notes.append("Muon runs on the four matrices of a GPT-2 block.")
@@ -35,4 +46,4 @@ def run(settings: Settings) -> list[Table]:
             table.add(f"Muon, width {width}", columns.NO_SLOWER, **row)
             if row[columns.STEPFUSE.key] > _MOST_MILLISECONDS_TO_GO_ON:
                 break
-    return [table]
+    return [table, limit] if limit.rows else [table]

@@ -1,39 +1,28 @@
-"""One call of a fused operator: checks its arguments, and makes its outputs."""
+"""One call of a `@kernel`: which arguments are arrays, and which outputs are written into them."""
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from stepfuse.backends.work import Buffer, Task
 from stepfuse.lang.dtypes import compute_dtype
-from stepfuse.lang.formula import Formula, Graph, fact_value, without_repeats
-from stepfuse.lang.graph import Slot, node, substitute
-from stepfuse.lang.program import Program
+from stepfuse.lang.extents import extent_within
+from stepfuse.lang.formula import Formula, Signature
 from stepfuse.lang.tracing import split
+from stepfuse.runtime import formulas
 from stepfuse.runtime.adapter import Adapter
+from stepfuse.runtime.formulas import Output
 from stepfuse.runtime.gradients import describe_floats
-from stepfuse.runtime.launch import broadcast
-from stepfuse.runtime.overlap import Footprint, require_distinct_elements
+from stepfuse.runtime.overlap import Footprint, require_distinct_elements, shared_memory_error
+from stepfuse.runtime.tasks import Buffer
 
 
 def is_array(value: Any) -> bool:
     """Whether a value is some library's array, and not a number."""
     return hasattr(value, "shape") and not isinstance(value, np.generic)
-
-
-@functools.lru_cache(maxsize=1024)
-def _program(graph: Graph, inputs: tuple[Slot, ...], outputs: tuple[Slot, ...]) -> Program:
-    loads = {node("input", attr=slot.name): node("load", attr=slot) for slot in inputs}
-    values = substitute(without_repeats(graph.outputs), loads)
-    stores = {
-        slot: value if slot.per == "tensor" else node("spread", value) for slot, value in zip(outputs, values)
-    }
-    return Program(stores, compute_dtype(*(slot.dtype for slot in inputs)))
 
 
 class Request(NamedTuple):
@@ -73,46 +62,42 @@ class Request(NamedTuple):
         return [name for name in arrays if looks[name] == looks[main]]
 
 
-class Call:
-    """Checked arguments, with the program and task that compute the outputs."""
+class KernelCall:
+    """Checked arguments, with the program and the task that compute the outputs."""
 
-    def __init__(self, adapter: Adapter, request: Request) -> None:
-        self._adapter, self._request = adapter, request
+    def __init__(self, adapter: Adapter, request: Request, number: int) -> None:
+        self._adapter, self._request, self.label = adapter, request, request.label
         formula, bound, label = request.formula, request.bound, request.label
-        self._label = label
         self.destinations = {name: self._describe(name, write=True) for name in bound.values()}
-        swept = request.swept()
         self.inputs = {
-            name: self.destinations.get(name) or self._describe(name, write=False) for name in swept
+            name: self.destinations.get(name) or self._describe(name, write=False) for name in request.swept()
         }
         self._require_alike()
         # A scalar's rank counts towards a new array's shape, as in NumPy, but never widens a destination.
         shaping = self.inputs if bound else request.arrays
-        shape = self._common_shape({name: tuple(array.shape) for name, array in shaping.items()})
+        shape = formulas.common_shape({label(name): tuple(array.shape) for name, array in shaping.items()})
+        signature = Signature.of({name: buffer.shape for name, buffer in self.inputs.items()}, shape)
 
         others = {name: value for name, value in request.values.items() if name not in self.inputs}
         arguments, self.numbers = split(others, lambda name, value: adapter.number(label(name), value))
-        self._graph = formula.trace(tuple(swept), arguments, self.numbers)
-        if max(bound, default=0) >= len(self._graph.outputs):
+        self._operator = operator = formula.trace(signature, arguments, self.numbers)
+        if max(bound, default=0) >= len(operator.outputs):
             raise ValueError(
                 f"inplace binds output {max(bound)}, which is out of range: {formula.name} returns "
-                f"{len(self._graph.outputs)}. Count outputs from 0."
+                f"{len(operator.outputs)}. Count outputs from 0."
             )
         dtypes = {buffer.dtype for buffer in self.inputs.values()}
-        self._dtype = dtypes.pop() if len(dtypes) == 1 else compute_dtype(*dtypes)
-        outputs = [self._output(index, shape) for index in range(len(self._graph.outputs))]
-        self._outputs = outputs
-        loads = tuple(Slot(name, buffer.dtype) for name, buffer in self.inputs.items())
-        self.program = _program(self._graph, loads, tuple(slot for slot, _ in outputs))
-        # Elements are visited in the memory order of the first buffer, so an output goes first.
-        buffers = {slot.name: buffer for slot, buffer in outputs if slot.per == "element"}
-        buffers.update({name: broadcast(buffer, shape) for name, buffer in self.inputs.items()})
-        buffers.update({slot.name: buffer for slot, buffer in outputs if slot.per == "tensor"})
-        facts = {name: fact_value(name, math.prod(shape), self._size_of) for name in self.program.facts}
-        self.task = Task(shape, buffers, facts)
+        compute = compute_dtype(*dtypes)
+        self._dtype = dtypes.pop() if len(dtypes) == 1 else compute
+        outputs = [self._output(index, signature) for index in range(len(operator.outputs))]
+        inputs = list(self.inputs.values())
+        self.program, self.task, self._results = formulas.prepare(
+            adapter, operator, shape, compute, inputs, outputs
+        )
+        self.task.group = number
 
     def _describe(self, name: str, write: bool) -> Buffer:
-        value, label = self._request.values[name], self._label(name)
+        value, label = self._request.values[name], self.label(name)
         if not is_array(value):
             raise TypeError(f"{label} is a {type(value).__name__}, where an array is needed. Give an array.")
         buffer = describe_floats(self._adapter, value, label, write)
@@ -129,56 +114,37 @@ class Call:
             for name, buffer in rest:
                 if getattr(buffer, what) != getattr(lead, what):
                     raise (TypeError if what == "dtype" else ValueError)(
-                        f"{self._label(name)} has {what} {getattr(buffer, what)}, but {self._label(first)} "
+                        f"{self.label(name)} has {what} {getattr(buffer, what)}, but {self.label(first)} "
                         f"has {getattr(lead, what)}. Make them agree."
                     )
 
-    def _common_shape(self, shapes: Mapping[str, tuple[int, ...]]) -> tuple[int, ...]:
-        try:
-            return np.broadcast_shapes(*shapes.values())
-        except ValueError:
-            listed = ", ".join(f"{self._label(name)} {shape}" for name, shape in shapes.items())
-            raise ValueError(
-                f"The shapes of {listed} do not broadcast together. Reshape one of them."
-            ) from None
-
-    def _size_of(self, names: list[str]) -> int:
-        return math.prod(np.broadcast_shapes(*(self.inputs[name].shape for name in names)))
-
-    def _output(self, index: int, shape: tuple[int, ...]) -> tuple[Slot, Buffer]:
-        adapter, lead, name = self._adapter, next(iter(self.inputs.values())), self._request.bound.get(index)
-        key = f"output {index}"
-        if not self._graph.outputs[index].element and name not in self.inputs:
-            return Slot(key, "float64", "tensor"), adapter.describe(
-                adapter.zeros((), "float64", lead.device), key
-            )
+    def _output(self, index: int, signature: Signature) -> Output | Buffer:
+        value, name = self._operator.outputs[index], self._request.bound.get(index)
         if name is None:
-            full = [buffer.array for buffer in self.inputs.values() if buffer.shape == shape]
-            like = full[0] if full else adapter.xp.broadcast_to(lead.array, shape)
-            return Slot(key, self._dtype), adapter.describe(adapter.empty_like(like, self._dtype), key)
+            return Output(signature.output_shape(value), self._dtype)
         buffer = self.destinations[name]
-        if buffer.shape != shape:
+        if value.is_scalar and name not in self.inputs:
+            return Output((), "float64")  # `finish` copies it
+        if name not in self.inputs or not extent_within(buffer.shape, signature.shape) <= value.extent:
             raise ValueError(
-                f"{self._label(name)} has shape {buffer.shape} and is written in place, so it cannot "
-                f"broadcast to {shape}. Give it that shape, or reduce the other arguments."
+                f"{self.label(name)} has shape {buffer.shape} and is written in place, so it cannot "
+                f"broadcast to {signature.output_shape(value)}. Give it that shape, or reduce the other "
+                "arguments."
             )
-        return Slot(key, buffer.dtype), buffer
-
-    def named(self, buffers: Mapping[str, Buffer]) -> list[tuple[str, Buffer]]:
-        return [(self._label(name), buffer) for name, buffer in buffers.items()]
+        return buffer
 
     def finish(self) -> Any:
         """What the call returns, once its program has run."""
         results = []
-        for index, (slot, buffer) in enumerate(self._outputs):
+        for index, buffer in enumerate(self._results):
             name, result = self._request.bound.get(index), buffer.array
-            if slot.per == "tensor" and name is None:
+            if name is None and buffer.dtype != self._dtype:
                 result = self._adapter.convert(result, self._dtype, buffer.device)
-            elif slot.per == "tensor" and name is not None:
+            elif name is not None and name not in self.inputs:
                 with self._adapter.recording(False):
                     self.destinations[name].array[...] = result
             results.append(result if name is None else self._request.values[name])
-        return tuple(results) if self._graph.is_tuple else results[0]
+        return tuple(results) if self._operator.is_tuple else results[0]
 
 
 def _view(buffer: Buffer) -> tuple[Any, ...]:
@@ -187,13 +153,21 @@ def _view(buffer: Buffer) -> tuple[Any, ...]:
     return buffer.address, buffer.dtype, buffer.device, *axes
 
 
-def require_independent(calls: Sequence[Call]) -> None:
+def require_independent(calls: Sequence[KernelCall]) -> None:
     """Refuses destinations that overlap each other or an input, unless that input is the very same view."""
-    if not any(call.destinations for call in calls):
-        return
-    footprint = Footprint([item for call in calls for item in call.named(call.destinations)])
+    written: list[tuple[str, Buffer]] = []
+    read: list[tuple[str, Buffer]] = []
     for call in calls:
         own = set(map(_view, call.destinations.values()))
-        for label, buffer in call.named(call.inputs):
-            if _view(buffer) not in own:
-                footprint.require_clear(label, buffer)
+        written += [(call.label(name), buffer) for name, buffer in call.destinations.items()]
+        read += [
+            (call.label(name), buffer) for name, buffer in call.inputs.items() if _view(buffer) not in own
+        ]
+    if not written:
+        return
+    items = [(label, buffer, place) for place, (label, buffer) in enumerate(written + read)]
+    addresses = np.array([buffer.address for _, buffer, _ in items], np.int64)
+    for reader, writer in (
+        Footprint(items[: len(written)], items[len(written) :]).endangered(addresses).items()
+    ):
+        raise shared_memory_error(writer, reader)

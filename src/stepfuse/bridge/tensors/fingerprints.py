@@ -10,22 +10,24 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import itertools
 import sys
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 
+from stepfuse import backends
 from stepfuse.backends.llvm.jit import address_of
 from stepfuse.backends.llvm.native import Native, call, peek, peek32, poke, prefetch, stack
-from stepfuse.bridge.tensors import shards
+from stepfuse.bridge.tensors import private, shards
 from stepfuse.runtime.adapter import ABSENT, IRREGULAR, fingerprint
 
 _GETTERS = ("data_ptr", "storage_size", "storage_offset", "dtype", "device_index", "dim", "sizes", "strides")
 # The words of the record that the native loop is given; the getters come first.
 _DATA, _STORAGE_SIZE, _STORAGE_OFFSET, _DTYPE, _DEVICE_INDEX, _DIM, _SIZES, _STRIDES = range(8)
 _GET_ITEM, _IS_SUBTYPE, _NONE, _TENSOR, _TYPE_AT, _IMPL_AT, _KEYS_AT, _ODD_KEYS, _DENSE_KEY = range(8, 17)
-_MOST_IMPL_BYTES = 256  # the search for the keys, which end the C++ object, stops here
 _AHEAD = 6
 
 
@@ -63,7 +65,7 @@ def _impl(api: int, item: int) -> int:
 
 
 def _scan(api: int, items: int, count: int, out: int) -> int:
-    """Fills `out` for a Python list, and returns how many items it left as irregular."""
+    """Fills `out` with a list's addresses and then its fingerprints. It counts those left as irregular."""
     result = stack(64)
     irregular = 0
     for index in range(count):
@@ -75,12 +77,12 @@ def _scan(api: int, items: int, count: int, out: int) -> int:
                 prefetch(impl + offset)
         item = call(peek(api, _GET_ITEM), items, index)
         found = ABSENT if item == peek(api, _NONE) else IRREGULAR
-        poke(out, 2 * index, 0)
+        poke(out, index, 0)
         impl = _impl(api, item)
         keys = peek(impl + peek(api, _KEYS_AT), 0) if impl else 0
         if keys & peek(api, _DENSE_KEY) and not keys & peek(api, _ODD_KEYS):
-            found = _read(api, item + peek(api, _IMPL_AT), keys, out + 16 * index, result)
-        poke(out, 2 * index + 1, found)
+            found = _read(api, item + peek(api, _IMPL_AT), keys, out + 8 * index, result)
+        poke(out, count + index, found)
         irregular += found == IRREGULAR
     return irregular
 
@@ -88,61 +90,48 @@ def _scan(api: int, items: int, count: int, out: int) -> int:
 ROUTINES = Native(_mix, _read, _impl, _scan, hold_gil=True)
 
 
-def _find_offset(samples: list[tuple[int, int]], size: int) -> int:
-    """The first offset at which each (address, word) sample holds its word."""
-    offsets = range(0, size - 7, 8)
-    return next(o for o in offsets if all(ctypes.c_uint64.from_address(a + o).value == w for a, w in samples))
-
-
-def _key_bits(*names: str) -> int:
-    keys = torch._C.DispatchKeySet
-    return functools.reduce(
-        int.__or__, (keys(getattr(torch._C.DispatchKey, name)).raw_repr() for name in names)
-    )
-
-
 @functools.cache
-def _native_record() -> np.ndarray | None:
+def _native_record() -> tuple[np.ndarray, int] | None:
+    """The record that the native loop reads, and its address."""
     if sys.implementation.name != "cpython" or not getattr(sys, "_is_gil_enabled", lambda: True)():
         return None
     try:
-        library = ctypes.CDLL(torch._C.__file__)
+        library = private.native_library()
         getters = [address_of(getattr(library, f"aoti_torch_get_{name}")) for name in _GETTERS]
-        plain = torch.ones(2, device="cpu")
-        samples = [plain, plain._neg_view(), torch.empty(2, device="meta"), torch.nn.Parameter(plain)]
-        keys = [(t._cdata, torch._C._dispatch_keys(t).raw_repr()) for t in samples]
-        offsets = [
-            _find_offset([(id(t), id(type(t))) for t in samples], object.__basicsize__),
-            _find_offset([(id(t), t._cdata) for t in samples], torch._C.TensorBase.__basicsize__),
-            _find_offset(keys, _MOST_IMPL_BYTES),
-        ]
-        usual = _key_bits("CPU", "CUDA", "AutogradCPU", "ADInplaceOrView", "AutocastCPU", "AutocastCUDA")
-        dense = _key_bits("CPU") & _key_bits("CUDA")
+        layout = private.tensor_layout()
+        ROUTINES[_scan]
     except (AttributeError, OSError, RuntimeError, StopIteration, TypeError):
         return None
     python = [address_of(ctypes.pythonapi.PyList_GetItem), address_of(ctypes.pythonapi.PyType_IsSubtype)]
-    return np.array([*getters, *python, id(None), id(torch.Tensor), *offsets, ~usual, dense], np.int64)
+    record = np.array([*getters, *python, id(None), id(torch.Tensor), *layout], np.int64)
+    return record, record.ctypes.data
 
 
-def is_plain(tensor: torch.Tensor) -> bool:
-    """Whether a tensor is ordinary strided memory. Its negative or conjugate bit may be set."""
-    return (
-        tensor.layout is torch.strided
-        and type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-        and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized or tensor._is_zerotensor())
-        and not torch._is_functional_tensor(tensor)
-        and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
-    )
+_storage_numbers: WeakKeyDictionary[torch.UntypedStorage, int] = WeakKeyDictionary()
+_numbers = itertools.count(1)
+
+
+def address(tensor: torch.Tensor) -> int:
+    """Where a plain tensor begins.
+
+    Where no kernel will run, `data_ptr()` may be a handle, or too large for int64. There each storage is
+    given a range of numbers of its own, which serves to tell what overlaps.
+    """
+    if (tensor.is_cpu or tensor.is_cuda) and backends.forced() != "eager":
+        return tensor.data_ptr()
+    number = _storage_numbers.setdefault(tensor.untyped_storage(), next(_numbers) % 2**22 + 1)
+    return (number << 40) + int(tensor.storage_offset()) * tensor.element_size()
 
 
 def _inspect(value: Any) -> tuple[int, int]:
     if not isinstance(value, torch.Tensor):
         return 0, ABSENT if value is None else IRREGULAR
     tensor, spread = shards.local(value), shards.signature(value)
-    if not is_plain(tensor) or tensor.is_neg() or tensor.is_conj():
+    if not private.is_plain(tensor) or tensor.is_neg() or tensor.is_conj():
         return 0, IRREGULAR
-    address, storage = tensor.data_ptr(), (tensor.untyped_storage().nbytes(), tensor.storage_offset())
-    return address, fingerprint((tensor.dtype, tensor.device, tensor.shape, tensor.stride(), storage, spread))
+    storage = tensor.untyped_storage().nbytes(), tensor.storage_offset()
+    layout = tensor.dtype, tensor.device, tensor.shape, tensor.stride(), storage, spread
+    return address(tensor), fingerprint(layout)
 
 
 def is_native() -> bool:
@@ -150,13 +139,16 @@ def is_native() -> bool:
     return _native_record() is not None
 
 
-def survey(values: list[Any]) -> np.ndarray:
-    """Each object's address and fingerprint."""
-    record = _native_record()
-    if record is None:
-        return np.array([_inspect(value) for value in values], np.int64).reshape(-1, 2)
-    found = np.empty((len(values), 2), np.int64)
-    if ROUTINES[_scan](record.ctypes.data, id(values), len(values), found.ctypes.data):
-        for index in np.flatnonzero(found[:, 1] == IRREGULAR).tolist():
-            found[index] = _inspect(values[index])
-    return found
+def take(values: list[Any]) -> tuple[np.ndarray, np.ndarray]:
+    """Each object's address, and each one's fingerprint."""
+    native, count = _native_record(), len(values)
+    words = (ctypes.c_int64 * (2 * count))()
+    found = np.frombuffer(memoryview(words), np.int64)
+    addresses, fingerprints = found[:count], found[count:]
+    if native is None:
+        fingerprints[:] = IRREGULAR
+    elif not ROUTINES[_scan](native[1], id(values), count, ctypes.addressof(words)):
+        return addresses, fingerprints
+    for index in np.flatnonzero(fingerprints == IRREGULAR).tolist():
+        addresses[index], fingerprints[index] = _inspect(values[index])
+    return addresses, fingerprints

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import torch
 
 
-class CudaCourier:
-    """Implements `runtime.adapter.Courier`."""
+class CudaCopyStream:
+    """Implements `runtime.adapter.CopyStream`."""
 
     def __init__(self, device: str) -> None:
         self._device = torch.device(device)

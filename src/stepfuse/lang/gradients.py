@@ -1,0 +1,70 @@
+"""What happens to gradients before a rule sees them: unscaling, clipping and skipping, as graph rewrites."""
+
+from __future__ import annotations
+
+from enum import Enum
+from typing import NamedTuple
+
+from stepfuse.lang.expr import Expr, leaf
+from stepfuse.lang.functions import minimum, sqrt
+from stepfuse.lang.graph import Axes, Node, Total, const, node
+
+SQUARES = Total("the gradients' squares")
+FINITE = Total("a sum that is finite if the gradients are")
+GROUP_SQUARES = Total("the squares of a group's gradients", "group")
+
+
+class Option(str, Enum):
+    """The arguments that step keywords supply. No hyper-parameter can have such a name."""
+
+    LOSS_SCALE = "<loss_scale>"
+    MAX_GRAD_NORM = "<max_grad_norm>"
+    EMA_DECAY = "<ema_decay>"
+    SKIP = "<skip>"
+    GROUP_NORM = "<group's norm>"  # replaced before it runs
+
+    def __str__(self) -> str:
+        return self.value
+
+
+class GradientHandling(NamedTuple):
+    """Which of those things a step does."""
+
+    unscale: bool = False
+    clip: bool = False
+    measure: bool = False  # the gradients' norm is taken, to clip or to look for inf and NaN
+    skip: bool = False
+
+    @property
+    def enabled(self) -> Node:
+        """The condition under which the step stores anything."""
+        return (leaf("arg", Option.SKIP) == 0).node if self.skip else const(True)
+
+    def factor(self, grad: Node) -> Expr | None:
+        """The scalar that multiplies every gradient, if there is one."""
+        scale = leaf("arg", Option.LOSS_SCALE)
+        if not self.clip:
+            return 1 / scale if self.unscale else None
+        norm = sqrt(Expr(squares(grad, SQUARES)))
+        if self.unscale:
+            norm = norm / scale
+        clip = minimum(leaf("arg", Option.MAX_GRAD_NORM) / (norm + 1e-6), 1.0)
+        return clip / scale if self.unscale else clip
+
+
+def squares(grad: Node, name: Total) -> Node:
+    """The sum of the squares of all the gradients in a scope."""
+    return node("total", node("sumsq", grad, attr=Axes()), attr=name)
+
+
+def statistics(grad: Node) -> list[Node]:
+    """The totals from which a step gets its norm, and learns whether to skip."""
+    if grad.attr.dtype != "float64":  # narrower types cannot overflow a float64 sum of squares
+        return [squares(grad, SQUARES), squares(grad, FINITE)]
+    zeros = node("sum", node("sub", grad, grad), attr=Axes())
+    return [squares(grad, SQUARES), node("total", zeros, attr=FINITE)]
+
+
+def group_grad_norm() -> Expr:
+    """The norm of all the gradients in the parameter's group, as the rule receives them."""
+    return leaf("arg", Option.GROUP_NORM)

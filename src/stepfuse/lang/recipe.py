@@ -1,0 +1,142 @@
+"""A trace with its storage chosen: the programs that one parameter runs in a step."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from stepfuse.lang import gradients
+from stepfuse.lang.dtypes import compute_dtype
+from stepfuse.lang.expr import Expr, leaf
+from stepfuse.lang.functions import sqrt
+from stepfuse.lang.gradients import GradientHandling, Option
+from stepfuse.lang.graph import Fresh, Node, Slot, const, node, rewrite, source, spread, substitute, walk
+from stepfuse.lang.program import Program, program_for
+from stepfuse.lang.rule import Trace
+from stepfuse.lang.state import AVERAGE, STEP, StateSpec
+from stepfuse.lang.storage import Format, Quantized, Stochastic, Storage, param_format, state_format
+
+# 1 for each row of a growing table whose state is new in this step.
+NEW_ROWS = Slot("new rows", "float32", frozenset({-1}))
+_PARAM, _GRAD = source("param"), source("grad")
+
+
+class Dtypes(NamedTuple):
+    """The types that a recipe depends on."""
+
+    param: str
+    grad: str | None  # None for a parameter with no gradient, whose average alone moves
+    scalars: str  # of scalar state
+
+
+def formats(trace: Trace, storage: Storage, dtypes: Dtypes) -> dict[str, Format]:
+    """The format of all the state that a parameter may have."""
+    specs = [*trace.state.values(), *([StateSpec(AVERAGE)] if storage.ema else [])]
+    return {spec.name: state_format(spec, dtypes.param, dtypes.scalars, storage) for spec in specs}
+
+
+def _fresh_by_row(roots: Sequence[Node]) -> list[Node]:
+    """Makes `state.fresh` hold for each new row too, wherever it reaches a row or an element."""
+
+    def widen(current: Node) -> Node:
+        is_fresh = current.op == "tensor_constant" and isinstance(current.attr, Fresh)
+        return node("add", current, node("load", attr=NEW_ROWS)) if is_fresh else current
+
+    def change(current: Node) -> Node:
+        if current.op != "spread" or not current.args[0].is_scalar:
+            return current
+        # Reductions further down have been rewritten already.
+        scalar = rewrite(current.args, widen, stop=lambda below: not below.is_scalar)[0]
+        return spread(scalar, current.extent)
+
+    return rewrite(roots, change)
+
+
+class Recipe:
+    """The format and start of each value, and the update.
+
+    Attributes:
+        state: The format of the state in use.
+        starts: That state's values before the first update.
+        underflows: The float16 state that the rule divides by.
+        measurement: The program that reads the gradient alone for sums over the step, if any is needed.
+        update: The rule's own program, which takes those sums as arguments.
+    """
+
+    def __init__(
+        self, trace: Trace, storage: Storage, handling: GradientHandling, dtypes: Dtypes, grows: bool = False
+    ) -> None:
+        self.compute = compute_dtype(dtypes.param)
+        self.param = param_format(dtypes.param, storage)
+        known = formats(trace, storage, dtypes)
+        if dtypes.grad is None:
+            trace = Trace({}, {}, trace.state)
+        elif any(isinstance(f, (Stochastic, Quantized)) for f in (self.param, *map(known.get, trace.starts))):
+            trace = trace.counting()  # rounding noise depends on the step
+        starts = {**trace.starts, AVERAGE: _PARAM} if storage.ema else trace.starts
+        self.state = {name: known[name] for name in starts}
+        leaves = {source(name, form.extent): form.load().node for name, form in self.state.items()}
+        leaves[_PARAM] = self.param.load().node
+        self.starts = dict(zip(starts, substitute(list(starts.values()), leaves)))
+
+        divisors = [name for name in trace.starts if trace.state[name].is_divisor]
+        self.underflows = [name for name in divisors if self.state[name].dtype == "float16"]
+        self.moves_param = trace.updates.get("param", _PARAM) is not _PARAM
+
+        stores = self._stores(trace, storage)
+        wanted: list[Node] = []
+        if dtypes.grad is not None:
+            grad = Format("grad", dtypes.grad).load().node
+            leaves.update(_handled(grad, handling))
+            wanted = gradients.statistics(grad) if handling.measure else []
+        values = substitute(list(stores.values()), leaves)
+        if grows:
+            values = _fresh_by_row(values)
+
+        # A sum over the step ends one program, and is an argument of the next.
+        sums = [current for current in walk([*wanted, *values]) if current.op == "total"]
+        values = substitute(values, {current: node("arg", attr=current.attr) for current in sums})
+        self.measurement = measurement(sums) if sums else None
+        self.update = program_for(dict(zip(stores, values)), self.compute, handling.enabled)
+
+    @property
+    def programs(self) -> list[Program]:
+        return [self.update] if self.measurement is None else [self.measurement, self.update]
+
+    def _stores(self, trace: Trace, storage: Storage) -> dict[Slot, Node]:
+        updates = {
+            name: value for name, value in trace.updates.items() if name != "param" or self.moves_param
+        }
+        if storage.ema:
+            weight = self.param.kept(Expr(updates["param"])) if self.moves_param else Expr(_PARAM)
+            average = Expr(source(AVERAGE))
+            updates[AVERAGE] = (average + (1 - leaf("arg", Option.EMA_DECAY)) * (weight - average)).node
+        stores: dict[Slot, Node] = {}
+        for name, value in updates.items():
+            stores.update((self.param if name == "param" else self.state[name]).stores(value))
+        return stores
+
+
+def _handled(grad: Node, handling: GradientHandling) -> dict[Node, Node]:
+    """What a rule's gradient, and its group's norm, stand for."""
+    factor = handling.factor(grad)
+    norm = sqrt(Expr(gradients.squares(grad, gradients.GROUP_SQUARES)))
+    plain = {_GRAD: Expr(grad), gradients.group_grad_norm().node: norm}
+    return {key: (value if factor is None else value * factor).node for key, value in plain.items()}
+
+
+def measurement(sums: Sequence[Node]) -> Program:
+    """The program that reads a gradient for some sums over the step."""
+    dtypes = [current.attr.dtype for current in walk(sums) if current.op == "load"]
+    return program_for({}, compute_dtype(*dtypes), totals=sums)
+
+
+recipe = functools.lru_cache(maxsize=1024)(Recipe)
+
+
+@functools.lru_cache(maxsize=1024)
+def assignment(target: Format, value: Node, compute: str) -> Program:
+    """The program that stores `value`. Noise in it is that of step 0."""
+    stores = target.stores(spread(value, target.extent))
+    return program_for(dict(zip(stores, substitute(list(stores.values()), {STEP: const(0.0)}))), compute)

@@ -1,0 +1,106 @@
+"""Reads off a rule's graph what each piece of state is for, so that low-bit storage can round it safely."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from stepfuse.lang.extents import ELEMENT
+from stepfuse.lang.graph import Node, source, unspread, walk
+
+_PARAM, _GRAD = source("param"), source("grad")
+
+
+def _is_even(current: Node) -> bool:
+    return current.op == "abs" or (current.op == "mul" and current.args[0] is current.args[1])
+
+
+def _inverts(current: Node, position: int, inverted: bool) -> bool:
+    """Whether an argument is divided by, given whether the node itself is."""
+    if current.op == "div" and position == 1:
+        return not inverted
+    if current.op == "pow" and position == 0:
+        exponent = unspread(current.args[1])
+        # With an unknown exponent, it is safer never to round the base to zero.
+        return inverted != (exponent.attr < 0) if exponent.op == "const" else True
+    return inverted
+
+
+def divisors(updates: Mapping[str, Node]) -> set[str]:
+    """The state that the step is divided by, now or through other state at a later step.
+
+    Adam's `v` is a divisor. AdaBelief's `m` is not: it reaches the divisor only squared, and the step
+    directly.
+    """
+    seen: set[tuple[Node, bool, bool]] = set()
+    waiting = [
+        (updates["param"], False, False)
+    ]  # each node, whether it is inverted, and whether it is squared
+    while waiting:
+        current, inverted, even = item = waiting.pop()
+        if item in seen or current.extent != ELEMENT or current.kind != "real":
+            continue
+        seen.add(item)
+        if current.op == "input" and current is not _PARAM and current.attr.name in updates:
+            waiting.append((updates[current.attr.name], inverted, even))
+        for position, arg in enumerate(current.args):
+            waiting.append((arg, _inverts(current, position, inverted), even or _is_even(current)))
+    uses = [(current.attr.name, inverted, even) for current, inverted, even in seen if current.op == "input"]
+    factors = {name for name, inverted, _ in uses if not inverted}
+    return {name for name, inverted, even in uses if inverted and (not even or name not in factors)}
+
+
+def _terms(root: Node, whole: Node | None = None) -> set[tuple[Node, bool]]:
+    """A value as a weighted sum: each term, and whether it is subtracted. `whole` is not taken apart."""
+    terms: set[tuple[Node, bool]] = set()
+    seen: set[tuple[Node, bool]] = set()
+    waiting = [(root, False)]
+    while waiting:
+        current, negated = item = waiting.pop()
+        if item in seen:
+            continue
+        seen.add(item)
+        op, args = current.op, current.args
+        weights = [unspread(arg) for arg in args if arg.op == "spread"]
+        if current is whole:
+            terms.add(item)
+        elif op in ("add", "minimum", "maximum", "where"):
+            waiting += [(arg, negated) for arg in args[-2:]]
+        elif op in ("sub", "neg"):
+            waiting += [(arg, negated) for arg in args[:-1]] + [(args[-1], not negated)]
+        elif (op == "mul" and weights) or (op == "div" and args[1].op == "spread"):
+            flips = any(weight.op == "const" and weight.attr < 0 for weight in weights)
+            waiting += [(arg, negated != flips) for arg in args if arg.op != "spread"]
+        else:
+            terms.add(item)
+    return terms
+
+
+def _inputs(roots: list[Node]) -> set[Node]:
+    """The arrays whose own element each root's element depends on."""
+    below = walk(roots, stop=lambda current: current.op == "spread" or current.kind != "real")
+    return {current for current in below if current.op == "input"}
+
+
+def cancelling(updates: Mapping[str, Node]) -> set[str]:
+    """The state in a difference that must stay positive, such as centered RMSprop's variance."""
+    found: set[Node] = set()
+    for current in walk(updates.values()):
+        if current.op in ("sqrt", "log", "pow", "div") and current.extent == ELEMENT:
+            terms = _terms(current.args[1] if current.op == "div" else current.args[0])
+            added = _inputs([term for term, negated in terms if not negated]) - {_PARAM, _GRAD}
+            subtracted = _inputs([term for term, negated in terms if negated]) - {_PARAM, _GRAD}
+            if added and subtracted - added:
+                found |= added | subtracted
+    return {current.attr.name for current in found}
+
+
+def holds_weights(start: Node, update: Node, new_param: Node) -> bool:
+    """Whether state is a copy or an average of the weights, which would move if it were rounded."""
+    if _PARAM in walk([start]):
+        return True
+    terms = [term for term, _ in _terms(update, whole=new_param)]
+    if new_param in terms and new_param is not update:
+        return True
+    # Momentum holds the weights too, as their decay, but only beside the gradient.
+    copied = any(current.op == "where" and _PARAM in current.args[1:] for current in walk([update]))
+    return _PARAM in terms and (copied or _GRAD not in _inputs(terms))

@@ -1,0 +1,172 @@
+"""A rule's state: how it is declared, how the compiler describes it, and the `state` that a rule is given."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import KW_ONLY, dataclass
+from numbers import Real
+from typing import Any, NamedTuple
+
+from stepfuse.lang import extents
+from stepfuse.lang.expr import Expr, Value, as_node, leaf, tracing
+from stepfuse.lang.extents import ELEMENT, TENSOR, Extent
+from stepfuse.lang.graph import Fresh, Node, source, spread
+from stepfuse.lang.reductions import Axis, AxisError, from_the_end, listed_axes
+
+STEP = source("step", TENSOR)  # the updates before this one
+# The keys under which storage options and tables keep state of their own.
+AVERAGE, MASTER_COPY, MASTER_BITS, GENERATIONS = "sf_ema", "sf_master", "master_bits", "generations"
+_RESERVED = ("step", "fresh", "param", "grad", AVERAGE, MASTER_COPY, MASTER_BITS, GENERATIONS)
+
+
+@dataclass(frozen=True)
+class State:
+    """Declares one piece of a rule's state.
+
+    Args:
+        start: The value before the first update: a number, or a function whose argument names pick from
+            `param` and the rule's hyper-parameters, such as `lambda lr: lr`.
+        scalar: Keep one number per tensor, in place of one per element.
+        axis: Keep the parameter's shape with these axes reduced to size 1. `axis=-1` is one number per row.
+        exact: Whether `state_dtype` and rounding must leave it in full precision. By default they do so for
+            state that holds weights, and for state whose difference from other state is divided by.
+    """
+
+    start: float | Callable[..., Value] = 0.0
+    scalar: bool = False
+    _: KW_ONLY
+    axis: Axis = None
+    exact: bool | None = None
+
+    def __post_init__(self) -> None:
+        if self.axis is not None:
+            listed_axes(self.axis)
+            if self.scalar:
+                raise ValueError(f"axis={self.axis!r} cannot be combined with scalar=True. Drop one of them.")
+        if not (self.exact is None or isinstance(self.exact, bool)):
+            raise TypeError(f"exact={self.exact!r} is not a flag. Give True or False.")
+
+
+class StateSpec(NamedTuple):
+    """What the compiler knows of one piece of state, before its format is chosen."""
+
+    name: str
+    extent: Extent = ELEMENT
+    zero_dim: bool = False  # it is a 0-d array, and not the parameter's shape with axes of size 1
+    is_divisor: bool = False  # a larger value makes a smaller step
+    exact: bool = False
+
+
+def declarations(state: Iterable[str] | Mapping[str, State]) -> dict[str, State]:
+    """Checks the `state` argument of `@sf.rule`."""
+    names = [state] if isinstance(state, str) else list(state)
+    declared = dict(state) if isinstance(state, Mapping) else dict.fromkeys(names, State())
+    derived = [f"{name}_{end}" for name in declared for end in ("codes", "scales")]
+    for name, spec in declared.items():
+        if not isinstance(name, str) or not name.isidentifier() or name.startswith("_"):
+            raise ValueError(
+                f"state name {name!r} is not valid. Use an identifier that starts with a letter."
+            )
+        if name in _RESERVED or name in derived:
+            raise ValueError(f"state name {name!r} is one that stepfuse keeps for itself. Choose another.")
+        if not isinstance(spec, State) or not (isinstance(spec.start, Real) or callable(spec.start)):
+            raise TypeError(f"state[{name!r}] is {spec!r}. Give sf.State(start=<number or function>).")
+    return declared
+
+
+def _extent_of(name: str, spec: State) -> Extent:
+    if spec.axis is None:
+        return TENSOR if spec.scalar else ELEMENT
+    ndim = tracing.get().ndim()
+    try:
+        return extents.lacking(from_the_end(spec.axis, ndim), ndim)
+    except AxisError as error:
+        raise AxisError(f"state.{name}: {error}") from None
+
+
+def fitted(name: str, extent: Extent, value: Value) -> Node:
+    """A value for state of this extent."""
+    result = as_node(value)
+    if not extent <= result.extent:
+        raise TypeError(
+            f"state.{name} is one number per {extents.describe(extent)}, but was given one per "
+            f"{extents.describe(result.extent)}. Reduce the value, with sf.mean for example, or change the "
+            "state's `scalar` or `axis`."
+        )
+    return spread(result, extent)
+
+
+class Alias(Expr):
+    """The parameter, the gradient or state. It notes `x += ...`, which in torch would change the original."""
+
+    __slots__ = ("changes", "name")
+
+    def __init__(self, node: Node, name: str, changes: dict[str, Node]) -> None:
+        super().__init__(node)
+        self.name, self.changes = name, changes
+
+    def _changed(self, result: Expr) -> Alias:
+        self.changes[self.name] = result.node
+        return Alias(result.node, self.name, self.changes)
+
+    def __iadd__(self, other: Value) -> Alias:
+        return self._changed(self + other)
+
+    def __isub__(self, other: Value) -> Alias:
+        return self._changed(self - other)
+
+    def __imul__(self, other: Value) -> Alias:
+        return self._changed(self * other)
+
+    def __itruediv__(self, other: Value) -> Alias:
+        return self._changed(self / other)
+
+    def __ipow__(self, other: Value) -> Alias:
+        return self._changed(self**other)
+
+
+class StateView:
+    """The `state` argument of a rule."""
+
+    _declared: Mapping[str, State]
+    _sources: dict[str, Node]  # all the state that has a shape on this parameter
+    _values: dict[str, Node]
+    _changes: dict[str, Node]  # the results of `x += ...` that have not been assigned back
+
+    def __init__(self, declared: Mapping[str, State], changes: dict[str, Node]) -> None:
+        sources = {}
+        for name, spec in declared.items():
+            with contextlib.suppress(AxisError):  # a branch on `ndim` may leave this state alone
+                sources[name] = source(name, _extent_of(name, spec))
+        vars(self).update(_declared=declared, _sources=sources, _values=dict(sources), _changes=changes)
+        vars(self).update(step=Expr(STEP) + 1)
+
+    def _extent(self, name: str) -> Extent:
+        if name not in self._declared:
+            raise AttributeError(
+                f"state.{name} is not declared: this rule has {tuple(self._declared)}. "
+                "Add the name to @sf.rule(state=...)."
+            )
+        return _extent_of(name, self._declared[name])
+
+    def __getattr__(self, name: str) -> Expr:
+        self._extent(name)
+        return Alias(self._values[name], f"state.{name}", self._changes)
+
+    def __setattr__(self, name: str, value: Value) -> None:
+        if name == "step":
+            raise AttributeError("state.step is counted for you. Declare a scalar for a count of your own.")
+        self._values[name] = fitted(name, self._extent(name), value)
+        self._changes.pop(f"state.{name}", None)
+
+    def __getitem__(self, name: str) -> Any:
+        return getattr(self, name)
+
+    __setitem__ = __setattr__
+    __iter__ = None
+
+    def fresh(self, name: str) -> Expr:
+        """True during the update that creates `state.<name>`."""
+        self._extent(name)
+        return leaf("tensor_constant", Fresh(name)) != 0

@@ -1,0 +1,101 @@
+"""State outside a step: a parameter's first state, and what a checkpoint must hold."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any
+
+from stepfuse.lang.gradients import GradientHandling
+from stepfuse.lang.graph import Fresh, attributes
+from stepfuse.lang.recipe import Dtypes, recipe
+from stepfuse.lang.rule import Trace
+from stepfuse.lang.state import AVERAGE, GENERATIONS, MASTER_BITS, MASTER_COPY
+from stepfuse.runtime.adapter import Adapter
+from stepfuse.runtime.conversion import adopt
+from stepfuse.runtime.request import TracedGroup
+from stepfuse.runtime.state import ParamState
+
+FORMAT = 1  # the version of the state layouts that torch does not have
+
+
+def require_known_format(version: Any) -> None:
+    """Refuses a checkpoint whose layouts are newer than this code."""
+    if version != FORMAT:
+        raise ValueError(
+            f"The checkpoint has stepfuse_format {version!r}, and this release reads {FORMAT}. "
+            "Upgrade stepfuse."
+        )
+
+
+def initial_state(
+    adapter: Adapter, traced: TracedGroup, param: Any, position: int, offload: bool
+) -> dict[str, Any]:
+    """The rule's state before a parameter's first update. The weight average waits for that update."""
+    state, trace = (
+        ParamState(adapter, traced.group, param, position, offload),
+        traced.trace_for(param, position),
+    )
+    dtypes = Dtypes(state.param.dtype, state.param.dtype, adopt(state, trace, {}, traced.group.scalar_dtype))
+    with adapter.recording(False):
+        state.complete(
+            recipe(trace, state.storage._replace(ema=False), GradientHandling(), dtypes), traced.numbers
+        )
+    return state.arrays
+
+
+def _missing(trace: Trace, saved: Mapping[str, Any]) -> list[str]:
+    """The state that the next step would start afresh, though the parameter has been stepped."""
+    held = {name for name, value in saved.items() if name in trace.state or hasattr(value, "shape")}
+    if not held - {AVERAGE, GENERATIONS, MASTER_BITS, MASTER_COPY}:
+        return []
+    updates = [value for name, value in trace.updates.items() if name != "step"]
+    expected = {c.state for c in attributes(updates, "tensor_constant") if isinstance(c, Fresh)}
+    if not any(slot.name == "step" for slot in attributes(updates, "input")):
+        expected.add("step")  # nothing but rounding noise depends on it
+    return [
+        name for name in trace.starts if not (name in expected or name in saved or f"{name}_codes" in saved)
+    ]
+
+
+def awaited_state(
+    traced: TracedGroup, param: Any, position: int, state: Mapping[str, Any]
+) -> dict[str, None]:
+    """Entries that mark state which a changed hyper-parameter has called for, and no step has made yet."""
+    return dict.fromkeys(_missing(traced.trace_for(param, position), state)) if state else {}
+
+
+def _was_switched_on(adapter: Adapter, traced: TracedGroup, ndim: int, saved: Mapping[str, Any]) -> bool:
+    """Whether the state would be whole with one number at zero, as before a schedule raises a momentum."""
+    group = traced.group
+    for name, value in group.hypers.items():
+        if isinstance(value, Real) and not isinstance(value, bool):
+            earlier = TracedGroup(adapter, group._replace(hypers={**group.hypers, name: 0.0}))
+            try:
+                trace = earlier.trace(ndim)
+            except Exception:  # the rule need not take a zero there
+                continue
+            if not _missing(trace, saved) and trace.starts.keys() - {"step"}:
+                return True
+    return False
+
+
+def loaded_state(
+    adapter: Adapter, traced: TracedGroup, param: Any, position: int, saved: Mapping[str, Any], offload: bool
+) -> dict[str, Any]:
+    """A copy of one parameter's saved state, in the formats that its group asks for."""
+    state = ParamState(adapter, traced.group, param, position, offload, write=False)
+    trace = traced.trace_for(param, position)
+    if missing := _missing(trace, saved):
+        lacks = f"The checkpoint lacks state {', '.join(map(repr, missing))} of {state.name}"
+        if not _was_switched_on(adapter, traced, len(param.shape), saved):
+            raise ValueError(
+                f"{lacks}, which {traced.group.rule.__name__} needs beside {sorted(saved)}. Load a "
+                "checkpoint of the same optimizer, or set what is missing to None in the checkpoint to "
+                "start it afresh."
+            )
+        warnings.warn(f"{lacks}, which will start afresh.", stacklevel=1)
+    with adapter.recording(False):
+        adopt(state, trace, saved, traced.group.scalar_dtype, loading=True)
+    return state.arrays

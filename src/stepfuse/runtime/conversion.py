@@ -1,0 +1,136 @@
+"""Checks the state that a parameter already has, and converts it to the formats that its group asks for."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any
+
+from stepfuse.backends.geometry import is_flat
+from stepfuse.lang.dtypes import compute_dtype
+from stepfuse.lang.extents import ELEMENT
+from stepfuse.lang.graph import Slot
+from stepfuse.lang.recipe import Dtypes, formats
+from stepfuse.lang.rule import Trace
+from stepfuse.lang.state import AVERAGE, MASTER_BITS, MASTER_COPY
+from stepfuse.lang.storage import Format, Quantized, Scalar, param_format
+from stepfuse.runtime.gradients import describe_floats
+from stepfuse.runtime.state import ParamState
+from stepfuse.runtime.tasks import Buffer
+
+
+class _Converter:
+    def __init__(self, state: ParamState, loading: bool) -> None:
+        self._state, self._loading = state, loading
+
+    def scalar(self, name: str) -> Buffer | None:
+        """A scalar's buffer, or None if it is a Python number."""
+        state = self._state
+        if isinstance(state.arrays[name], Real):
+            return None
+        found = state.adapter.describe(state.arrays[name], state.label(name), write=not self._loading)
+        if found.size != 1:
+            raise ValueError(f"{state.label(name)} has shape {found.shape}. It must hold one number.")
+        return found
+
+    def keep_scalar(self, form: Format, found: Buffer | None) -> None:
+        state, (slot,) = self._state, form.slots
+        fits = found is not None and (found.dtype, found.device) == (slot.dtype, state.device_of(slot))
+        if found is not None and fits and not self._loading:
+            state.buffers[slot.name] = found
+            return
+        value = state.arrays[slot.name] if found is None else found.array.reshape(())
+        state.allocate(form, slot).array[...] = state.adapter.convert(
+            value, slot.dtype, state.device_of(slot)
+        )
+
+    def describe(self, form: Format, slot: Slot, any_float: bool = False) -> Buffer:
+        state = self._state
+        label, shape = state.label(slot.name), form.shape(slot, state.param.shape)
+        if slot.name not in state.arrays:
+            raise ValueError(f"{label} is missing. Load a whole checkpoint, or clear this parameter's state.")
+        describe = describe_floats if any_float else type(state.adapter).describe
+        buffer = describe(state.adapter, state.arrays[slot.name], label, not self._loading)
+        if not any_float and buffer.dtype != slot.dtype:
+            raise TypeError(f"{label} has dtype {buffer.dtype}, not {slot.dtype}. Load it without casting.")
+        fixed = 0 if state.table is None else 1  # a table may have grown since
+        if len(buffer.shape) != len(shape) or buffer.shape[fixed:] != shape[fixed:]:
+            raise ValueError(
+                f"{label} has shape {buffer.shape}, where the parameter needs {shape}. "
+                "Load the checkpoint that belongs to this model, or clear this parameter's state."
+            )
+        return buffer
+
+    def keep(self, form: Format, slot: Slot, found: Buffer) -> Buffer:
+        """Keeps an array, or copies it if it belongs to a checkpoint, another device or a smaller table."""
+        state = self._state
+        shape, device = form.shape(slot, state.param.shape), state.device_of(slot)
+        fits = (found.device, found.shape, found.dtype) == (device, shape, slot.dtype)
+        if fits and not self._loading and (is_flat(shape, found.strides) or not slot.per_block):
+            state.buffers[slot.name] = found
+        elif self._loading and found.shape > shape:  # the table may be loaded after its optimizer
+            state.arrays[slot.name] = state.adapter.convert(found.array, slot.dtype, device)
+            state.buffers[slot.name] = found
+        else:
+            shared = ... if found.shape == shape else slice(min(found.shape[0], shape[0]))
+            state.allocate(form, slot).array[shared] = found.array[shared]
+        return state.buffers[slot.name]
+
+    def convert(self, wanted: Format, in_use: bool) -> None:
+        """State that this step's branches do not use stays in the format that it has."""
+        state, name = self._state, wanted.name
+        found: Format = Quantized(name, "int8")
+        if name in state.arrays:
+            buffers = [self.describe(Format(name, "", wanted.extent), Slot(name, ""), any_float=True)]
+            found = Format(
+                name, buffers[0].dtype if wanted.extent == ELEMENT else wanted.dtype, wanted.extent
+            )
+        elif any(slot.name in state.arrays for slot in found.slots):
+            buffers = [self.describe(found, slot) for slot in found.slots]
+        else:
+            return
+        sources = {slot.name: self.keep(found, slot, buffer) for slot, buffer in zip(found.slots, buffers)}
+        if found.slots == wanted.slots or not in_use or buffers[0].shape > state.param.shape:
+            return
+        for source in sources:
+            del state.arrays[source], state.buffers[source]
+        for slot in wanted.slots:
+            state.allocate(wanted, slot)
+        # The old and new arrays may share a name, so the old ones go by another in the program.
+        old = type(found)(f"old {name}", found.dtype).load().node
+        state.assign(wanted, old, {}, {f"old {source}": buffer for source, buffer in sources.items()})
+
+
+def adopt(
+    state: ParamState, trace: Trace, given: Mapping[str, Any], scalar_dtype: str | None, loading: bool = False
+) -> str:
+    """Fills a `ParamState` from a state mapping, and returns the type of its scalars.
+
+    Args:
+        scalar_dtype: The least type of scalar state. Scalars that are wider already stay so.
+        loading: The arrays belong to a checkpoint: copy them all, into the parameter's memory layout.
+    """
+    # None is how torch marks a buffer that is not there yet.
+    state.arrays = {
+        name: value for name, value in given.items() if value is not None or name not in trace.state
+    }
+    converter = _Converter(state, loading)
+    names = [name for name, spec in trace.state.items() if spec.zero_dim and name in state.arrays]
+    scalars = {name: converter.scalar(name) for name in names}
+    held = [found.dtype for found in scalars.values() if found is not None]
+    dtypes = Dtypes(state.param.dtype, None, compute_dtype(scalar_dtype or state.param.dtype, *held))
+    for name, form in formats(trace, state.storage, dtypes).items():
+        if name in scalars:
+            converter.keep_scalar(form, scalars[name])
+        elif not isinstance(form, Scalar):
+            converter.convert(form, name in trace.starts or name == AVERAGE)
+    for form, slot in state.extra_slots(param_format(state.param.dtype, state.storage)):
+        if slot.name in state.arrays:
+            converter.keep(form, slot, converter.describe(form, slot))
+    for name in (AVERAGE, MASTER_COPY, MASTER_BITS):
+        if name not in state.buffers:
+            state.arrays.pop(name, None)
+    if loading:
+        state.arrays.update({k: copy.deepcopy(v) for k, v in state.arrays.items() if k not in state.buffers})
+    return dtypes.scalars

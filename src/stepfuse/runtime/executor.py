@@ -1,0 +1,174 @@
+"""The one executor: it runs programs' stages over batches of tasks, on any back end, with one job cache."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stepfuse import backends
+from stepfuse.backends.work import Job
+from stepfuse.lang.graph import Slot, Total
+from stepfuse.lang.program import Program
+from stepfuse.lang.stages import Call, Combine, Sweep
+from stepfuse.runtime.adapter import Adapter
+from stepfuse.runtime.batches import Arrays, Batch, BatchMemory, batches_of
+from stepfuse.runtime.cache import Cache
+from stepfuse.runtime.offload import OffloadedJob
+from stepfuse.runtime.tasks import Buffer, Task
+
+# For each group of tasks, the arguments by name.
+Numbers = Mapping[int, Mapping[Any, Any]] | Sequence[Mapping[Any, Any]]
+# From an array, "sum" or "max", and some process groups: the array combined over each group in turn.
+AllReduce = Callable[[Any, str, tuple[Any, ...]], Any]
+
+jobs: Cache[Job] = Cache(1024)
+
+
+class Terms(NamedTuple):
+    """What one batch adds to a sum over the step: a number for each of its tasks."""
+
+    total: Total
+    batch: Batch
+    values: Any
+
+
+class _Unfinished(NamedTuple):
+    """Reductions that wait for those of other ranks."""
+
+    batch: Batch
+    stage: Combine
+    memory: BatchMemory
+
+
+def _build(adapter: Adapter, batch: Batch) -> Job:
+    if batch.backend == "offload":
+        return OffloadedJob(batch.program, batch.layouts, adapter)
+    return backends.build(batch.backend, batch.program, batch.layouts, adapter, batch.device)
+
+
+def _key(adapter: Adapter, batch: Batch) -> Any:
+    """The job's key in the cache, or None for a job that a CUDA graph will own."""
+    if batch.backend != "triton":
+        return batch.key
+    with adapter.queue(batch.device) as queue:  # a table on a device serves one stream
+        return None if queue.capturing else (batch.key, queue.stream)
+
+
+def prepare(adapter: Adapter, batches: Iterable[Batch]) -> None:
+    """Builds jobs ahead of their run, so that a failure to compile comes before anything is written."""
+    for batch in batches:
+        if (key := _key(adapter, batch)) is not None:
+            jobs.put(key, jobs.take(key) or _build(adapter, batch))
+
+
+@functools.lru_cache(maxsize=2048)
+def _steps(program: Program, cut_axes: frozenset[int]) -> list[range | Combine | Call]:
+    """The stages that have work to do. Sweeps with nothing between them go to the job together."""
+    steps: list[range | Combine | Call] = []
+    for stage in program.stages:
+        if isinstance(stage, Sweep):
+            number = program.sweeps.index(stage)
+            earlier = steps.pop() if steps and isinstance(steps[-1], range) else None
+            steps.append(range(earlier.start if isinstance(earlier, range) else number, number + 1))
+        elif isinstance(stage, Call) or stage.totals or any(cut_axes & axes for axes in stage.axes.values()):
+            steps.append(stage)
+    return steps
+
+
+def _combine(adapter: Adapter, waiting: Sequence[_Unfinished], all_reduce: AllReduce) -> None:
+    """Completes reductions across ranks. Those of one kind travel together, whichever batch they are from."""
+    kinds: dict[tuple[str, tuple[Any, ...], str], list[Any]] = {}
+    for batch, stage, memory in waiting:
+        for slot, reduction in stage.reductions.items():
+            if groups := tuple(group for group, axis in batch.cuts if axis in stage.axes[slot]):
+                op = "max" if reduction.op == "max" else "sum"
+                kinds.setdefault((op, groups, batch.device), []).append(memory.scratch[slot])
+    for (op, groups, _), vectors in kinds.items():
+        combined, start = all_reduce(adapter.xp.concatenate(vectors), op, groups), 0
+        for vector in vectors:
+            vector[...] = combined[start : start + len(vector)]
+            start += len(vector)
+
+
+def _call(batch: Batch, stage: Call, memory: BatchMemory, numbers: Numbers) -> None:
+    for task, entry in enumerate(batch.entries):
+        given = numbers[entry.layout.group]
+        values = [
+            memory.array(task, item) if isinstance(item, Slot) else given[item] for item in stage.arguments
+        ]
+        memory.array(task, stage.result)[...] = stage.function(*values)
+
+
+def _stages(
+    adapter: Adapter, batch: Batch, memory: BatchMemory, numbers: Numbers, terms: list[Terms]
+) -> Iterator[_Unfinished]:
+    """Runs one batch's stages, and pauses wherever it needs other ranks."""
+    program, key = batch.program, _key(adapter, batch)
+    job = jobs.take(key) or _build(adapter, batch)
+    arguments = [[numbers[group][name] for name in program.arguments] for group in batch.groups]
+    for step in _steps(program, batch.cut_axes):
+        if isinstance(step, range):
+            job.run(step, memory, arguments)
+        elif isinstance(step, Call):
+            _call(batch, step, memory, numbers)
+        elif step.totals:
+            terms += [Terms(total, batch, memory.scratch[slot]) for total, slot in step.totals.items()]
+        else:
+            yield _Unfinished(batch, step, memory)
+    if key is not None:
+        jobs.put(key, job)
+
+
+def run(
+    adapter: Adapter,
+    batches: Iterable[Batch],
+    arrays: Arrays,
+    numbers: Numbers,
+    all_reduce: AllReduce | None = None,
+) -> list[Terms]:
+    """Runs every stage of some batches, and returns what they add to sums over the step."""
+    terms: list[Terms] = []
+    spare: dict[Any, Any] = {}
+    paused = []
+    for batch in batches:
+        memory = BatchMemory(adapter, batch, arrays, {} if batch.cuts else spare)
+        stages = _stages(adapter, batch, memory, numbers, terms)
+        if unfinished := next(stages, None):
+            paused.append((stages, unfinished))
+    while paused:
+        _combine(adapter, [unfinished for _, unfinished in paused], all_reduce or adapter.all_reduce)
+        paused = [(stages, unfinished) for stages, _ in paused if (unfinished := next(stages, None))]
+    return terms
+
+
+def place(buffers: Mapping[str, Buffer], found: list[Buffer], first: int = 0) -> dict[str, int]:
+    """Appends some buffers to a list that will follow `first` other arrays, and returns their places."""
+    places = {name: first + len(found) + index for index, name in enumerate(buffers)}
+    found.extend(buffers.values())
+    return places
+
+
+def arrays_of(buffers: Sequence[Buffer]) -> Arrays:
+    return Arrays([buffer.array for buffer in buffers], np.array([b.address for b in buffers], np.int64))
+
+
+class Launch:
+    """Some programs over some tasks, ready to run as often as needed. It holds the tasks' arrays."""
+
+    def __init__(
+        self, adapter: Adapter, work: Iterable[tuple[Program, Task]], differentiable: bool = False
+    ) -> None:
+        buffers: list[Buffer] = []
+        members = [
+            (task.entry(program, adapter, differentiable), place(task.buffers, buffers))
+            for program, task in work
+        ]
+        self._adapter, self._differentiable = adapter, differentiable
+        self.batches, self.arrays = batches_of(adapter, members), arrays_of(buffers)
+
+    def run(self, numbers: Numbers = ({},), all_reduce: AllReduce | None = None) -> None:
+        with self._adapter.recording(self._differentiable):
+            run(self._adapter, self.batches, self.arrays, numbers, all_reduce)
