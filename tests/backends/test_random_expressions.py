@@ -12,7 +12,8 @@ import pytest
 import stepfuse as sf
 
 NUMPY = SimpleNamespace(
-    **{name: getattr(np, name) for name in sf.__all__ if hasattr(np, name)},
+    **{name: getattr(np, name) for name in sf.__all__ if hasattr(np, name) and name != "atan2"},
+    atan2=np.arctan2,
     erf=np.vectorize(math.erf),
     rsqrt=lambda x: x**-0.5,
     norm=np.linalg.norm,
@@ -72,11 +73,11 @@ EDGES = np.array(
 
 
 @pytest.mark.parametrize(
-    "name", ["exp", "expm1", "log", "log1p", "tanh", "erf", "sqrt", "minimum", "maximum", "pow"]
+    "name", ["exp", "expm1", "log", "log1p", "tanh", "erf", "sqrt", "minimum", "maximum", "pow", "atan2"]
 )
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_functions_at_their_edges(name, dtype):
-    arity = 2 if name in ("minimum", "maximum", "pow") else 1
+    arity = 2 if name in ("minimum", "maximum", "pow", "atan2") else 1
     ours, theirs = (pow, np.power) if name == "pow" else (getattr(sf, name), getattr(NUMPY, name))
     x, y = (grid.astype(dtype) for grid in np.meshgrid(EDGES, EDGES))
     with np.errstate(all="ignore"):

@@ -59,8 +59,6 @@ class _Task(Interpreter):
             width = math.prod(self.shape[1:])
             starts = self.memory.indices(self.number)[:, None] * width
             return (starts + self.library.arange(width, self.device)).reshape(self.shape)
-        if current.op == "index":
-            return self.library.arange(math.prod(self.shape), self.device).reshape(self.shape)
         return super().untyped(current, value)
 
     @property

@@ -102,8 +102,6 @@ class Library(Arrays, Protocol):
     def empty(self, count: int, dtype: str, device: str) -> tuple[Any, int]:
         """An uninitialized vector, and its address."""
 
-    def arange(self, count: int, device: str) -> Any: ...
-
     def recording(self, enabled: bool) -> AbstractContextManager[Any]:
         """The context for running the library's operators, with autograd recording or not."""
 

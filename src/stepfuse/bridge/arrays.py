@@ -103,9 +103,6 @@ class NumpyAdapter(NumpyArrays):
         array = np.empty(count, numpy_dtype(dtype))
         return array, array.ctypes.data
 
-    def arange(self, count: int, device: str) -> Any:
-        return np.arange(count, dtype=np.int64)
-
     def recording(self, enabled: bool) -> Any:
         return np.errstate(all="ignore")
 

@@ -7,7 +7,7 @@ from stepfuse.lang.functions import abs, where
 from stepfuse.lang.state import STEP
 
 _QUIET_NAN = 0x7FC00000
-_GOLDEN = 0x9E3779B1  # 2**32 divided by the golden ratio
+GOLDEN = 0x9E3779B1  # 2**32 divided by the golden ratio
 
 
 def bits(x: Value) -> Expr:
@@ -50,10 +50,23 @@ def round_stochastic(x: Expr, dtype: str, noise: Expr) -> Expr:
     return apply("half_bits", where(uniform(noise) < steps - below, below + 1, below) * spacing)
 
 
-def _mix(word: Expr) -> Expr:
+def mix(word: Expr) -> Expr:
+    """A bijection in which every bit reaches every other."""
     word = (word ^ (word >> 16)) * 0x7FEB352D
     word = (word ^ (word >> 15)) * 0x846CA68B
     return word ^ (word >> 16)
+
+
+def step_key() -> Expr:
+    """A word for the parameter and its step."""
+    return mix(
+        mix(apply("to_word", leaf("tensor_constant", "position")) + GOLDEN) + apply("to_word", Expr(STEP))
+    )
+
+
+def origin() -> Expr:
+    """What a shard adds to its elements' indices."""
+    return apply("to_word", leaf("tensor_constant", "origin"))
 
 
 def noise(stream: int, rounded: Expr) -> Expr:
@@ -62,10 +75,9 @@ def noise(stream: int, rounded: Expr) -> Expr:
     They are a hash of the parameter's position, its step, the element, `stream` and the value itself.
     Replicas agree on all of those. Without the value, a new optimizer would repeat the noise of the last one.
     """
-    position, origin = (apply("to_word", leaf("tensor_constant", name)) for name in ("position", "origin"))
-    key = _mix(_mix(position + _GOLDEN) + apply("to_word", Expr(STEP)))
-    word = (leaf("index") + (origin + key)) * _GOLDEN
-    word = (word ^ (word >> 15) ^ _mix(key)) * 0x85EBCA6B
+    key = step_key()
+    word = (leaf("index") + (origin() + key)) * GOLDEN
+    word = (word ^ (word >> 15) ^ mix(key)) * 0x85EBCA6B
     word = word ^ (word >> 13)
     # The streams share all the work above, and differ in one odd multiplier.
     return ((word ^ bits(rounded)) * pow(0xC2B2AE35, stream + 1, 2**32)) >> 16

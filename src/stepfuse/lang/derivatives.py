@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from stepfuse.lang.expr import Expr, as_node
-from stepfuse.lang.functions import exp, log, sign, where
+from stepfuse.lang.functions import cos, exp, log, sign, sin, where
 from stepfuse.lang.graph import Axes, Node, const, node, spread, walk
 
 
@@ -75,6 +75,9 @@ _RULES: dict[str, Callable[..., Sequence[Expr | _Term | None]]] = {
     "log1p": lambda grad, result, x: [grad / (1 + x)],
     "tanh": lambda grad, result, x: [grad * (1 - result * result)],
     "erf": lambda grad, result, x: [grad * (2 / math.sqrt(math.pi) * exp(-(x * x)))],
+    "sin": lambda grad, result, x: [grad * cos(x)],
+    "cos": lambda grad, result, x: [-grad * sin(x)],
+    "atan2": lambda grad, result, y, x: [grad * x / (x * x + y * y), -grad * y / (x * x + y * y)],
     "minimum": _extremum,
     "maximum": _extremum,
     "where": lambda grad, result, condition, a, b: [None, _Term(grad, condition), _Term(grad, ~condition)],

@@ -44,6 +44,18 @@ _ERF_FAR = (
     *(-2.0817321e-3, 3.36385937e-4, -3.8454646e-5, 2.63924396e-6, -7.58268783e-8),
 )
 
+# Likewise in x**2: (sin(x) / x - 1) / x**2 and (cos(x) - 1) / x**2 for |x| <= 0.8, and
+# (atan(x) / x - 1) / x**2 for |x| <= 1.
+_SIN = (-0.166666667, 0.0083333317, -0.000198399966, 2.7238454e-06)
+_COS = (-0.5, 0.0416666488, -0.00138874902, 2.44511954e-05)
+_ATAN = (
+    *(-0.333333317, 0.199997393, -0.142785687, 0.110337641, -0.0865688042),
+    *(0.0625016943, -0.0358715389, 0.0135077714, -0.0023869973),
+)
+# pi / 2 in four parts. The first three have 8 significant bits, so their products with a count are exact.
+_HALF_PI_PARTS: tuple[float, ...] = (201 / 2**7, 253 / 2**19, 170 / 2**27)
+_HALF_PI_PARTS += (math.pi / 2 - sum(_HALF_PI_PARTS),)
+
 
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     """Horner's rule in x**2, over pairs of terms: half the latency, which is what limits these kernels."""
@@ -139,6 +151,36 @@ def power(base: Expr, exponent: Expr) -> Expr:
     return where(undefined, math.nan, signed)
 
 
+def _sine(x: Expr, quarter_turns: int) -> Expr:
+    """sin(x + quarter_turns * pi / 2). Beyond 100,000 or so, the error grows with `x`, to its own spacing."""
+    whole = apply("floor", x * (2 / math.pi) + 0.5)
+    rest = x
+    for part in _HALF_PI_PARTS:
+        rest = rest - whole * part
+    rest = clip(rest, -1.0, 1.0)  # it is larger only where `x` has no digits left
+    square = rest * rest
+    turns = apply("to_word", where(abs(whole) < 2.0**30, whole, 0.0)) + quarter_turns
+    sine, cosine = rest + rest * square * _polynomial(square, _SIN), 1 + square * _polynomial(square, _COS)
+    return from_bits(bits(where((turns & 1) == 1, cosine, sine)) ^ ((turns & 2) << 30))
+
+
+def sin(x: Expr) -> Expr:
+    return where(x == 0, x, _sine(x, 0))
+
+
+def cos(x: Expr) -> Expr:
+    return _sine(x, 1)
+
+
+def atan2(y: Expr, x: Expr) -> Expr:
+    steep = abs(y) > abs(x)
+    low, high = where(steep, abs(x), abs(y)), where(steep, abs(y), abs(x))
+    ratio = where(low == high, where(high == 0, 0.0, 1.0), low / high)  # two zeros, or two infinities
+    angle = ratio + ratio * (ratio * ratio) * _polynomial(ratio * ratio, _ATAN)
+    angle = where(steep, math.pi / 2 - angle, angle)
+    return _with_sign(where((bits(x) >> 31) == 1, math.pi - angle, angle), y)
+
+
 EXPANSIONS: dict[str, Callable[..., Expr]] = {
     "exp": exp,
     "expm1": expm1,
@@ -147,4 +189,7 @@ EXPANSIONS: dict[str, Callable[..., Expr]] = {
     "tanh": tanh,
     "erf": erf,
     "pow": power,
+    "sin": sin,
+    "cos": cos,
+    "atan2": atan2,
 }

@@ -17,6 +17,11 @@ from stepfuse.lang.graph import Kind, Node, Size, const, node
 class Tracing(Protocol):
     """Answers the questions that Python asks of a traced value, and remembers the answers."""
 
+    counts_steps: bool  # whether the function is a rule
+
+    def new_stream(self) -> int:
+        """How many random numbers the function has drawn so far."""
+
     def decide(self, condition: Node) -> bool: ...
 
     def pin(self, value: Node) -> int: ...

@@ -46,7 +46,7 @@ def _keeps_axes(value: Node) -> bool:
 def _is_reduced(value: Node) -> bool:
     """Whether a value reaches the arrays through reductions alone, if at all."""
     below = walk([value], stop=lambda current: current.op in REDUCTIONS)
-    return not any(current.op == "input" for current in below)
+    return not any(current.op in ("input", "index") for current in below)
 
 
 class Signature(NamedTuple):

@@ -46,6 +46,27 @@ def erf(x: Value) -> Expr:
     return apply("erf", x)
 
 
+def sin(x: Value) -> Expr:
+    """The sine."""
+    return apply("sin", x)
+
+
+def cos(x: Value) -> Expr:
+    """The cosine."""
+    return apply("cos", x)
+
+
+def atan2(y: Value, x: Value) -> Expr:
+    """The angle of the point (x, y), from -pi to pi."""
+    return apply("atan2", y, x)
+
+
+def lerp(start: Value, end: Value, weight: Value) -> Expr:
+    """`start + weight * (end - start)`. As in torch, it is exactly `end` at a weight of 1."""
+    gap = Expr(as_node(end)) - start
+    return where(abs(weight) < 0.5, start + weight * gap, end - gap * (1 - weight))
+
+
 def abs(x: Value) -> Expr:
     """The absolute value."""
     return apply("abs", x)

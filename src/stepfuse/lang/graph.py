@@ -9,8 +9,8 @@ all others in float64. `spread` is the only way to a larger extent, and a reduct
 | `tensor_constant` | a number fixed for one tensor, such as its `Size` |
 | `input` | a `Slot`'s value, before its storage is chosen |
 | `load`, `load_bits` | a `Slot`'s value as a real, or its sign-extended bits as a word |
-| `index` | the element's position in its tensor, as a word |
-| `add sub mul div pow neg abs sqrt floor exp expm1 log log1p tanh erf` | IEEE arithmetic |
+| `index` | the element's place in the order of the visit, as a word |
+| `add sub mul div pow neg abs sqrt floor exp expm1 log log1p tanh erf sin cos atan2` | IEEE arithmetic |
 | `minimum maximum` | these propagate NaN |
 | `lt le eq ne`, `and or xor not`, `where` | comparison, logic, selection |
 | `add sub mul and or xor shl shr lt le eq ne` on words | unsigned 32-bit arithmetic that wraps |
@@ -35,6 +35,7 @@ from stepfuse.lang.extents import ELEMENT, TENSOR, Extent, lacking
 Kind = Literal["real", "bool", "word"]
 
 BLOCK = 64
+LOGICAL = "logical"  # marks an `index` that counts in row-major order, whatever the strides
 REDUCTIONS = frozenset({"sum", "sumsq", "max"})
 _RESULT_KINDS: dict[str, Kind] = {
     **dict.fromkeys(("lt", "le", "eq", "ne"), "bool"),

@@ -29,7 +29,8 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "shl": operator.lshift,
     "shr": operator.rshift,
 }
-_FUNCTIONS = ("sqrt", "floor", "exp", "expm1", "log", "log1p", "tanh", "minimum", "maximum", "where")
+_FUNCTIONS: tuple[str, ...] = ("sqrt", "floor", "exp", "expm1", "log", "log1p", "tanh", "sin", "cos")
+_FUNCTIONS += ("minimum", "maximum", "where")
 _WORD = 0xFFFFFFFF
 
 
@@ -39,6 +40,8 @@ class Arrays(Protocol):
     xp: Any  # its module, for the functions that NumPy and torch spell alike
 
     def zeros(self, shape: Shape, dtype: str, device: str) -> Any: ...
+
+    def arange(self, count: int, device: str) -> Any: ...
 
     def convert(self, value: Any, dtype: str, device: str) -> Any:
         """A copy of a number or an array, of this type and on this device."""
@@ -59,6 +62,9 @@ class NumpyArrays:
 
     def zeros(self, shape: Shape, dtype: str, device: str) -> Any:
         return np.zeros(shape, numpy_dtype(dtype))
+
+    def arange(self, count: int, device: str) -> Any:
+        return np.arange(count, dtype=np.int64)
 
     def convert(self, value: Any, dtype: str, device: str) -> Any:
         return np.asarray(value).astype(numpy_dtype(dtype))
@@ -117,6 +123,8 @@ class Interpreter:
             return _OPERATORS[op](*args)
         if op in _FUNCTIONS:
             return getattr(self.xp, op)(*args)
+        if op == "atan2":
+            return self.xp.arctan2(*args)
         if op == "erf":
             return self.library.erf(*args)
         if current.extent == ELEMENT:
@@ -136,6 +144,8 @@ class Interpreter:
             return self.numbers[current.attr]
         if op in REDUCTIONS:
             return self._reduce(current, value)
+        if op == "index":
+            return library.arange(math.prod(self.shape), device).reshape(self.shape)
         if op in ("bits", "half_bits"):
             single = library.convert(value, "float32", device)
             real = single if op == "bits" else library.convert(single, "float16", device)

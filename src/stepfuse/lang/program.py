@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from stepfuse.lang.extents import ELEMENT, TENSOR, Extent
-from stepfuse.lang.graph import REDUCTIONS, Node, Slot, attributes, const, node, walk
+from stepfuse.lang.graph import LOGICAL, REDUCTIONS, Node, Slot, attributes, const, node, walk
 from stepfuse.lang.schedule import schedule
 from stepfuse.lang.stages import Call, Sweep
 
@@ -43,6 +43,7 @@ class Program:
         filled += [call.result for call in self.calls]
         self.scratch = tuple(slot for slot in filled if slot not in self.stores)
         self.blocked = any(slot.per_block for slot in self.slots)
+        self.needs_logical_order = self.blocked or bool(self.calls) or LOGICAL in attributes(roots, "index")
         # The axes that some array lacks. Without any, the order of the axes makes no difference.
         extents = [slot.extent for slot in (*self.slots, *self.scratch) if slot.extent != TENSOR]
         self.axes: Extent = ELEMENT.union(*extents)

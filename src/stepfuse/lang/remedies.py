@@ -9,12 +9,14 @@ INDEXING = (
     "elements with sf.where, or reduce along an axis with sf.mean(x, axis=...)."
 )
 
-_SAME_NAME = ("abs", "sqrt", "rsqrt", "exp", "expm1", "log", "log1p", "tanh", "erf", "sign")
+_SAME_NAME = ("abs", "sqrt", "rsqrt", "exp", "expm1", "log", "log1p", "tanh", "erf", "sign", "sin", "cos")
 _REDUCTIONS = ("sum", "mean", "max", "min", "norm")
 _SPELLINGS = {
     **{name: f"sf.{name}(x)" for name in _SAME_NAME},
     **{name: f"sf.{name}(x), or sf.{name}(x, axis=...)" for name in _REDUCTIONS},
-    **{name: f"sf.{name}(x, y)" for name in ("minimum", "maximum")},
+    **{name: f"sf.{name}(x, y)" for name in ("minimum", "maximum", "atan2")},
+    **{"arctan2": "sf.atan2(y, x)", "lerp": "sf.lerp(start, end, weight)"},
+    **{"rand_like": "sf.rand()", "randn_like": "sf.randn()"},
     **dict.fromkeys(("clip", "clamp", "clamp_min", "clamp_max"), "sf.clip(x, min, max)"),
     **dict.fromkeys(("pow", "power"), "x ** y"),
     **dict.fromkeys(("mul", "multiply"), "x * y"),

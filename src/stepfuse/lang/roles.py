@@ -16,7 +16,7 @@ def _is_even(current: Node) -> bool:
 
 def _inverts(current: Node, position: int, inverted: bool) -> bool:
     """Whether an argument is divided by, given whether the node itself is."""
-    if current.op == "div" and position == 1:
+    if current.op in ("div", "atan2") and position == 1:
         return not inverted
     if current.op == "pow" and position == 0:
         exponent = unspread(current.args[1])

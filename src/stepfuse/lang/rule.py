@@ -74,7 +74,7 @@ class Rule:
         self._state = declarations(state)
         self._count_steps = count_steps
         self._defaults = {parameter.name: parameter.default for parameter in named}
-        self._tracer = Tracer(self._run, self._finish)
+        self._tracer = Tracer(self._run, self._finish, counts_steps=True)
 
     def __call__(self, param: Value, grad: Value, state: Any, /, **hypers: Any) -> Any:
         return self._function(param, grad, state, **hypers)

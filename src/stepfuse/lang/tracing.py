@@ -6,6 +6,7 @@ tensors (the step count, say) is followed both ways, and the results are joined 
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from enum import Enum
 from numbers import Real
@@ -42,7 +43,8 @@ class Ranks(NamedTuple):
         own = dict(self.fewer)
         below = walk([value], stop=lambda current: current.op in REDUCTIONS and not current.attr.ndim)
         inputs = [current.attr for current in below if isinstance(current.attr, Slot)]
-        ranks = [own.get(slot.name, 0 if slot.extent == TENSOR else self.ndim) for slot in inputs]
+        ranks = [self.ndim for current in below if current.op == "index"]
+        ranks += [own.get(slot.name, 0 if slot.extent == TENSOR else self.ndim) for slot in inputs]
         return max(ranks, default=0)
 
 
@@ -80,8 +82,10 @@ def split(values: Mapping[str, Any], read: Reader) -> tuple[Arguments, dict[str,
 class _Paths:
     """Answers a function's branches, once for each path through it."""
 
-    def __init__(self, numbers: Mapping[str, Any], ranks: Ranks) -> None:
+    def __init__(self, numbers: Mapping[str, Any], ranks: Ranks, counts_steps: bool) -> None:
         self.numbers = numbers
+        self.counts_steps = counts_steps
+        self.streams = itertools.count()
         self.ranks = ranks
         self.asked_ranks = False
         self.whole_numbers: dict[str, bool] = {}  # for each argument whose type was asked, whether it is int
@@ -128,6 +132,9 @@ class _Paths:
         self.guards[node("eq", value, const(number))] = True
         return int(number)
 
+    def new_stream(self) -> int:
+        return next(self.streams)
+
     def number_type(self, value: Node) -> type:
         if value.op != "arg" or value.attr not in self.numbers:
             return float
@@ -139,7 +146,7 @@ class _Paths:
         return self.ranks.ndim if value is None else self.ranks.of(value)
 
     def explore(self, run: Callable[[], Outputs], taken: dict[Node, bool]) -> Outputs:
-        self.taken = dict(taken)
+        self.taken, self.streams = dict(taken), itertools.count()
         outputs = run()
         path = list(self.taken)
         for depth in reversed(range(len(taken), len(path))):
@@ -184,7 +191,13 @@ class Tracer(Generic[Result]):
     `ndim` is None if the function never asked, and the result then serves any number of axes.
     """
 
-    def __init__(self, run: Callable[..., Outputs], finish: Callable[[Outputs, int | None], Result]) -> None:
+    def __init__(
+        self,
+        run: Callable[..., Outputs],
+        finish: Callable[[Outputs, int | None], Result],
+        counts_steps: bool = False,
+    ) -> None:
+        self._counts_steps = counts_steps
         self._run = run
         self._finish = finish
         self._variants: dict[Arguments, list[_Variant[Result]]] = {}
@@ -193,7 +206,7 @@ class Tracer(Generic[Result]):
         for variant in self._variants.get(arguments, ()):
             if variant.holds(numbers, ranks):
                 return variant.result
-        paths = _Paths(numbers, ranks)
+        paths = _Paths(numbers, ranks, self._counts_steps)
         symbols = {name: paths.symbol(shape) for name, shape in arguments}
         token = tracing.set(paths)
         try:

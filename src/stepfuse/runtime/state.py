@@ -64,7 +64,11 @@ class ParamState:
         if self.storage.state_dtype == "int8" and buffer.shard is not None and not buffer.shard.whole_rows:
             # Blocks would straddle ranks, and a checkpoint could not be cut again for another world size.
             self.storage = self.storage._replace(state_dtype="float32")
-        origin = buffer.shard.origin if buffer.shard else 0
+        origin, shard = 0, buffer.shard
+        if shard is not None and shard.shape[1:] == buffer.shape[1:]:
+            origin = shard.origin
+        elif shard is not None:  # its elements are not consecutive in the whole, so it takes noise of its own
+            position += (shard.origin + 1) * 1_000_003 % 2**32
         self.constants: dict[Any, float] = {"position": position, "origin": origin}
         self.arrays: dict[str, Any] = {}
         self.buffers: dict[str, Buffer] = {}

@@ -94,9 +94,9 @@ class Task:
             self.buffers[INDICES] = self.rows.indices
 
     def _order(self, program: Program) -> tuple[int, ...]:
-        """As in memory, unless rows, blocks, library calls or other ranks rely on the logical order."""
+        """As in memory, unless named rows, the program or other ranks rely on the logical order."""
         order, lead = list(range(len(self.shape))), next(iter(self.buffers.values()))
-        fixed = self.rows is not None or program.blocked or program.calls or (program.axes and self.shard)
+        fixed = self.rows is not None or program.needs_logical_order or (program.axes and self.shard)
         if not fixed and len(lead.shape) == len(order):
             long = [axis for axis in order if lead.shape[axis] > 1]
             for place, axis in zip(

@@ -16,8 +16,8 @@ import llvmlite.binding as llvm
 from stepfuse import forks
 
 # All that generated code may call. The linker refuses any other name, where a call to it would crash.
-MATH_FUNCTIONS = ("exp", "expm1", "log", "log1p", "tanh", "erf", "pow")
-EXTERNAL_SYMBOLS = (*MATH_FUNCTIONS, "floor", "floorf", "memcpy", "memset")
+MATH_FUNCTIONS = ("exp", "expm1", "log", "log1p", "tanh", "erf", "pow", "sin", "cos", "atan2")
+EXTERNAL_SYMBOLS = (*MATH_FUNCTIONS, "floor", "floorf", "sincos", "memcpy", "memset")
 _WINDOWS_SYMBOLS = ("__chkstk", "_fltused")  # its calling convention adds these
 
 _names = itertools.count()

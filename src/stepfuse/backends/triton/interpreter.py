@@ -17,7 +17,11 @@ from stepfuse.backends.triton.operators import LIBRARY_FUNCTIONS
 from stepfuse.backends.triton.render import Source
 
 _TYPES = {"i64": tl.int64, "*i64": tl.pointer_type(tl.int64), "*fp64": tl.pointer_type(tl.float64)}
-_RENAMED: dict[str, Any] = {"erf": np.vectorize(math.erf, otypes=[np.float64]), "pow": np.power}
+_RENAMED: dict[str, Any] = {
+    "erf": np.vectorize(math.erf, otypes=[np.float64]),
+    "pow": np.power,
+    "atan2": np.arctan2,
+}
 # The interpreter patches Triton's modules while it runs.
 _TURN = forks.Lock()
 

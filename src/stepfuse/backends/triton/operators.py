@@ -23,7 +23,7 @@ SIGNATURE = {
     **dict.fromkeys(("uniforms", "partials"), "*fp64"),
     "tasks": "i64",
 }
-LIBRARY_FUNCTIONS = ("exp", "expm1", "log", "log1p", "tanh", "erf", "pow")
+LIBRARY_FUNCTIONS = ("exp", "expm1", "log", "log1p", "tanh", "erf", "pow", "sin", "cos", "atan2")
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>"}
 _COMPARISONS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
@@ -50,7 +50,7 @@ _OPERATORS = {
     "float64": {
         **_SHARED,
         **{name: f"libdevice.{name}({{0}})" for name in LIBRARY_FUNCTIONS},
-        "pow": "libdevice.pow({0}, {1})",
+        **{name: f"libdevice.{name}({{0}}, {{1}})" for name in ("pow", "atan2")},
         "div": "{0} / {1}",
         "sqrt": "tl.sqrt({0})",
         "to_word": "{0}.to(tl.int64).to(tl.uint32)",
