@@ -11,6 +11,7 @@ from typing import Any
 from stepfuse import rules
 from stepfuse.explanation import explain
 from stepfuse.kernels import kernel
+from stepfuse.lang.calls import call
 from stepfuse.lang.functions import (
     abs,
     atan2,
@@ -35,6 +36,7 @@ from stepfuse.lang.random import rand, randn
 from stepfuse.lang.reductions import max, mean, min, norm, sum
 from stepfuse.lang.rule import Rule, rule
 from stepfuse.lang.state import State
+from stepfuse.lang.totals import total
 from stepfuse.stepper import Stepper
 
 __version__ = "0.1.0"
@@ -44,6 +46,7 @@ __all__ = [
     "Stepper",
     "abs",
     "atan2",
+    "call",
     "clip",
     "cos",
     "erf",
@@ -70,6 +73,7 @@ __all__ = [
     "sqrt",
     "sum",
     "tanh",
+    "total",
     "where",
 ]
 _LAZY = ("compat", "distributed", "nn", "ops", "optim")

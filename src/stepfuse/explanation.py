@@ -24,8 +24,11 @@ def recipe_for(rule: Rule, dtype: Any, options: dict[str, Any]) -> Recipe:
     ndim = 2 if "ndim" in rule._defaults else hypers.pop("ndim", 2)
     if type(ndim) is not int or not 0 <= ndim < 64:
         raise ValueError(f"ndim={ndim!r} is not a number of axes. Give an int from 0 up.")
-    trace = TracedGroup(NUMPY, Group(rule, (), rule._complete(hypers))).trace(ndim)
-    return recipe(trace, keywords.storage, keywords.step_options.handling, Dtypes(name, name, "float32"))
+    group = Group(rule, (), rule._complete(hypers), inputs=dict.fromkeys(rule._inputs, ()))
+    trace, inputs = TracedGroup(NUMPY, group).trace(ndim), tuple((key, name) for key in rule._inputs)
+    return recipe(
+        trace, keywords.storage, keywords.step_options.handling, Dtypes(name, name, "float32", inputs)
+    )
 
 
 def explain(rule: Rule, /, *, dtype: Any = "float32", code: bool = True, **options: Any) -> str:
@@ -51,6 +54,7 @@ def explain(rule: Rule, /, *, dtype: Any = "float32", code: bool = True, **optio
     state = [
         f"{s.name} ({s.dtype} per {'block' if s.per_block else extents.describe(s.extent)})" for s in slots
     ]
+    state += [f"{name} (shared)" for name in found.shared]
     lines = [f"{rule.__name__} on {dtype_name(dtype)}: {count}, {moved:g} bytes per element"]
     lines += [f"state: {', '.join(state) or 'none'}", *printing.describe(stages)]
     return "\n".join([*lines, "", "LLVM:", source(found.update)] if code else lines)

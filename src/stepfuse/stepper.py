@@ -9,6 +9,7 @@ from typing import Any
 from stepfuse.bridge import adapter_for
 from stepfuse.lang.rule import Rule, require_rule
 from stepfuse.runtime.checkpoints import FORMAT, awaited_state, loaded_state, require_known_format
+from stepfuse.runtime.evaluation import evaluation_weights
 from stepfuse.runtime.gradients import describe_floats
 from stepfuse.runtime.keywords import KeywordAttributes, separate
 from stepfuse.runtime.request import Group, TracedGroup, check_rule
@@ -89,15 +90,25 @@ class Stepper(KeywordAttributes):
             self._keywords = self._keywords.assigned(self._rule, name, value)
 
     def _group(self, overrides: Mapping[str, Any]) -> Group:
-        hypers = self._rule._complete({**self.hypers, **overrides})
-        return self._keywords.group(self._rule, self.params, hypers)._replace(scalar_dtype="float64")
+        inputs = {name: overrides[name] for name in self._rule._inputs if overrides.get(name) is not None}
+        for name in inputs:
+            inputs[name] = _listed(inputs[name], name)
+            if len(inputs[name]) != len(self.params):
+                raise ValueError(
+                    f"{name} has {len(inputs[name])} entries for {len(self.params)} parameters. Give one "
+                    "for each."
+                )
+        own = {name: value for name, value in overrides.items() if name not in self._rule._inputs}
+        group = self._keywords.group(self._rule, self.params, self._rule._complete({**self.hypers, **own}))
+        return group._replace(scalar_dtype="float64", inputs=inputs)
 
     def step(self, grads: Iterable[Any], /, **hypers: Any) -> None:
         """Takes one step.
 
         Args:
             grads: For each parameter an array, None to leave it out, or `(indices, values)` for some rows.
-            **hypers: Hyper-parameters for this step only, such as a scheduled `lr`.
+            **hypers: Hyper-parameters for this step only, such as a scheduled `lr`. For each of the rule's
+                `inputs`, a list like `grads`.
         """
         grads = _listed(grads, "grads")
         if not len(grads) == len(self.params) == len(self.state):
@@ -121,6 +132,16 @@ class Stepper(KeywordAttributes):
     def skipped(self) -> bool:
         """Whether `skip_nonfinite` skipped the last step."""
         return bool(self._updater.statistics.skip)
+
+    def evaluation_weights(self) -> list[Any]:
+        """For each parameter, the weights that the rule names for evaluation. Without any, the parameter."""
+        with self._updater.turn:
+            traced, offload = TracedGroup(self._adapter, self._group({})), self._keywords.step_options.offload
+            found = [
+                evaluation_weights(self._adapter, traced, param, position, state, offload)
+                for position, (param, state) in enumerate(zip(self.params, self.state))
+            ]
+        return [param if weights is None else weights for param, weights in zip(self.params, found)]
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the state and hyper-parameters."""

@@ -189,8 +189,6 @@ def refusal(name, options, message):
         ("Adam", {"max_grad_norm": 1.0, "norm_group": "world"}, "would count .* more than once"),
         ("Adam", {"differentiable": True}, "differentiable"),
         ("SparseAdam", {}, "dense gradients"),
-        ("Muon", {}, "shard"),
-        ("MuonAdamW", {}, "shard"),
     ],
 )
 def test_what_cannot_be_sharded_is_refused_on_every_rank(name, options, message):

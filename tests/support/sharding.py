@@ -75,4 +75,6 @@ def assert_same(found, expected, name, storage):
     """Bit for bit, unless a norm is summed in another order, which changes its last float64 bits."""
     exact = name not in ("LARS", "LAMB", "Adafactor", "RowwiseAdagrad") and storage != "clipped"
     tolerances = {"rtol": 0, "atol": 0} if exact else {}
+    # An average over the rows of an empty matrix is NaN, as in torch.
+    tolerances["equal_nan"] = name == "Adafactor"
     torch.testing.assert_close(found, expected, **tolerances, msg=lambda text: f"{name}, {storage}: {text}")

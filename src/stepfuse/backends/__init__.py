@@ -35,6 +35,7 @@ def _try_llvm() -> None:
 
 
 def _try_triton(device: str, library: Library) -> None:
+    importlib.import_module("triton")
     from stepfuse.backends.triton import launch
 
     # Loading a kernel needs Triton's C compiler. A CUDA graph will need this one, and cannot load it.

@@ -195,8 +195,14 @@ class NumpyAdapter(NumpyArrays):
             raise ValueError("norm_group needs torch tensors. Leave it as None for other arrays.")
         return array
 
+    def all_to_all(self, sent: list[list[Any]], forms: Any, group: Any, device: str) -> list[list[Any]]:
+        return sent
+
     def world_size(self, group: Any) -> int:
         return 1
+
+    def rank(self, group: Any) -> int:
+        return 0
 
     def copy_stream(self, device: str) -> DirectCopies:
         return DirectCopies(self)

@@ -1,25 +1,78 @@
-"""Library calls between kernels, for matrix products."""
+"""Library calls between kernels, for matrix products and decompositions."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
 
-from stepfuse.lang.expr import Expr, Value, as_node
-from stepfuse.lang.graph import node
+from stepfuse.lang.dtypes import FLOATS, dtype_name
+from stepfuse.lang.expr import Expr, library_call
+from stepfuse.lang.graph import Callee, node
+from stepfuse.lang.plain import has_plain_form
+from stepfuse.lang.purity import captured
 
 
-class _Callee(NamedTuple):
-    function: Callable[..., Any]
-    dtype: str | None
+def _holds_traced(value: Any) -> bool:
+    if type(value) in (tuple, list):
+        return any(map(_holds_traced, value))
+    return issubclass(type(value), Expr)
 
 
-def call(function: Callable[..., Any], *values: Value, dtype: str | None = None) -> Expr:
-    """The result of `function(*values)`, which broadcasts to the parameter's shape.
+def _check(function: Any, constants: list[Any], results: Any, dtype: Any) -> None:
+    if not callable(function):
+        raise TypeError(f"sf.call was given {function!r} for its function. Write sf.call(function, *values).")
+    held = captured(function)
+    if isinstance(function, functools.partial):
+        held = [*function.args, *function.keywords.values()]
+    if _holds_traced(held) or _holds_traced(constants):
+        raise TypeError(
+            f"sf.call's function {Callee(function).name} holds a traced value from the rule, or is given one "
+            "inside a tuple. Pass each such value, hyper-parameters too, as an argument of its own."
+        )
+    for value in constants:
+        if not isinstance(value, Hashable) or len(getattr(value, "shape", ())) > 0:
+            raise TypeError(
+                f"sf.call cannot pass {value!r} ({type(value).__name__}), which could change unseen. Give "
+                "numbers, strings and tuples, or let the function find the value itself."
+            )
+    if type(results) is not int or results < 1:
+        raise ValueError(f"results={results!r} is not a count. Give the number of arrays that are returned.")
+    if dtype is not None and dtype_name(dtype) not in FLOATS:
+        raise ValueError(f"dtype={dtype!r} is not supported. Give None or one of {FLOATS}.")
+
+
+@has_plain_form
+def call(
+    function: Callable[..., Any], /, *values: Any, results: int = 1, batched: bool = False, dtype: Any = None
+) -> Any:
+    """The result of `function(*values)`, computed by the array library on whole arrays.
+
+    The result may have any shape. It can be passed to another call, kept in shaped state, and used in
+    arithmetic. Where it meets the parameter's elements, it must broadcast to them.
 
     Args:
-        function: It may overwrite its arguments. It must be the same object in every trace.
-        values: Each reaches the function as a whole array, or as a number.
-        dtype: Of those arrays and of the result; by default, that of element arithmetic.
+        function: It must depend on its arguments alone, and may overwrite them. It runs only when its result
+            is needed, and for a sharded parameter on one rank only.
+        values: Tensors arrive as arrays of the parameters' library. Hyper-parameters, `state.step` and other
+            scalars arrive as Python numbers.
+        results: How many arrays the function returns. Above 1, `call` returns a tuple.
+        batched: The function takes and returns stacks of arrays, with one more axis in front, so that
+            parameters of one shape share each call.
+        dtype: The type in which the rule's own tensors arrive. By default it is float32, or float64 for
+            float64 parameters.
+
+    Example:
+        >>> import torch, stepfuse as sf
+        >>> @sf.rule
+        ... def spectral_descent(param, grad, state, *, lr=0.1):
+        ...     u, _, vt = sf.call(lambda g: torch.linalg.svd(g, full_matrices=False), grad, results=3)
+        ...     return param - lr * (u @ vt)
     """
-    return Expr(node("call", *map(as_node, values), attr=_Callee(function, dtype)))
+    fixed = tuple((place, type(v), v) for place, v in enumerate(values) if not issubclass(type(v), Expr))
+    _check(function, [value for _, _, value in fixed], results, dtype)
+    callee = Callee(function, fixed, dtype and dtype_name(dtype), bool(batched), results)
+    result = library_call(callee, *(value for value in values if issubclass(type(value), Expr)))
+    if results == 1:
+        return result
+    return tuple(Expr(node("item", result.node, attr=index)) for index in range(results))

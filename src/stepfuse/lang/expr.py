@@ -10,14 +10,15 @@ from typing import Any, NoReturn, Protocol, TypeAlias
 import numpy as np
 
 from stepfuse.lang import remedies
-from stepfuse.lang.extents import TENSOR
-from stepfuse.lang.graph import Kind, Node, Size, const, node
+from stepfuse.lang.extents import ARRAY, TENSOR
+from stepfuse.lang.graph import Callee, Kind, Node, Size, Total, const, node, spread
 
 
 class Tracing(Protocol):
     """Answers the questions that Python asks of a traced value, and remembers the answers."""
 
     counts_steps: bool  # whether the function is a rule
+    totals: dict[Total, Node]  # what this tensor adds to each sum over the step
 
     def new_stream(self) -> int:
         """How many random numbers the function has drawn so far."""
@@ -64,6 +65,8 @@ class Expr:
     @property
     def ndim(self) -> int:
         """The number of axes. It picks the kernel."""
+        if self.node.extent == ARRAY:
+            raise TypeError(remedies.UNKNOWN_SHAPE)
         return tracing.get().ndim(self.node)
 
     @property
@@ -75,7 +78,17 @@ class Expr:
     @property
     def size(self) -> Expr:
         """The number of elements, as a per-tensor number."""
+        if self.node.extent == ARRAY:
+            return Expr(spread(node("reduce", self.node, attr=("size", None)), TENSOR))
         return leaf("tensor_constant", Size(TENSOR - self.node.extent))
+
+    @property
+    def T(self) -> Expr:
+        """A matrix's transpose, for use with `@`."""
+        return library_call(Callee(transpose), self)
+
+    def __matmul__(self, other: Expr) -> Expr:
+        return library_call(Callee(operator.matmul), self, other)
 
     def __add__(self, other: Value) -> Expr:
         return apply("add", self, other)
@@ -262,3 +275,20 @@ def apply(op: str, *values: Value, kind: Kind = "real") -> Expr:
 def leaf(op: str, attr: Any = None) -> Expr:
     """An expression with no arguments."""
     return Expr(node(op, attr=attr))
+
+
+def transpose(matrix: Any) -> Any:
+    if matrix.ndim != 2:
+        raise ValueError(f".T is for matrices, and was given shape {tuple(matrix.shape)}. Branch on `ndim`.")
+    return matrix.T
+
+
+def library_call(callee: Callee, *values: Value) -> Expr:
+    """What the array library makes of some values, each of which it is given whole."""
+    paths = tracing.get(None)
+    if paths is None or not paths.counts_steps:
+        raise TypeError(
+            f"{callee.name} would be a library call, and only a rule can make one. Compute it outside the "
+            "formula, and pass the result in."
+        )
+    return Expr(node("call", *map(as_node, values), attr=callee))

@@ -14,6 +14,8 @@ Shape: TypeAlias = tuple[int, ...]
 
 ELEMENT: Extent = frozenset()  # one value for each element
 TENSOR: Extent = frozenset(range(-64, 0))  # one value for the whole tensor: a scalar
+# Not a set of axes: a whole array, whose shape only the array library knows. Library calls give these.
+ARRAY: Extent = frozenset({0})
 
 
 def lacking(axes: Extent, ndim: int) -> Extent:
@@ -42,4 +44,5 @@ def extent_within(shape: Shape, common: Shape) -> Extent:
 def describe(extent: Extent) -> str:
     """What there is one value for, in words."""
     names = {ELEMENT: "element", TENSOR: "tensor", frozenset({-1}): "row", frozenset({-2}): "column"}
+    names[ARRAY] = "element of its own shape"
     return names.get(extent) or f"slice along axes {tuple(sorted(extent))}"

@@ -124,7 +124,7 @@ class Formula:
         if tracer is None:
             leaves = tuple(source(name, extent) for name, extent in signature.extents)
             run, finish = functools.partial(self._run, leaves), functools.partial(self._finish, leaves)
-            tracer = self._tracers[signature.extents] = Tracer(run, finish)
+            tracer = self._tracers[signature.extents] = Tracer(run, finish, self._function)
         try:
             return tracer(arguments, numbers, signature.ranks)
         except AxisError as error:

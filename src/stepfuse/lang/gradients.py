@@ -8,6 +8,7 @@ from typing import NamedTuple
 from stepfuse.lang.expr import Expr, leaf
 from stepfuse.lang.functions import minimum, sqrt
 from stepfuse.lang.graph import Axes, Node, Total, const, node
+from stepfuse.lang.plain import has_plain_form
 
 SQUARES = Total("the gradients' squares")
 FINITE = Total("a sum that is finite if the gradients are")
@@ -65,6 +66,7 @@ def statistics(grad: Node) -> list[Node]:
     return [squares(grad, SQUARES), node("total", zeros, attr=FINITE)]
 
 
+@has_plain_form
 def group_grad_norm() -> Expr:
     """The norm of all the gradients in the parameter's group, as the rule receives them."""
     return leaf("arg", Option.GROUP_NORM)

@@ -20,7 +20,9 @@ all others in float64. `spread` is the only way to a larger extent, and a reduct
 | `spread` | the same value, repeated to fill a larger extent |
 | `sum sumsq max` | reductions along some `Axes`, accumulated in float64 |
 | `total` | a tensor's sum, added up over all the tensors of a step or a group |
-| `call` | an array that the array library computes between kernels |
+| `call`, `item` | what the array library computes between kernels; one of its several results |
+| `reduce` | a reduction of such an array, by the library |
+| `whole`, `fit` | a value as such an array; such an array, broadcast to an extent |
 """
 
 from __future__ import annotations
@@ -30,17 +32,18 @@ from typing import Any, Literal, NamedTuple
 from weakref import WeakValueDictionary
 
 from stepfuse import forks
-from stepfuse.lang.extents import ELEMENT, TENSOR, Extent, lacking
+from stepfuse.lang.extents import ARRAY, ELEMENT, TENSOR, Extent, lacking
 
 Kind = Literal["real", "bool", "word"]
 
 BLOCK = 64
 LOGICAL = "logical"  # marks an `index` that counts in row-major order, whatever the strides
 REDUCTIONS = frozenset({"sum", "sumsq", "max"})
+LIBRARY_OPS = frozenset({"call", "item", "reduce"})
 _RESULT_KINDS: dict[str, Kind] = {
     **dict.fromkeys(("lt", "le", "eq", "ne"), "bool"),
     **dict.fromkeys(("load_bits", "index", "bits", "half_bits", "to_word"), "word"),
-    **dict.fromkeys(("from_bits", "from_half", "to_real", "call"), "real"),
+    **dict.fromkeys(("from_bits", "from_half", "to_real", *LIBRARY_OPS), "real"),
 }
 
 
@@ -79,6 +82,27 @@ class Total(NamedTuple):
     scope: Literal["step", "group"] = "step"
 
 
+class Shared(NamedTuple):
+    """The argument that holds some shared state's old value, or else is 1 during the step that creates it."""
+
+    state: str
+    fresh: bool = False
+
+
+class Callee(NamedTuple):
+    """What a `call` runs."""
+
+    function: Callable[..., Any]
+    constants: tuple[tuple[int, type, Any], ...] = ()  # the arguments that are not traced, by position
+    dtype: str | None = None  # in which kernels write its arguments and read its result
+    batched: bool = False
+    results: int = 1
+
+    @property
+    def name(self) -> str:
+        return getattr(self.function, "__name__", repr(self.function))
+
+
 class Node:
     """One operation. Equal expressions are the same object: build nodes with `node` and `const`."""
 
@@ -90,8 +114,8 @@ class Node:
         self.attr = attr
         self.kind: Kind = _kind(op, args, attr)
         self.extent: Extent = _extent(op, args, attr)
-        # How many reductions must end, one after another, before this value is known.
-        self.depth: int = max((arg.depth for arg in args), default=0) + (op in REDUCTIONS)
+        # How many reductions and library calls must end, one after another, before this value is known.
+        self.depth: int = max((arg.depth for arg in args), default=0) + (op in REDUCTIONS or op == "fit")
 
     @property
     def is_scalar(self) -> bool:
@@ -110,10 +134,12 @@ def _kind(op: str, args: tuple[Node, ...], attr: Any) -> Kind:
 def _extent(op: str, args: tuple[Node, ...], attr: Any) -> Extent:
     if isinstance(attr, Slot):
         return attr.extent
-    if op == "spread":
+    if op in ("spread", "fit"):
         return attr
-    if op in ("index", "call"):
+    if op == "index":
         return ELEMENT
+    if op == "whole" or op in LIBRARY_OPS:
+        return ARRAY
     if op in REDUCTIONS:
         return lacking(args[0].extent | attr.reduced, attr.ndim)
     return args[0].extent if args else TENSOR
@@ -133,8 +159,27 @@ def _intern(op: str, args: tuple[Node, ...], attr: Any) -> Node:
     return found
 
 
+def _fit(array: Node, extent: Extent) -> Node:
+    """A whole array at an extent. Arithmetic on its way to the elements moves into their kernel."""
+
+    def is_opaque(current: Node) -> bool:
+        return extent != ELEMENT or not current.args or current.op == "whole" or current.op in LIBRARY_OPS
+
+    done: dict[Node, Node] = {}
+    for current in walk([array], stop=is_opaque):
+        if not is_opaque(current):
+            done[current] = node(current.op, *(done[arg] for arg in current.args), attr=current.attr)
+        elif current.op == "whole" and extent <= current.args[0].extent:
+            done[current] = spread(current.args[0], extent)
+        else:
+            done[current] = _intern("fit", (current,), extent)
+    return done[array]
+
+
 def spread(value: Node, extent: Extent = ELEMENT) -> Node:
     """The value, repeated along the axes that it lacks and `extent` has."""
+    if ARRAY in (value.extent, extent) and value.extent != extent:
+        return _intern("whole", (value,), None) if extent == ARRAY else _fit(value, extent)
     extent = extent & value.extent
     if extent == value.extent:
         return value
@@ -146,11 +191,14 @@ def node(op: str, *args: Node, attr: Any = None) -> Node:
     if op == "spread":
         return spread(args[0], attr)
     if op == "where" and args[1] is args[2]:
-        return spread(args[1], args[0].extent)
+        return args[1] if args[1].extent == ARRAY else spread(args[1], args[0].extent)
     if op == "block_max":
         args = (spread(args[0]),)
-    elif op != "call" and any(arg.extent != args[0].extent for arg in args):
-        common = TENSOR.intersection(*[arg.extent for arg in args])
+    elif op == "call":
+        args = tuple([spread(arg, ARRAY) for arg in args])
+    elif any(arg.extent != args[0].extent for arg in args):
+        extents = [arg.extent for arg in args]
+        common = ARRAY if ARRAY in extents and ELEMENT not in extents else TENSOR.intersection(*extents)
         args = tuple([spread(arg, common) for arg in args])
     return _intern(op, args, attr)
 

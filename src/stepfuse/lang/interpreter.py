@@ -140,7 +140,7 @@ class Interpreter:
         device = self.device if current.extent == ELEMENT else self.wide
         if op == "const":
             return current.attr
-        if op in ("arg", "tensor_constant"):
+        if op in ("arg", "tensor_constant", "input"):
             return self.numbers[current.attr]
         if op in REDUCTIONS:
             return self._reduce(current, value)
@@ -160,7 +160,9 @@ class Interpreter:
 
     def _reduce(self, reduction: Node, value: Any) -> Any:
         shape = shape_at(reduction.args[0].extent, self.shape)
-        wide = self.xp.broadcast_to(self.library.convert(value, "float64", self.wide), shape)
+        wide = self.library.convert(value, "float64", self.wide)
+        if tuple(wide.shape) != shape:  # torch's batched gradients have no `broadcast_to`
+            wide = wide + self.library.zeros(shape, "float64", self.wide)
         axes = tuple(axis for axis in range(-len(shape), 0) if axis in reduction.extent)
         if reduction.op == "sumsq":
             wide = wide * wide

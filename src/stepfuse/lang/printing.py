@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from stepfuse.lang import extents
 from stepfuse.lang.extents import ELEMENT, TENSOR
-from stepfuse.lang.graph import REDUCTIONS, Fresh, Node, Size, Slot, Total, walk
+from stepfuse.lang.graph import REDUCTIONS, Fresh, Node, Shared, Size, Slot, Total, walk
 from stepfuse.lang.stages import Call, Combine, Stage, Sweep
 
 _INFIX = {
@@ -27,6 +27,8 @@ def _leaf_name(current: Node) -> str:
         return "size" if len(attr.axes) > len(TENSOR) // 2 else f"size{sorted(attr.axes)}"
     if isinstance(attr, Fresh):
         return f"fresh({attr.state})"
+    if isinstance(attr, Shared):
+        return f"fresh({attr.state})" if attr.fresh else attr.state
     if isinstance(attr, Total):
         return f"<{attr.name}>"
     if current.op == "const":
@@ -81,13 +83,22 @@ def _listed(slots: Sequence[Slot | str]) -> str:
     return ", ".join(_slot_name(s) if isinstance(s, Slot) else s for s in slots) or "nothing"
 
 
+def _operation(value: Node) -> str:
+    """What the array library computes, on one line."""
+    if value.op == "whole":
+        return _operation(value.args[0])
+    if not value.args and value.op != "call":
+        return _leaf_name(value)
+    name = value.attr.name if value.op == "call" else value.attr[0] if value.op == "reduce" else value.op
+    return f"{name}({', '.join(map(_operation, value.args))})"
+
+
 def describe(stages: Sequence[Stage]) -> Iterator[str]:
     """The lines that describe every stage."""
     moved = traffic(stages)
     for number, stage in enumerate(stages, 1):
         if isinstance(stage, Call):
-            name = getattr(stage.function, "__name__", repr(stage.function))
-            yield f"stage {number}: call {name}({_listed(stage.arguments)}) -> {_slot_name(stage.result)}"
+            yield f"stage {number}: call {_operation(stage.value)} -> {_slot_name(stage.result)}"
         elif isinstance(stage, Combine) and stage.totals:
             sums = [f"<{t.name}> over the {t.scope}, from {_slot_name(s)}" for t, s in stage.totals.items()]
             yield f"stage {number}: combine {'; '.join(sums)}"

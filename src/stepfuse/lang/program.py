@@ -6,7 +6,7 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from stepfuse.lang.extents import ELEMENT, TENSOR, Extent
+from stepfuse.lang.extents import ARRAY, ELEMENT, TENSOR, Extent
 from stepfuse.lang.graph import LOGICAL, REDUCTIONS, Node, Slot, attributes, const, node, walk
 from stepfuse.lang.schedule import schedule
 from stepfuse.lang.stages import Call, Sweep
@@ -20,7 +20,7 @@ class Program:
     Attributes:
         stages: Sweeps, combinations and library calls, in order.
         slots: The caller's arrays.
-        scratch: The arrays that pass from stage to stage.
+        scratch: The arrays that kernels write for later stages, or read from earlier ones.
         arguments: The numbers that it reads at each run.
         constants: The numbers that are fixed for each tensor.
     """
@@ -40,12 +40,12 @@ class Program:
             dict.fromkeys([*self.stores, *attributes(roots, "load", "load_bits")])
         )
         filled = [slot for sweep in self.sweeps for slot in (*sweep.reductions, *sweep.stores)]
-        filled += [call.result for call in self.calls]
+        filled += [call.result for call in self.calls if call.result.extent != ARRAY]
         self.scratch = tuple(slot for slot in filled if slot not in self.stores)
         self.blocked = any(slot.per_block for slot in self.slots)
         self.needs_logical_order = self.blocked or bool(self.calls) or LOGICAL in attributes(roots, "index")
         # The axes that some array lacks. Without any, the order of the axes makes no difference.
-        extents = [slot.extent for slot in (*self.slots, *self.scratch) if slot.extent != TENSOR]
+        extents = [slot.extent for slot in (*self.slots, *self.scratch) if slot.extent not in (TENSOR, ARRAY)]
         self.axes: Extent = ELEMENT.union(*extents)
 
     @functools.lru_cache(maxsize=1024)  # noqa: B019

@@ -11,11 +11,23 @@ from stepfuse.lang.dtypes import compute_dtype
 from stepfuse.lang.expr import Expr, leaf
 from stepfuse.lang.functions import sqrt
 from stepfuse.lang.gradients import GradientHandling, Option
-from stepfuse.lang.graph import Fresh, Node, Slot, const, node, rewrite, source, spread, substitute, walk
+from stepfuse.lang.graph import (
+    Fresh,
+    Node,
+    Slot,
+    Total,
+    const,
+    node,
+    rewrite,
+    source,
+    spread,
+    substitute,
+    walk,
+)
 from stepfuse.lang.program import Program, program_for
-from stepfuse.lang.rule import Trace
 from stepfuse.lang.state import AVERAGE, STEP, StateSpec
 from stepfuse.lang.storage import Format, Quantized, Stochastic, Storage, param_format, state_format
+from stepfuse.lang.trace import Trace
 
 # 1 for each row of a growing table whose state is new in this step.
 NEW_ROWS = Slot("new rows", "float32", frozenset({-1}))
@@ -28,6 +40,7 @@ class Dtypes(NamedTuple):
     param: str
     grad: str | None  # None for a parameter with no gradient, whose average alone moves
     scalars: str  # of scalar state
+    inputs: tuple[tuple[str, str], ...] = ()  # of the second tensors, by name
 
 
 def formats(trace: Trace, storage: Storage, dtypes: Dtypes) -> dict[str, Format]:
@@ -61,7 +74,9 @@ class Recipe:
         starts: That state's values before the first update.
         underflows: The float16 state that the rule divides by.
         measurement: The program that reads the gradient alone for sums over the step, if any is needed.
-        update: The rule's own program, which takes those sums as arguments.
+        sums: The programs that add to the rule's own totals. Each may take earlier ones as arguments.
+        update: The rule's own program, which takes all those sums as arguments.
+        evaluation: The evaluation weights, if the rule names any.
     """
 
     def __init__(
@@ -78,10 +93,13 @@ class Recipe:
         self.state = {name: known[name] for name in starts}
         leaves = {source(name, form.extent): form.load().node for name, form in self.state.items()}
         leaves[_PARAM] = self.param.load().node
+        leaves.update({source(name): Format(name, dtype).load().node for name, dtype in dtypes.inputs})
+        self.evaluation = trace.evaluation and substitute([trace.evaluation], leaves)[0]
         self.starts = dict(zip(starts, substitute(list(starts.values()), leaves)))
 
         divisors = [name for name in trace.starts if trace.state[name].is_divisor]
         self.underflows = [name for name in divisors if self.state[name].dtype == "float16"]
+        self.shared = tuple(trace.shared)
         self.moves_param = trace.updates.get("param", _PARAM) is not _PARAM
 
         stores = self._stores(trace, storage)
@@ -90,7 +108,7 @@ class Recipe:
             grad = Format("grad", dtypes.grad).load().node
             leaves.update(_handled(grad, handling))
             wanted = gradients.statistics(grad) if handling.measure else []
-        values = substitute(list(stores.values()), leaves)
+        values = substitute([*stores.values(), *trace.totals.values()], leaves)
         if grows:
             values = _fresh_by_row(values)
 
@@ -99,10 +117,14 @@ class Recipe:
         values = substitute(values, {current: node("arg", attr=current.attr) for current in sums})
         self.measurement = measurement(sums) if sums else None
         self.update = program_for(dict(zip(stores, values)), self.compute, handling.enabled)
+        by_needs: dict[frozenset[Total], list[Node]] = {}
+        for name, term in zip(trace.totals, values[len(stores) :]):
+            by_needs.setdefault(trace.needs[name], []).append(node("total", term, attr=name))
+        self.sums = [program_for({}, self.compute, totals=terms) for terms in by_needs.values()]
 
     @property
     def programs(self) -> list[Program]:
-        return [self.update] if self.measurement is None else [self.measurement, self.update]
+        return [*filter(None, [self.measurement]), *self.sums, self.update]
 
     def _stores(self, trace: Trace, storage: Storage) -> dict[Slot, Node]:
         updates = {

@@ -6,9 +6,10 @@ import operator
 from typing import TypeAlias
 
 from stepfuse.lang.expr import Expr, Value, as_node, leaf, tracing
-from stepfuse.lang.extents import Extent
+from stepfuse.lang.extents import ARRAY, TENSOR, Extent
 from stepfuse.lang.functions import abs, sqrt
-from stepfuse.lang.graph import Axes, Size, node
+from stepfuse.lang.graph import Axes, Node, Size, node, spread
+from stepfuse.lang.plain import has_plain_form
 
 Axis: TypeAlias = int | tuple[int, ...] | None
 
@@ -53,40 +54,57 @@ def _axes(x: Expr, axis: Axis) -> Axes | None:
     return None if x.node.is_scalar else Axes()
 
 
+def _reduce_whole_array(op: str, array: Node, axis: Axis) -> Expr:
+    if axis is None:
+        return Expr(spread(node("reduce", array, attr=(op, None)), TENSOR))
+    return Expr(node("reduce", array, attr=(op, listed_axes(axis))))
+
+
 def _reduce(op: str, x: Value, axis: Axis) -> Expr:
     value = Expr(as_node(x))
+    if value.node.extent == ARRAY:
+        return _reduce_whole_array(op, value.node, axis)
     axes = _axes(value, axis)
     return value if axes is None else Expr(node(op, value.node, attr=axes))
 
 
+@has_plain_form
 def sum(x: Value, axis: Axis = None) -> Expr:
     """The sum over one tensor, or along an axis or a tuple of neighbouring axes, which stay with size 1."""
     return _reduce("sum", x, axis)
 
 
+@has_plain_form
 def mean(x: Value, axis: Axis = None) -> Expr:
     """The mean over one tensor, or along some axes as in `sum`."""
     value = Expr(as_node(x))
+    if value.node.extent == ARRAY:
+        return _reduce_whole_array("mean", value.node, axis)
     axes = _axes(value, axis)
     if axes is None:
         return value
     return sum(value, axis) / leaf("tensor_constant", Size(axes.reduced - value.node.extent))
 
 
+@has_plain_form
 def max(x: Value, axis: Axis = None) -> Expr:
     """The largest element of one tensor, or along some axes as in `sum`. A NaN among them gives NaN."""
     return _reduce("max", x, axis)
 
 
+@has_plain_form
 def min(x: Value, axis: Axis = None) -> Expr:
     """The smallest element of one tensor, or along some axes as in `sum`. A NaN among them gives NaN."""
     return -max(-Expr(as_node(x)), axis)
 
 
+@has_plain_form
 def norm(x: Value, axis: Axis = None) -> Expr:
     """The Euclidean norm of one tensor, or along some axes as in `sum`.
 
     Squares are taken in float64, so float32 cannot overflow.
     """
     value = Expr(as_node(x))
-    return abs(value) if _axes(value, axis) is None else sqrt(_reduce("sumsq", value, axis))
+    if value.node.extent != ARRAY and _axes(value, axis) is None:
+        return abs(value)
+    return sqrt(_reduce("sumsq", value, axis))

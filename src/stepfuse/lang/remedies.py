@@ -8,6 +8,10 @@ INDEXING = (
     "A traced value cannot be indexed or sliced. Assign the whole of it, as in `state.m = ...`, choose "
     "elements with sf.where, or reduce along an axis with sf.mean(x, axis=...)."
 )
+UNKNOWN_SHAPE = (
+    "The shape of a call's result, or of shaped state, is not known until the step runs. Ask `param` for its "
+    "shape, or ask inside the function that you give to sf.call."
+)
 
 _SAME_NAME = ("abs", "sqrt", "rsqrt", "exp", "expm1", "log", "log1p", "tanh", "erf", "sign", "sin", "cos")
 _REDUCTIONS = ("sum", "mean", "max", "min", "norm")
@@ -26,6 +30,8 @@ _SPELLINGS = {
     **dict.fromkeys(("clone", "copy", "detach", "float", "data"), "x itself"),
     **{"absolute": "sf.abs(x)", "amax": "sf.max(x, axis=...)", "amin": "sf.min(x, axis=...)"},
     **{"add": "x + y", "square": "x * x", "reciprocal": "1 / x", "where": "sf.where(condition, x, y)"},
+    **dict.fromkeys(("matmul", "mm", "dot"), "x @ y"),
+    **dict.fromkeys(("t", "mT", "transpose"), "x.T"),
     **{"numel": "x.size", "dim": "x.ndim", "zeros_like": "0.0", "ones_like": "1.0"},
 }
 
@@ -34,7 +40,9 @@ def for_function(name: str) -> str:
     """How to write a function or a method of this name in a formula."""
     spelling = _SPELLINGS.get(name.removesuffix("_"))
     if spelling is None:
-        return "Use operators and stepfuse's functions, such as sf.sqrt(x) and sf.norm(x)."
+        return (
+            "Use operators and stepfuse's functions, such as sf.sqrt(x), or in a rule sf.call(function, x)."
+        )
     if name.endswith("_"):
         return f"Write {spelling}, and assign the result: nothing changes in place."
     return f"Write {spelling}."

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from stepfuse.lang.extents import ELEMENT
+from stepfuse.lang.extents import ARRAY, ELEMENT
 from stepfuse.lang.graph import Node, source, unspread, walk
 
 _PARAM, _GRAD = source("param"), source("grad")
@@ -32,12 +32,11 @@ def divisors(updates: Mapping[str, Node]) -> set[str]:
     directly.
     """
     seen: set[tuple[Node, bool, bool]] = set()
-    waiting = [
-        (updates["param"], False, False)
-    ]  # each node, whether it is inverted, and whether it is squared
+    # Each node, whether it is inverted, and whether it is squared. A library call counts as a product.
+    waiting = [(updates["param"], False, False)]
     while waiting:
         current, inverted, even = item = waiting.pop()
-        if item in seen or current.extent != ELEMENT or current.kind != "real":
+        if item in seen or current.extent not in (ELEMENT, ARRAY) or current.kind != "real":
             continue
         seen.add(item)
         if current.op == "input" and current is not _PARAM and current.attr.name in updates:

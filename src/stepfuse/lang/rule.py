@@ -1,39 +1,24 @@
-"""`@rule`: an update rule, and the graph that tracing it gives."""
+"""`@rule`: an update rule, and how its function is run on symbols."""
 
 from __future__ import annotations
 
 import functools
 import inspect
+import sys
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any, overload
+from weakref import WeakValueDictionary
 
-from stepfuse.lang import roles
-from stepfuse.lang.expr import Expr, Value, as_node
-from stepfuse.lang.extents import TENSOR
-from stepfuse.lang.graph import Fresh, Node, attributes, const, source, spread, walk
-from stepfuse.lang.state import STEP, Alias, State, StateSpec, StateView, declarations, fitted
+from stepfuse.lang.expr import Expr, Value, as_node, tracing
+from stepfuse.lang.graph import Node, source, spread, walk
+from stepfuse.lang.state import RESERVED, Alias, State, StateView, call_by_names, declarations, fitted
+from stepfuse.lang.trace import EVALUATION, finish
 from stepfuse.lang.tracing import Outputs, Tracer
 
 REQUIRED = inspect.Parameter.empty
-_STEP_SPEC = StateSpec("step", TENSOR, zero_dim=True)
-
-
-@dataclass(frozen=True, eq=False)
-class Trace:
-    """What one set of branches through a rule computes."""
-
-    updates: dict[str, Node]  # new values of `param` and of the state that changes
-    starts: dict[str, Node]  # start values of all the state in use
-    state: dict[str, StateSpec]  # all the state that the rule may have, in use or not
-    ndim: int | None = None  # the parameter's number of axes, if the trace depends on it
-
-    def counting(self) -> Trace:
-        """The same trace, keeping a step count."""
-        updates = {**self.updates, "step": (Expr(STEP) + 1).node}
-        return replace(self, updates=updates, starts={"step": const(0.0), **self.starts})
+States = Iterable[str] | Mapping[str, State]
 
 
 def _require_assigned(changes: Mapping[str, Node], state: StateView, outputs: Outputs) -> None:
@@ -59,7 +44,12 @@ class Rule:
     __qualname__: str
 
     def __init__(
-        self, function: Callable[..., Value], state: Iterable[str] | Mapping[str, State], count_steps: bool
+        self,
+        function: Callable[..., Value],
+        state: States,
+        count_steps: bool,
+        inputs: Iterable[str] = (),
+        evaluation: Callable[..., Value] | None = None,
     ) -> None:
         functools.update_wrapper(self, function, updated=())
         parameters = list(inspect.signature(function).parameters.values())
@@ -72,9 +62,40 @@ class Rule:
             )
         self._function = function
         self._state = declarations(state)
-        self._count_steps = count_steps
         self._defaults = {parameter.name: parameter.default for parameter in named}
-        self._tracer = Tracer(self._run, self._finish, counts_steps=True)
+        self._inputs = {
+            name: self._take_input(name) for name in ([inputs] if isinstance(inputs, str) else inputs)
+        }
+        if not (evaluation is None or callable(evaluation)):
+            raise TypeError(f"evaluation={evaluation!r} is not a function. Give `lambda param, state: ...`.")
+        self._evaluation = evaluation
+        self._tracer = Tracer(self._run, functools.partial(finish, self._state, count_steps), function, True)
+        self._remember((function, self._state, count_steps, tuple(self._inputs), evaluation))
+
+    def _take_input(self, name: str) -> bool:
+        """Takes an argument out of the hyper-parameters, and says whether every step needs it."""
+        if name not in self._defaults or name in self._state or name in RESERVED:
+            raise ValueError(
+                f"inputs names {name!r}. Give one of {self.__name__}'s arguments, {list(self._defaults)}, "
+                "that no state is named after."
+            )
+        default = self._defaults.pop(name)
+        if default is not None and default is not REQUIRED:
+            raise ValueError(f"The input {name!r} has the default {default!r}. Give it None, or no default.")
+        return default is REQUIRED
+
+    def _remember(self, arguments: tuple[Any, ...]) -> None:
+        # pickle takes a function by name, and cloudpickle takes a notebook's by value. This one holds the
+        # whole rule, so each treats the rule as it would treat a function.
+        def declaration() -> tuple[Any, ...]:
+            return arguments
+
+        declaration.__module__, declaration.__qualname__ = (
+            self.__module__,
+            f"{self.__qualname__}._declaration",
+        )
+        self._declaration = declaration
+        _declared[declaration] = self
 
     def __call__(self, param: Value, grad: Value, state: Any, /, **hypers: Any) -> Any:
         return self._function(param, grad, state, **hypers)
@@ -83,11 +104,15 @@ class Rule:
         return f"<rule {self.__name__}>"
 
     def __reduce__(self) -> tuple[Any, ...] | str:
-        # Rules are pickled by name, as functions are; `copy` takes a name to mean "keep this object".
-        return self.__qualname__
+        module = None if self.__module__ == "__main__" else sys.modules.get(self.__module__)
+        if getattr(module, self.__qualname__, None) is self:
+            return self.__qualname__  # `copy` takes a name to mean "keep this object"
+        return rule_from, (self._declaration,)
 
     def _complete(self, hypers: Mapping[str, Any]) -> dict[str, Any]:
         """The given hyper-parameters, with defaults for the rest."""
+        for name in self._inputs.keys() & hypers.keys():
+            raise TypeError(f"{name} is one of {self.__name__}'s inputs. Give it for each step that has one.")
         complete = {**self._defaults, **hypers}
         for name, value in complete.items():
             if name not in self._defaults:
@@ -101,18 +126,15 @@ class Rule:
 
     def _start(self, name: str, known: Mapping[str, Any]) -> Value:
         start = self._state[name].start
-        if not callable(start):
-            return start
-        wanted = list(inspect.signature(start).parameters)
-        if not set(wanted) <= set(known):
-            raise TypeError(f"The start of state.{name} takes {wanted}. Choose from {list(known)}.")
-        return start(**{key: known[key] for key in wanted})
+        return call_by_names(start, known, f"The start of state.{name}") if callable(start) else start
 
     def _run(self, /, **hypers: Any) -> Outputs:
         changes: dict[str, Node] = {}
         param, grad = (Alias(source(name), name, changes) for name in ("param", "grad"))
         state = StateView(self._state, changes)
-        result = self._function(param, grad, state, **hypers)
+        given = [name for name, needed in self._inputs.items() if hypers.pop(name, None) or needed]
+        fed = {name: Expr(source(name)) for name in given}
+        result = self._function(param, grad, state, **hypers, **fed)
         if not isinstance(result, (Expr, Real)):
             raise TypeError(f"{self.__name__} returned {result!r}. A rule returns the parameter's new value.")
         outputs: Outputs = {"param": spread(as_node(result)), **state._values}
@@ -120,24 +142,18 @@ class Rule:
         for name, old in state._sources.items():
             start = self._start(name, {"param": Expr(param.node), **hypers})
             outputs["start", name] = fitted(name, old.extent, start)
-        return outputs
+        if self._evaluation is not None:
+            known = {"param": Expr(param.node), "state": StateView(self._state, {}, updates=0), **hypers}
+            outputs[EVALUATION] = spread(as_node(call_by_names(self._evaluation, known, "evaluation")))
+        return {**outputs, **tracing.get().totals}
 
-    def _finish(self, outputs: Outputs, ndim: int | None) -> Trace:
-        names = [name for name in self._state if name in outputs]
-        updates = {"param": outputs["param"]}
-        updates.update({n: outputs[n] for n in names if outputs[n] is not source(n, outputs[n].extent)})
-        used = {*updates, *(slot.name for slot in attributes(updates.values(), "input"))}
-        used.update(c.state for c in attributes(updates.values(), "tensor_constant") if isinstance(c, Fresh))
-        divisors, cancelling = roles.divisors(updates), roles.cancelling(updates)
-        state = {"step": _STEP_SPEC}
-        for name in names:
-            declared, start, update = self._state[name], outputs["start", name], outputs[name]
-            exact = declared.exact
-            if exact is None:
-                exact = name in cancelling or roles.holds_weights(start, update, updates["param"])
-            state[name] = StateSpec(name, start.extent, declared.scalar, name in divisors, exact)
-        trace = Trace(updates, {name: outputs["start", name] for name in names if name in used}, state, ndim)
-        return trace.counting() if self._count_steps or "step" in used else trace
+
+_declared: WeakValueDictionary[Callable[..., Any], Rule] = WeakValueDictionary()
+
+
+def rule_from(declaration: Callable[[], tuple[Any, ...]]) -> Rule:
+    """Unpickles a rule. Pickles name this function."""
+    return _declared.get(declaration) or Rule(*declaration())
 
 
 def require_rule(value: object) -> None:
@@ -154,7 +170,11 @@ def rule(function: Callable[..., Value], /) -> Rule: ...
 
 @overload
 def rule(
-    *, state: Iterable[str] | Mapping[str, State] = (), count_steps: bool = True
+    *,
+    state: States = (),
+    count_steps: bool = True,
+    inputs: Iterable[str] = (),
+    evaluation: Callable[..., Value] | None = None,
 ) -> Callable[[Callable[..., Value]], Rule]: ...
 
 
@@ -162,8 +182,10 @@ def rule(
     function: Callable[..., Value] | None = None,
     /,
     *,
-    state: Iterable[str] | Mapping[str, State] = (),
+    state: States = (),
     count_steps: bool = True,
+    inputs: Iterable[str] = (),
+    evaluation: Callable[..., Value] | None = None,
 ) -> Rule | Callable[[Callable[..., Value]], Rule]:
     """Turns `function(param, grad, state, *, <hyper-parameters>)` into an update rule.
 
@@ -173,6 +195,9 @@ def rule(
     Args:
         state: Names of parameter-shaped state that starts at zero, or a mapping from names to `sf.State`.
         count_steps: Keep the step count even where the rule does not read it.
+        inputs: The arguments that are tensors of the parameter's shape, which `optimizer.feed` supplies.
+        evaluation: The weights to evaluate the model at, if they are not the parameter itself: a function
+            whose argument names pick from `param`, `state` and the hyper-parameters.
 
     Example:
         >>> import stepfuse as sf
@@ -182,7 +207,7 @@ def rule(
         ...     return param - lr * state.velocity
     """
     if function is None:
-        return lambda function: Rule(function, state, count_steps)
+        return lambda function: Rule(function, state, count_steps, inputs, evaluation)
     if not callable(function):
         raise TypeError(f"sf.rule was given {function!r}. Name the state by keyword: @sf.rule(state=...).")
-    return Rule(function, state, count_steps)
+    return Rule(function, state, count_steps, inputs, evaluation)

@@ -8,12 +8,13 @@ program's own slots.
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from stepfuse.lang.expr import Expr, as_node
-from stepfuse.lang.extents import ELEMENT, TENSOR, Extent
+from stepfuse.lang.extents import ARRAY, ELEMENT, TENSOR, Extent
 from stepfuse.lang.graph import REDUCTIONS, Axes, Node, Slot, attributes, node, rewrite, spread
 from stepfuse.lang.stages import Call, Combine, Stage, Sweep, lines_for
 
@@ -22,7 +23,7 @@ class _Level(NamedTuple):
     """When a piece of work can run: after so many sweeps over elements, and then so many smaller ones."""
 
     large: int = 0
-    small: int = 0
+    small: float = 0  # library calls come after all of these, so that they run together
 
 
 def _loaded(roots: Sequence[Node]) -> tuple[Slot, ...]:
@@ -42,23 +43,36 @@ class _Cutter:
         self.levels: dict[Slot, _Level] = {}
         self._slots: dict[tuple[Node, str], Slot] = {}
 
-    def _add(self, slot: Slot, work: Node | Call, needs: Sequence[Slot]) -> None:
+    def _add(self, slot: Slot, work: Node | Call) -> None:
+        needs = _loaded([work.value if isinstance(work, Call) else work])
         large, small = max((self.levels.get(other, _Level()) for other in needs), default=_Level())
-        is_large = isinstance(work, Call) or _domain(work) == ELEMENT
         self.work[slot] = work
-        self.levels[slot] = _Level(large + 1) if is_large else _Level(large, small + 1)
+        if isinstance(work, Call):
+            self.levels[slot] = _Level(large, math.inf)
+        elif _domain(work) == ELEMENT or small == math.inf:
+            self.levels[slot] = _Level(large + 1)
+        else:
+            self.levels[slot] = _Level(large, small + 1)
 
     def scratch(self, value: Node, dtype: str) -> Slot:
         if (value, dtype) not in self._slots:
             slot = self._slots[value, dtype] = Slot(f"scratch {len(self.work)}", dtype, value.extent)
-            self._add(slot, value, _loaded([value]))
+            self._add(slot, value)
         return self._slots[value, dtype]
+
+    def scalar(self, value: Node) -> Slot:
+        """The scratch slot that holds a scalar."""
+        return (
+            value.attr if value.op == "load" and value.attr in self.work else self.scratch(value, "float64")
+        )
 
     def cut(self, current: Node) -> Node:
         if current.op in REDUCTIONS:
             return self._reduction(current.op, current.args[0], current.extent, current.attr.ndim)
-        if current.op == "call":
-            return self._call(current)
+        if current.op == "fit":
+            return self._fit(current.args[0], current.extent)
+        if current.extent == ARRAY and current.op not in ("load", "whole"):
+            return self._array_operation(current)
         if current.op == "spread" and not (current.args[0].is_scalar or current.args[0].op == "load"):
             dtype = self.compute if current.extent == ELEMENT else "float64"
             slot = self.scratch(as_node(Expr(current.args[0])), dtype)
@@ -79,15 +93,30 @@ class _Cutter:
         partial = node("load", attr=self.scratch(node(op, value, attr=axes), "float64"))
         return self._reduction("max" if op == "max" else "sum", partial, extent, ndim)
 
-    def _call(self, current: Node) -> Node:
-        function, dtype = current.attr.function, current.attr.dtype or self.compute
-        arguments = tuple(
-            arg.attr if arg.op == "arg" else self.scratch(arg, "float64" if arg.is_scalar else dtype)
-            for arg in current.args
-        )
-        result = Slot(f"scratch {len(self.work)}", dtype)
-        self._add(result, Call(function, arguments, result), [a for a in arguments if isinstance(a, Slot)])
+    def _call(self, value: Node, dtype: str, extent: Extent) -> Node:
+        result = Slot(f"scratch {len(self.work)}", dtype, extent)
+        self._add(result, Call(value, result))
         return node("load", attr=result)
+
+    def handed_over(self, arg: Node, dtype: str) -> Node:
+        """An argument of the library's. A kernel writes it out, unless the host can work it out."""
+        if arg.op != "whole" or (arg.args[0].is_scalar and not _loaded(arg.args)):
+            return arg
+        value = as_node(Expr(arg.args[0]))
+        slot = self.scalar(value) if value.is_scalar else self.scratch(value, dtype)
+        return spread(node("load", attr=slot), ARRAY)
+
+    def _array_operation(self, current: Node) -> Node:
+        dtype = (current.attr.dtype if current.op == "call" else None) or self.compute
+        if current.op == "item":
+            dtype = current.args[0].attr.dtype
+        args = [self.handed_over(arg, dtype) for arg in current.args]
+        return self._call(Node(current.op, tuple(args), current.attr), dtype, ARRAY)
+
+    def _fit(self, array: Node, extent: Extent) -> Node:
+        array = self.handed_over(array, self.compute)
+        dtype = array.attr.dtype if array.op == "load" else self.compute
+        return self._call(array, dtype if extent == ELEMENT else "float64", extent)
 
 
 def _can_share(sweep: Sweep) -> bool:
@@ -158,17 +187,22 @@ def schedule(stores: Mapping[Slot, Node], totals: Sequence[Node], compute: str) 
     """The stages that give some slots their new values, and add to some sums over the step."""
     cutter = _Cutter(compute)
     values = rewrite([*stores.values(), *(total.args[0] for total in totals)], cutter.cut)
+    final = dict(zip(stores, values))
+    shaped = [
+        Call(cutter.handed_over(final.pop(slot), compute), slot) for slot in stores if slot.extent == ARRAY
+    ]
+    terms = {total.attr: cutter.scalar(term) for total, term in zip(totals, values[len(stores) :])}
     ordered: list[Sweep | Call] = []
     for level in sorted(set(cutter.levels.values())):
         work = {slot: item for slot, item in cutter.work.items() if cutter.levels[slot] == level}
         ordered += _sweeps({slot: item for slot, item in work.items() if isinstance(item, Node)}, compute)
         ordered += [item for item in work.values() if isinstance(item, Call)]
-    ordered += _storing_sweeps(dict(zip(stores, values)), compute)
+    ordered += [*shaped, *_storing_sweeps(final, compute)]
     stages: list[Stage] = []
     for stage in _with_rows_fused(ordered):
         stages.append(stage)
         if isinstance(stage, Sweep) and stage.reductions:
             stages.append(Combine(stage.reductions, {}))
     if totals:
-        stages.append(Combine({}, {total.attr: v.attr for total, v in zip(totals, values[len(stores) :])}))
+        stages.append(Combine({}, terms))
     return stages

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 from stepfuse.lang.dtypes import ITEMSIZE
 from stepfuse.lang.extents import ELEMENT, TENSOR, Extent
@@ -144,10 +143,9 @@ class Combine(NamedTuple):
 
 
 class Call(NamedTuple):
-    """A pure function of whole arrays, which the array library computes."""
+    """One operation on whole arrays, which the array library computes."""
 
-    function: Callable[..., Any]
-    arguments: tuple[Slot | str, ...]  # each a slot, or the name of one of the program's arguments
+    value: Node  # a load, or an operator whose arguments are loads, or `whole` loads and numbers
     result: Slot
 
 

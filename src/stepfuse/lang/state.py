@@ -3,21 +3,27 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Mapping
+import inspect
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from numbers import Real
+from numbers import Integral, Real
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from stepfuse.lang import extents
 from stepfuse.lang.expr import Expr, Value, as_node, leaf, tracing
-from stepfuse.lang.extents import ELEMENT, TENSOR, Extent
-from stepfuse.lang.graph import Fresh, Node, source, spread
+from stepfuse.lang.extents import ARRAY, ELEMENT, TENSOR, Extent, Shape
+from stepfuse.lang.graph import Fresh, Node, Shared, node, source, spread
 from stepfuse.lang.reductions import Axis, AxisError, from_the_end, listed_axes
 
 STEP = source("step", TENSOR)  # the updates before this one
 # The keys under which storage options and tables keep state of their own.
 AVERAGE, MASTER_COPY, MASTER_BITS, GENERATIONS = "sf_ema", "sf_master", "master_bits", "generations"
-_RESERVED = ("step", "fresh", "param", "grad", AVERAGE, MASTER_COPY, MASTER_BITS, GENERATIONS)
+# While a parameter holds its evaluation weights: its training weights, and what tells if it has changed.
+TRAINING_WEIGHTS, EVALUATION_CHECKSUM = "sf_training", "sf_checksum"
+STORAGE_KEYS = (AVERAGE, MASTER_COPY, MASTER_BITS, GENERATIONS, TRAINING_WEIGHTS, EVALUATION_CHECKSUM)
+RESERVED = ("step", "fresh", "param", "grad", *STORAGE_KEYS)
 
 
 @dataclass(frozen=True)
@@ -31,6 +37,10 @@ class State:
         axis: Keep the parameter's shape with these axes reduced to size 1. `axis=-1` is one number per row.
         exact: Whether `state_dtype` and rounding must leave it in full precision. By default they do so for
             state that holds weights, and for state whose difference from other state is divided by.
+        shared: Keep one number for the whole optimizer. It can be computed from `sf.total`, from
+            hyper-parameters and from other shared state.
+        shape: Keep an array of this shape, for use with `sf.call`. It may be a function whose argument names
+            pick from `param`, its `shape`, and the hyper-parameters, as in `lambda shape: (shape[0],) * 2`.
     """
 
     start: float | Callable[..., Value] = 0.0
@@ -38,14 +48,53 @@ class State:
     _: KW_ONLY
     axis: Axis = None
     exact: bool | None = None
+    shared: bool = False
+    shape: Sequence[int] | int | Callable[..., Sequence[int]] | None = None
 
     def __post_init__(self) -> None:
         if self.axis is not None:
             listed_axes(self.axis)
-            if self.scalar:
-                raise ValueError(f"axis={self.axis!r} cannot be combined with scalar=True. Drop one of them.")
+        if not (self.shape is None or callable(self.shape)):
+            checked_shape(self.shape)
+        if not isinstance(self.shared, bool):
+            raise TypeError(f"shared={self.shared!r} is not a flag. Give True or False.")
+        forms = [
+            f"{name}={getattr(self, name)!r}" for name in ("axis", "shape") if getattr(self, name) is not None
+        ]
+        if self.shared or self.scalar:
+            forms.append("shared=True" if self.shared else "scalar=True")
+        if len(forms) > 1:
+            raise ValueError(f"{forms[0]} cannot be combined with {forms[1]}. Drop one of them.")
         if not (self.exact is None or isinstance(self.exact, bool)):
             raise TypeError(f"exact={self.exact!r} is not a flag. Give True or False.")
+
+
+def checked_shape(shape: Any) -> Shape:
+    """A `shape` argument, or what its function returned, as a tuple."""
+    sizes = tuple(shape) if isinstance(shape, Sequence) else (shape,)
+    if not all(
+        isinstance(size, Integral) and not isinstance(size, bool) and int(size) >= 0 for size in sizes
+    ):
+        raise TypeError(f"shape={shape!r} is not a shape. Give a tuple of ints from 0 up.")
+    return tuple(map(int, sizes))
+
+
+def call_by_names(function: Callable[..., Any], known: Mapping[str, Any], role: str) -> Any:
+    """Calls a function with those of the known values that its arguments are named after."""
+    parameters = inspect.signature(function).parameters
+    wanted = [name for name, found in parameters.items() if name in known or found.default is found.empty]
+    if not set(wanted) <= set(known):
+        raise TypeError(f"{role} takes {wanted}. Choose from {list(known)}.")
+    return function(**{name: known[name] for name in wanted})
+
+
+def shape_of(name: str, spec: State, shape: Shape, hypers: Mapping[str, Any]) -> Shape:
+    """The shape of a piece of shaped state, for a parameter of this shape."""
+    if not callable(spec.shape):
+        return checked_shape(spec.shape)
+    param = SimpleNamespace(shape=shape, ndim=len(shape), size=math.prod(shape))
+    known = {"param": param, "shape": shape, **hypers}
+    return checked_shape(call_by_names(spec.shape, known, f"The shape of state.{name}"))
 
 
 class StateSpec(NamedTuple):
@@ -56,6 +105,7 @@ class StateSpec(NamedTuple):
     zero_dim: bool = False  # it is a 0-d array, and not the parameter's shape with axes of size 1
     is_divisor: bool = False  # a larger value makes a smaller step
     exact: bool = False
+    shape: Shape | None = None  # of shaped state, once the parameter is known
 
 
 def declarations(state: Iterable[str] | Mapping[str, State]) -> dict[str, State]:
@@ -68,7 +118,7 @@ def declarations(state: Iterable[str] | Mapping[str, State]) -> dict[str, State]
             raise ValueError(
                 f"state name {name!r} is not valid. Use an identifier that starts with a letter."
             )
-        if name in _RESERVED or name in derived:
+        if name in RESERVED or name in derived:
             raise ValueError(f"state name {name!r} is one that stepfuse keeps for itself. Choose another.")
         if not isinstance(spec, State) or not (isinstance(spec.start, Real) or callable(spec.start)):
             raise TypeError(f"state[{name!r}] is {spec!r}. Give sf.State(start=<number or function>).")
@@ -76,8 +126,10 @@ def declarations(state: Iterable[str] | Mapping[str, State]) -> dict[str, State]
 
 
 def _extent_of(name: str, spec: State) -> Extent:
+    if spec.shape is not None:
+        return ARRAY
     if spec.axis is None:
-        return TENSOR if spec.scalar else ELEMENT
+        return TENSOR if spec.scalar or spec.shared else ELEMENT
     ndim = tracing.get().ndim()
     try:
         return extents.lacking(from_the_end(spec.axis, ndim), ndim)
@@ -88,13 +140,18 @@ def _extent_of(name: str, spec: State) -> Extent:
 def fitted(name: str, extent: Extent, value: Value) -> Node:
     """A value for state of this extent."""
     result = as_node(value)
-    if not extent <= result.extent:
+    if ARRAY not in (extent, result.extent) and not extent <= result.extent:
         raise TypeError(
             f"state.{name} is one number per {extents.describe(extent)}, but was given one per "
-            f"{extents.describe(result.extent)}. Reduce the value, with sf.mean for example, or change the "
-            "state's `scalar` or `axis`."
+            f"{extents.describe(result.extent)}. Reduce the value, with sf.mean or sf.total for example, or "
+            "change the state's `scalar` or `axis`."
         )
     return spread(result, extent)
+
+
+def old_value(name: str, spec: State, extent: Extent) -> Node:
+    """The leaf that stands for some state before the update."""
+    return node("arg", attr=Shared(name)) if spec.shared else source(name, extent)
 
 
 class Alias(Expr):
@@ -134,13 +191,13 @@ class StateView:
     _values: dict[str, Node]
     _changes: dict[str, Node]  # the results of `x += ...` that have not been assigned back
 
-    def __init__(self, declared: Mapping[str, State], changes: dict[str, Node]) -> None:
+    def __init__(self, declared: Mapping[str, State], changes: dict[str, Node], updates: int = 1) -> None:
         sources = {}
         for name, spec in declared.items():
             with contextlib.suppress(AxisError):  # a branch on `ndim` may leave this state alone
-                sources[name] = source(name, _extent_of(name, spec))
+                sources[name] = old_value(name, spec, _extent_of(name, spec))
         vars(self).update(_declared=declared, _sources=sources, _values=dict(sources), _changes=changes)
-        vars(self).update(step=Expr(STEP) + 1)
+        vars(self).update(step=Expr(STEP) + updates)
 
     def _extent(self, name: str) -> Extent:
         if name not in self._declared:
@@ -169,4 +226,6 @@ class StateView:
     def fresh(self, name: str) -> Expr:
         """True during the update that creates `state.<name>`."""
         self._extent(name)
+        if self._declared[name].shared:
+            return leaf("arg", Shared(name, fresh=True)) != 0
         return leaf("tensor_constant", Fresh(name)) != 0

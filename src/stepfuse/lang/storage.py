@@ -12,7 +12,7 @@ from typing import NamedTuple
 from stepfuse.lang import bits, quantize
 from stepfuse.lang.dtypes import SIXTEEN_BIT, compute_dtype
 from stepfuse.lang.expr import Expr, leaf
-from stepfuse.lang.extents import ELEMENT, TENSOR, Extent, Shape, shape_at
+from stepfuse.lang.extents import ARRAY, ELEMENT, TENSOR, Extent, Shape, shape_at
 from stepfuse.lang.functions import where
 from stepfuse.lang.graph import Node, Slot
 from stepfuse.lang.state import AVERAGE, MASTER_BITS, MASTER_COPY, StateSpec
@@ -73,6 +73,17 @@ class Scalar(Format):
 
     def shape(self, slot: Slot, param_shape: Shape) -> Shape:
         return ()
+
+
+@dataclass(frozen=True)
+class Shaped(Format):
+    """An array with a shape of its own, which only library calls touch."""
+
+    extent: Extent = ARRAY
+    own_shape: Shape = ()
+
+    def shape(self, slot: Slot, param_shape: Shape) -> Shape:
+        return self.own_shape
 
 
 class Stochastic(Format):
@@ -155,6 +166,8 @@ def state_format(spec: StateSpec, param_dtype: str, scalar_dtype: str, storage: 
     name, full = spec.name, compute_dtype(param_dtype)
     if spec.zero_dim:
         return Scalar(name, scalar_dtype)
+    if spec.extent == ARRAY:
+        return Shaped(name, full, own_shape=spec.shape or ())
     if name == AVERAGE or spec.extent == TENSOR:
         return Format(name, full, spec.extent)
     if storage._replace(ema=False) == Storage():  # torch's plain recipe, and its checkpoints

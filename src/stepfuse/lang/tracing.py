@@ -15,9 +15,10 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
+from stepfuse.lang import purity
 from stepfuse.lang.expr import leaf, tracing
 from stepfuse.lang.extents import TENSOR
-from stepfuse.lang.graph import REDUCTIONS, Node, Slot, attributes, const, node, walk
+from stepfuse.lang.graph import REDUCTIONS, Node, Slot, Total, attributes, const, node, walk
 from stepfuse.lang.interpreter import evaluate
 
 Outputs = dict[Any, Node]
@@ -32,6 +33,10 @@ Arguments = tuple[tuple[str, Hashable], ...]
 Reader = Callable[[str, Any], tuple[Any, bool]]
 
 
+def _has_own_rank(value: Node) -> bool:
+    return value.op == "fit" or (value.op in REDUCTIONS and not value.attr.ndim)
+
+
 class Ranks(NamedTuple):
     """How many axes the arrays have. It picks the kernel only if the function asks."""
 
@@ -41,9 +46,9 @@ class Ranks(NamedTuple):
     def of(self, value: Node) -> int:
         """A value's number of axes, as NumPy would count them."""
         own = dict(self.fewer)
-        below = walk([value], stop=lambda current: current.op in REDUCTIONS and not current.attr.ndim)
+        below = walk([value], stop=_has_own_rank)
         inputs = [current.attr for current in below if isinstance(current.attr, Slot)]
-        ranks = [self.ndim for current in below if current.op == "index"]
+        ranks = [self.ndim for current in below if current.op in ("index", "fit") and not current.is_scalar]
         ranks += [own.get(slot.name, 0 if slot.extent == TENSOR else self.ndim) for slot in inputs]
         return max(ranks, default=0)
 
@@ -86,6 +91,7 @@ class _Paths:
         self.numbers = numbers
         self.counts_steps = counts_steps
         self.streams = itertools.count()
+        self.totals: dict[Total, Node] = {}
         self.ranks = ranks
         self.asked_ranks = False
         self.whole_numbers: dict[str, bool] = {}  # for each argument whose type was asked, whether it is int
@@ -127,7 +133,8 @@ class _Paths:
         if number is None or not number.is_integer():
             raise TypeError(
                 "Only an argument that is a whole number can count a loop or index a sequence. "
-                "Use sf.where to choose by any other value."
+                "Use sf.where to choose by any other value, and sf.rand() or sf.randn() for an array of "
+                "noise."
             )
         self.guards[node("eq", value, const(number))] = True
         return int(number)
@@ -146,11 +153,14 @@ class _Paths:
         return self.ranks.ndim if value is None else self.ranks.of(value)
 
     def explore(self, run: Callable[[], Outputs], taken: dict[Node, bool]) -> Outputs:
-        self.taken, self.streams = dict(taken), itertools.count()
+        self.taken, self.streams, self.totals = dict(taken), itertools.count(), {}
         outputs = run()
         path = list(self.taken)
         for depth in reversed(range(len(taken), len(path))):
             others = self.explore(run, {**dict.fromkeys(path[:depth], True), **taken, path[depth]: False})
+            # A tensor adds to a sum over the step whichever way it goes itself.
+            sums = {key: term for key, term in (others | outputs).items() if isinstance(key, Total)}
+            outputs, others = sums | outputs, sums | others
             if others.keys() != outputs.keys():
                 raise TypeError("Both sides of a branch must return the same number of values.")
             outputs = {key: node("where", path[depth], outputs[key], others[key]) for key in outputs}
@@ -188,16 +198,19 @@ class _Variant(Generic[Result]):
 class Tracer(Generic[Result]):
     """Traces `run(**arguments)` once per set of branches, and keeps `finish(outputs, ndim)`.
 
-    `ndim` is None if the function never asked, and the result then serves any number of axes.
+    `ndim` is None if the function never asked, and the result then serves any number of axes. `function` is
+    the user's own, which `run` calls.
     """
 
     def __init__(
         self,
         run: Callable[..., Outputs],
         finish: Callable[[Outputs, int | None], Result],
+        function: Callable[..., Any] | None = None,
         counts_steps: bool = False,
     ) -> None:
         self._counts_steps = counts_steps
+        self._function = function or run
         self._run = run
         self._finish = finish
         self._variants: dict[Arguments, list[_Variant[Result]]] = {}
@@ -208,9 +221,14 @@ class Tracer(Generic[Result]):
                 return variant.result
         paths = _Paths(numbers, ranks, self._counts_steps)
         symbols = {name: paths.symbol(shape) for name, shape in arguments}
+
+        def explore() -> Outputs:
+            paths.forks = 0
+            return paths.explore(lambda: self._run(**symbols), {})
+
         token = tracing.set(paths)
         try:
-            outputs = paths.explore(lambda: self._run(**symbols), {})
+            outputs = purity.without_foreign_randomness(explore, self._function)
         finally:
             tracing.reset(token)
         result = self._finish(outputs, ranks.ndim if paths.asked_ranks else None)

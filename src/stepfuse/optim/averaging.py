@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -41,13 +41,20 @@ def swapped(optimizer: GroupedOptimizer) -> Iterator[None]:
         _assign(weights)
 
 
-@torch.no_grad()
-def _assign(values: Averages) -> None:
-    if any(map(private.is_managed_by_fsdp1, values)):
+@contextlib.contextmanager
+def replacing(params: Collection[torch.Tensor]) -> Iterator[None]:
+    """A block that gives parameters other values. FSDP must then drop the copies that it has gathered."""
+    if any(map(private.is_managed_by_fsdp1, params)):
         private.drop_fsdp1_copies()
-    for param, value in values.items():
-        param.copy_(value)
-    shards.drop_gathered_copies(values)
+    with torch.no_grad():
+        yield
+    shards.drop_gathered_copies(params)
+
+
+def _assign(values: Averages) -> None:
+    with replacing(values):
+        for param, value in values.items():
+            param.copy_(value)
 
 
 def _require_model(optimizer: GroupedOptimizer, model: torch.nn.Module, state: dict[str, Any]) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain, repeat
 from operator import attrgetter, is_
 from typing import Any, ClassVar
@@ -47,6 +47,7 @@ class FusedOptimizer(GroupedOptimizer):
     def _restart(self) -> None:
         self._updater = Updater(TORCH)
         self._averaging = False
+        self._fed: dict[str, dict[int, Any]] = {}  # the next step's inputs, by the parameters' ids
         self._checked: list[int] = []  # the ids of the last step's parameters
         self._handle = graph.register(self)
 
@@ -91,6 +92,13 @@ class FusedOptimizer(GroupedOptimizer):
         if (ids := list(map(id, params))) != self._checked:
             self._check_params()
             self._checked = ids
+        if self._fed:
+            groups = [
+                group._replace(
+                    inputs={n: [own.get(id(p)) for p in group.params] for n, own in self._fed.items()}
+                )
+                for group in groups
+            ]
         if given is None:
             grads = list(map(_grad_of, params))
         else:
@@ -102,6 +110,34 @@ class FusedOptimizer(GroupedOptimizer):
             self._store(params[position], arrays)
 
         self._updater.step(groups, grads, self._states(params), store, self._step_options())
+        self._fed = {}
+
+    @untraced
+    def feed(self, **inputs: Mapping[torch.Tensor, Any] | Iterable[Any]) -> None:
+        """Gives the next step the rule's second tensors, such as `hessian=...`.
+
+        Each is a mapping from parameters to tensors, or a tensor for every parameter in the groups' order.
+        """
+        params, fed = graph.parameters(self), {}
+        for name, values in inputs.items():
+            if name not in self._rule._inputs:
+                raise TypeError(
+                    f"{type(self).__name__} has no input {name!r}. Its rule takes "
+                    f"{list(self._rule._inputs)}; see @sf.rule(inputs=...)."
+                )
+            if not isinstance(values, Mapping):
+                values = [] if isinstance(values, torch.Tensor) else list(values)
+                if len(values) != len(params):
+                    raise ValueError(
+                        f"{name} must list a tensor, or None, for each of the {len(params)} parameters. Or "
+                        "give a mapping from parameters to tensors."
+                    )
+                values = dict(zip(params, values))
+            fed[name] = {id(param): value for param, value in values.items()}
+            if not fed[name].keys() <= set(map(id, params)):
+                raise ValueError(f"{name} has a key that is none of this optimizer's parameters. Use those.")
+        with self._updater.turn:
+            self._fed.update(fed)
 
     @untraced
     def _run(self, given: graph.Given | None = None) -> None:

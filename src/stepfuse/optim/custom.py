@@ -15,6 +15,7 @@ from stepfuse.bridge.tensors.adapter import TORCH
 from stepfuse.lang.rule import Rule, require_rule
 from stepfuse.optim import ranges
 from stepfuse.optim.base import FusedOptimizer
+from stepfuse.optim.evaluation import EvaluatingOptimizer
 from stepfuse.optim.graph import Given
 from stepfuse.runtime.request import check_rule
 
@@ -27,7 +28,10 @@ class _RuleOptimizer(FusedOptimizer):
                 f"{type(self).__name__} got too many values in {args}. It takes, in order: {names}."
             )
         hypers = {**dict(zip(names, args)), **{name: options.pop(name) for name in names if name in options}}
-        super().__init__(params, self._rule._complete(hypers), options)
+        defaults = self._rule._complete(hypers)
+        if self._rule._evaluation is not None:
+            defaults["train_mode"] = True
+        super().__init__(params, defaults, options)
         check_rule(TORCH, self._groups())
 
     def _update(self, given: Given | None = None) -> None:
@@ -66,13 +70,15 @@ def _optimizer_class(rule: Rule) -> type[FusedOptimizer]:
         "__doc__": rule.__doc__,
         "__signature__": inspect.Signature(parameters),
     }
-    return type(rule.__name__, (_RuleOptimizer,), members)
+    bases = (_RuleOptimizer,) if rule._evaluation is None else (_RuleOptimizer, EvaluatingOptimizer)
+    return type(rule.__name__, bases, members)
 
 
 def from_rule(rule: Rule) -> Callable[..., FusedOptimizer]:
     """The `torch.optim.Optimizer` class that runs a rule.
 
-    Its constructor takes the parameters, then the rule's hyper-parameters and the step keywords.
+    Its constructor takes the parameters, then the rule's hyper-parameters and the step keywords. If the
+    rule names evaluation weights, the optimizer has `eval()` and `train()`.
 
     Example:
         >>> import torch, stepfuse as sf

@@ -47,9 +47,18 @@ def _fsdp_shards(params: Sequence[torch.Tensor]) -> dict[int, bool]:
 def _needs_tensors(group: Group, is_partial: bool) -> bool:
     """Whether the rule looks at more than one element at a time, or at the tensor's shape."""
     trace = TracedGroup(TORCH, group).trace(ndim=2)
-    found = recipe(trace, Storage(), GradientHandling(), Dtypes("float32", "float32", "float32"))
+    inputs = tuple((name, "float32") for name in group.rule._inputs)
+    found = recipe(trace, Storage(), GradientHandling(), Dtypes("float32", "float32", "float32", inputs))
     reads_shape = trace.ndim is not None or any(isinstance(name, Size) for name in found.update.constants)
-    return reads_shape or bool(found.update.scratch) or (found.measurement is not None and is_partial)
+    # A total of elements does not care where tensors end. A total of anything else does.
+    by_tensor = any(term.op != "sum" or term.depth > 1 for term in trace.totals.values() if term.depth)
+    return (
+        reads_shape
+        or by_tensor
+        or trace.has_arrays
+        or bool(found.update.scratch)
+        or (found.measurement is not None and is_partial)
+    )
 
 
 class Origin:
@@ -88,17 +97,20 @@ def check(
     name: str, flat: dict[int, bool], groups: Iterable[Group], keywords: Keywords, by_fsdp: bool
 ) -> None:
     """Refuses what would be computed on a flat shard as if it were a whole tensor, or the whole model."""
+    asked = "skip_nonfinite=True" if keywords.skip_nonfinite else f"max_grad_norm={keywords.max_grad_norm}"
+    needs_all = keywords.step_options.measures
     for group in groups:
         partial = [flat[id(param)] for param in group.params if id(param) in flat]
         if not partial:
             continue
         if _needs_tensors(group, any(partial)):
             raise needs_whole_tensors(f"{name}, with these options,")
-    if not (keywords.step_options.measures and any(flat.values())):
+        if any(term.depth for term in TracedGroup(TORCH, group).trace(ndim=2).totals.values()):
+            asked, needs_all = f"{name}'s sum over all parameters", True
+    if not (needs_all and any(flat.values())):
         return
     if by_fsdp and keywords.norm_group is not None:
         return
-    asked = "skip_nonfinite=True" if keywords.skip_nonfinite else f"max_grad_norm={keywords.max_grad_norm}"
     remedy = "Pass norm_group, the process group that FSDP shards over, or" if by_fsdp else "Drop it, and"
     raise ValueError(
         f"{asked} needs the whole gradient, but this optimizer holds a flat shard of the model. "

@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from stepfuse import rules
-from stepfuse.bridge.tensors import shards
 from stepfuse.bridge.tensors.adapter import TORCH
 from stepfuse.optim import ranges
 from stepfuse.optim.base import own_arguments
@@ -41,10 +40,8 @@ class _Orthogonalizing(MatrixOptimizer):
     def _conflicts(self, group: dict[str, Any], matrices: list[Tensor]) -> dict[str, Any]:
         return {
             **super()._conflicts(group, matrices),
-            "offload='cpu'": self._keywords.offload,
             "differentiable=True": group.get("differentiable"),
             "a hashed table": any(TORCH.table(param) is not None for param in matrices),
-            "a sharded parameter": any(shards.describe(param, "A parameter") for param in matrices),
         }
 
 

@@ -51,16 +51,15 @@ def adafactor(
     return shrink(param, lr, weight_decay) - rate / maximum(1, _rms(update) / d) * update
 
 
-def _orthogonalized(matrix: Any, a: Any, b: Any, c: Any, steps: Any, eps: Any) -> Any:
-    """The quintic Newton-Schulz iteration, on whichever side has the smaller Gram matrix."""
-    a, b, c = float(a), float(b), float(c)
-    tall = matrix.shape[0] > matrix.shape[1]
-    x = matrix.T if tall else matrix
-    x /= x.norm().clamp(min=float(eps))
+def _orthogonalized(matrices: Any, a: float, b: float, c: float, steps: int, eps: float) -> Any:
+    """The quintic Newton-Schulz iteration on a stack, on whichever side has the smaller Gram matrix."""
+    tall = matrices.shape[1] > matrices.shape[2]
+    x = matrices.mT if tall else matrices
+    x /= x.norm(dim=(1, 2), keepdim=True).clamp(min=eps)
     for _ in range(int(steps)):
-        gram = x @ x.T
-        x = x.addmm(gram.addmm(gram, gram, beta=b, alpha=c), x, beta=a)
-    return x.T if tall else x
+        gram = x @ x.mT
+        x = x.baddbmm(gram.baddbmm(gram, gram, beta=b, alpha=c), x, beta=a)
+    return x.mT if tall else x
 
 
 @rule(state=("momentum_buffer",), count_steps=False)
@@ -82,7 +81,7 @@ def muon(
     update = state.momentum_buffer = _toward(state.momentum_buffer, grad, 1 - momentum)
     if nesterov:
         update = _toward(update, grad, 1 - momentum)
-    direction = call(_orthogonalized, update, *ns_coefficients, ns_steps, eps, dtype="bfloat16")
+    direction = call(_orthogonalized, update, *ns_coefficients, ns_steps, eps, batched=True, dtype="bfloat16")
     rows, columns = param.shape
     if adjust_lr_fn == "match_rms_adamw":
         scale = 0.2 * sqrt(maximum(rows, columns))

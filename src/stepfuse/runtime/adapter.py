@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from stepfuse.backends.work import Library
+from stepfuse.lang.extents import Shape
 from stepfuse.lang.graph import Slot
 from stepfuse.lang.storage import Format
 from stepfuse.runtime.tables import Table
@@ -77,6 +78,13 @@ class Adapter(Library, Protocol):
     def all_reduce(self, array: Any, op: str, groups: tuple[Any, ...]) -> Any:
         """The element-wise "sum" or "max" of an array over each process group in turn."""
 
+    def all_to_all(
+        self, sent: list[list[Any]], forms: list[list[tuple[Shape, str]]], group: Any, device: str
+    ) -> list[list[Any]]:
+        """Sends each rank its arrays, and returns each one's, which have these shapes and dtypes."""
+
     def world_size(self, group: Any) -> int: ...
+
+    def rank(self, group: Any) -> int: ...
 
     def copy_stream(self, device: str) -> CopyStream: ...

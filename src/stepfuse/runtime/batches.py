@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,7 +15,7 @@ from stepfuse.lang.dtypes import ITEMSIZE
 from stepfuse.lang.extents import ELEMENT, TENSOR, shape_at
 from stepfuse.lang.graph import Slot
 from stepfuse.runtime.adapter import Adapter
-from stepfuse.runtime.tasks import Entry, Kind
+from stepfuse.runtime.tasks import Cuts, Entry, Kind
 
 # Tasks that need full-size scratch share a job up to this many elements. Later jobs reuse the memory.
 _MOST_SCRATCH = 1 << 22
@@ -67,22 +68,54 @@ class Batch:
             self.starts[1:, column] = np.cumsum(sizes)
         self.offsets = self.starts[:-1] * [ITEMSIZE[slot.dtype] for slot in self.program.scratch]
         self.lengths = self.starts[-1].tolist()
+        self.owners: list[tuple[int, ...]] = []  # for library calls on shards, each task's rank in each group
+
+
+def _parts(adapter: Adapter, kind: Kind, members: list[Placed]) -> list[list[Placed]]:
+    """Cuts a kind's tasks into batches whose scratch is bounded. Every rank cuts them alike."""
+    is_large = any(slot.extent == ELEMENT for slot in kind.program.scratch)
+    if not (kind.program.calls or (is_large and not kind.cuts)):
+        return [members]
+    if kind.program.calls:  # so that matrices of one shape meet
+        members = sorted(members, key=lambda member: (-math.prod(member[0].whole), member[0].whole))
+    ranks = math.prod(adapter.world_size(group) for group, _ in kind.cuts)
+    parts: list[list[Placed]] = [[]]
+    filled = 0
+    for member in members:
+        size = math.prod(member[0].whole)
+        if len(parts[-1]) % ranks == 0 and parts[-1] and filled + size > _MOST_SCRATCH * ranks:
+            parts.append([])
+            filled = 0
+        parts[-1].append(member)
+        filled += size
+    return parts
+
+
+def _choose_owners(adapter: Adapter, batch: Batch, loads: dict[tuple[int, ...], int]) -> None:
+    """Gives each task to the rank that has the least to do, in this batch and then in all."""
+    ranks = list(itertools.product(*(range(adapter.world_size(group)) for group, _ in batch.cuts)))
+    here = dict.fromkeys(ranks, 0)
+    for entry in batch.entries:
+        owner = min(ranks, key=lambda rank: (here[rank], loads.get(rank, 0)))
+        cost = 1 + math.prod(entry.whole) * min(entry.whole, default=1)  # as for a matrix product
+        here[owner] += cost
+        loads[owner] = loads.get(owner, 0) + cost
+        batch.owners.append(owner)
 
 
 def batches_of(adapter: Adapter, members: Iterable[Placed]) -> list[Batch]:
     """The batches, in the order of their first members, so that ranks agree on it."""
-    kinds: dict[Kind, list[list[Placed]]] = defaultdict(list)
-    filled: dict[Kind, int] = {}
+    kinds: dict[Kind, list[Placed]] = defaultdict(list)
     for member in members:
-        kind, size = member[0].kind, 0
-        if not kind.cuts and any(slot.extent == ELEMENT for slot in kind.program.scratch):
-            size = math.prod(member[0].layout.visited)
-        if kind not in filled or filled[kind] + size > _MOST_SCRATCH:
-            kinds[kind].append([])
-            filled[kind] = 0
-        kinds[kind][-1].append(member)
-        filled[kind] += size
-    return [Batch(adapter, kind, part) for kind, parts in kinds.items() for part in parts]
+        kinds[member[0].kind].append(member)
+    batches = [
+        Batch(adapter, kind, part) for kind, own in kinds.items() for part in _parts(adapter, kind, own)
+    ]
+    loads: dict[Cuts, dict[tuple[int, ...], int]] = defaultdict(dict)
+    for batch in batches:
+        if batch.cuts and batch.program.calls:
+            _choose_owners(adapter, batch, loads[batch.cuts])
+    return batches
 
 
 class BatchMemory:

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from stepfuse.backends.work import Access
+from stepfuse.lang.extents import TENSOR
 from stepfuse.lang.graph import Size
 from stepfuse.lang.recipe import NEW_ROWS, Dtypes, Recipe, recipe
-from stepfuse.lang.rule import Trace
+from stepfuse.lang.trace import Trace
 from stepfuse.runtime.adapter import Adapter
 from stepfuse.runtime.conversion import adopt
 from stepfuse.runtime.gradients import describe_gradient
 from stepfuse.runtime.overlap import require_distinct_elements
-from stepfuse.runtime.request import StepOptions, TracedGroup
+from stepfuse.runtime.owners import require_chunks
+from stepfuse.runtime.request import Group, StepOptions, TracedGroup
 from stepfuse.runtime.state import ParamState
 from stepfuse.runtime.tasks import Buffer, Entry, Rows, Task
 
@@ -25,16 +26,20 @@ class Binding:
     """A checked parameter, with its gradient and state, ready to join a job.
 
     Attributes:
+        read: The names of the buffers that it only reads.
         written: The buffers that the update may write, each with its name for errors.
         state: Set while the binding holds arrays, which makes it good for one step only.
     """
 
     position: int
     group: int
+    trace: Trace
     recipe: Recipe
     measurement: Entry | None
+    sums: list[Entry]
     update: Entry | None
     buffers: dict[str, Buffer]
+    read: list[str]
     written: dict[str, str]
     rows: Rows | None
     state: ParamState | None
@@ -48,10 +53,10 @@ class Binding:
 
 def _require_real(state: ParamState, rule: str, trace: Trace, chosen: Recipe) -> None:
     sizes = [name for name in chosen.update.constants if isinstance(name, Size) and name != Size()]
-    if trace.ndim not in (None, len(state.param.shape)) and (chosen.update.axes or sizes):
+    if trace.has_arrays or (trace.ndim is not None and (chosen.update.axes or sizes)):
         raise ValueError(
-            f"{rule} works along axes, but {state.name} is complex, and is updated as pairs of reals. "
-            "Give it an element-wise rule."
+            f"{rule} works along axes or on whole arrays, but {state.name} is complex, and is updated as "
+            "pairs of reals. Give it an element-wise rule."
         )
 
 
@@ -65,7 +70,7 @@ def _require_separate_rows(state: ParamState, rule: str, chosen: Recipe, dims: i
             f"{rule} reduces across rows, along axis {crossed[0]} of {state.name} with shape {shape}, but a "
             f"lazy step sees only the rows that its gradient names. {remedy}"
         )
-    if program.calls:
+    if program.calls or any(sweep.extent != TENSOR for own in chosen.sums for sweep in own.sweeps):
         raise ValueError(
             f"{rule} needs all of {state.name} at once, so it cannot be updated lazily. {remedy}"
         )
@@ -76,22 +81,46 @@ def _require_separate_rows(state: ParamState, rule: str, chosen: Recipe, dims: i
         )
 
 
-def _dense(adapter: Adapter, param: Buffer, values: Buffer, rows: Rows) -> Buffer:
-    """A sparse gradient written out, since buckets are cut from dense memory."""
-    count, rest = math.prod(param.shape[: rows.dims]), param.shape[rows.dims :]
-    dense = adapter.zeros((count, *rest), values.dtype, values.device)
-    dense[rows.indices.array] = values.array
-    return adapter.describe(dense.reshape(param.shape), "gradient")
+def _inputs(
+    state: ParamState, group: Group, param: Any, given: Mapping[str, Any], copy: bool
+) -> dict[str, Buffer]:
+    """The rule's second tensors."""
+    adapter, buffers = state.adapter, {}
+    for name, is_needed in group.rule._inputs.items():
+        label = f"The input {name!r} of {state.name}"
+        if name not in given and not is_needed:
+            continue
+        if given.get(name) is None:
+            raise ValueError(f"{label} is missing. Feed one for each parameter that has a gradient.")
+        buffer, rows = describe_gradient(
+            adapter, adapter.aligned(given[name], param), state.param, label, False, False
+        )
+        buffers[name] = _copy(adapter, state.param, buffer, rows) if copy or rows else buffer
+    return buffers
 
 
-def _task(state: ParamState, chosen: Recipe, grad: Buffer | None, rows: Rows | None, offload: bool) -> Task:
+def _copy(adapter: Adapter, param: Buffer, values: Buffer, rows: Rows | None) -> Buffer:
+    """A dense copy of a gradient."""
+    if rows is None:
+        return adapter.describe(adapter.convert(values.array, values.dtype, values.device), "gradient")
+    return adapter.describe(rows.written_out(adapter, param.shape, values), "gradient")
+
+
+def _task(
+    state: ParamState,
+    chosen: Recipe,
+    grad: Buffer | None,
+    inputs: Mapping[str, Buffer],
+    rows: Rows | None,
+    offload: bool,
+) -> Task:
     adapter, shard = state.adapter, state.param.shard
-    buffers = state.visiting(rows)
+    buffers = state.visiting(rows, inputs)
     if grad is not None:
         buffers["grad"] = grad._replace(access=Access.SCATTERED) if rows and not rows.lazy else grad
     if offload:
         buffers.update(
-            {n: buffers[n]._replace(access=Access.REMOTE) for n in ("param", "grad") if n in buffers}
+            {n: buffers[n]._replace(access=Access.REMOTE) for n in ("param", "grad", *inputs) if n in buffers}
         )
     count = rows.indices.size if rows else state.param.shape[0] if state.table else 0
     if NEW_ROWS in chosen.update.slots:
@@ -109,51 +138,75 @@ def bind(
     number: int,
     options: StepOptions,
     position: int,
-    arrays: tuple[Any, Any, Mapping[str, Any]],
+    arrays: tuple[Any, Any, Mapping[str, Any], Mapping[str, Any]],
     copy_gradient: bool = False,
 ) -> Binding:
     """Checks a parameter of group `number`, and makes the state that it lacks without storing it.
 
     Args:
-        arrays: The parameter, its gradient and its state. With no gradient, only its average moves.
+        arrays: The parameter, its gradient, its state and its inputs. With no gradient, only its average
+            moves.
         copy_gradient: Read the gradient through a copy, for when it lies in memory that the step writes.
     """
-    (param, given, old_state), group = arrays, traced.group
+    (param, given, old_state, fed), group = arrays, traced.group
     own_state, name = old_state, f"the gradient of {group.label(param, position)}"
     if (table := adapter.table(param)) is not None:  # first, since it may move the rows
         own_state, given = table.before_step(old_state), table.by_slots(given, name)
     state = ParamState(adapter, group, param, position, options.offload)
-    trace, rule = traced.trace_for(param, position), f"The rule {group.rule.__name__}"
+    trace, rule = traced.trace_for(param, position, old_state), f"The rule {group.rule.__name__}"
     scalars = adopt(state, trace, own_state, group.scalar_dtype)
-    grad, rows = None, None
+    grad, rows, inputs = None, None, {}
     if given is not None:
         grows = table is not None
         grad, rows = describe_gradient(
             adapter, adapter.aligned(given, param), state.param, name, group.lazy or grows, grows
         )
-        if options.offload and rows is not None:
-            grad, rows = _dense(adapter, state.param, grad, rows), None
+        if options.offload and rows is not None:  # buckets are cut from dense memory
+            grad, rows = _copy(adapter, state.param, grad, rows), None
         elif copy_gradient:
-            grad = adapter.describe(adapter.convert(grad.array, grad.dtype, grad.device), name)
-    dtypes = Dtypes(state.param.dtype, grad.dtype if grad else None, scalars)
+            grad = _copy(adapter, state.param, grad, None)
+        inputs = _inputs(state, group, param, fed, copy_gradient)
+    fed_dtypes = tuple((name, buffer.dtype) for name, buffer in inputs.items())
+    dtypes = Dtypes(state.param.dtype, grad.dtype if grad else None, scalars, fed_dtypes)
     chosen = recipe(trace, state.storage, options.handling, dtypes, table is not None)
-    _require_real(state, rule, trace, chosen)
+    if len(state.param.shape) != len(param.shape):
+        _require_real(state, rule, trace, chosen)
     if table is not None or (rows is not None and rows.lazy):
         _require_separate_rows(state, rule, chosen, rows.dims if rows else 1)
-    if chosen.update.calls and state.param.shard:
-        raise ValueError(f"{rule} needs all of {state.name} in one place, so it cannot be sharded.")
+    if trace.has_arrays and state.param.shard:
+        require_chunks(adapter, state.param, state.name)
+    if group.differentiable and (trace.has_arrays or trace.totals):
+        raise ValueError(
+            f"{rule} has library calls, totals or shared state, which autograd does not follow. Drop "
+            "differentiable=True."
+        )
     state.complete(chosen, traced.numbers)
 
-    task = replace(_task(state, chosen, grad, rows, options.offload), group=number, position=position)
+    task = replace(_task(state, chosen, grad, inputs, rows, options.offload), group=number, position=position)
     update = task.entry(chosen.update, adapter, group.differentiable) if chosen.update.stages else None
-    measurement = None
+    sums, measurement = [task.entry(program, adapter) for program in chosen.sums], None
     if chosen.measurement is not None and grad is not None:
         alone = Task(grad.shape, {"grad": grad}, group=number, shard=task.shard, position=position)
         measurement = alone.entry(chosen.measurement, adapter)
+    read = [] if grad is None else ["grad", *inputs]
     written = {"param": state.name, **{name: state.label(name) for name in state.buffers}}
     for name, label in written.items():
         require_distinct_elements(task.buffers[name], label)
     changed = state.arrays.keys() != old_state.keys() or any(
         v is not old_state[k] for k, v in state.arrays.items()
     )
-    return Binding(position, number, chosen, measurement, update, task.buffers, written, rows, state, changed)
+    return Binding(
+        position,
+        number,
+        trace,
+        chosen,
+        measurement,
+        sums,
+        update,
+        task.buffers,
+        read,
+        written,
+        rows,
+        state,
+        changed,
+    )

@@ -10,8 +10,8 @@ from typing import Any
 from stepfuse.lang.gradients import GradientHandling
 from stepfuse.lang.graph import Fresh, attributes
 from stepfuse.lang.recipe import Dtypes, recipe
-from stepfuse.lang.rule import Trace
-from stepfuse.lang.state import AVERAGE, GENERATIONS, MASTER_BITS, MASTER_COPY
+from stepfuse.lang.state import STORAGE_KEYS
+from stepfuse.lang.trace import Trace
 from stepfuse.runtime.adapter import Adapter
 from stepfuse.runtime.conversion import adopt
 from stepfuse.runtime.request import TracedGroup
@@ -35,7 +35,7 @@ def initial_state(
     """The rule's state before a parameter's first update. The weight average waits for that update."""
     state, trace = (
         ParamState(adapter, traced.group, param, position, offload),
-        traced.trace_for(param, position),
+        traced.trace_for(param, position, {}),
     )
     dtypes = Dtypes(state.param.dtype, state.param.dtype, adopt(state, trace, {}, traced.group.scalar_dtype))
     with adapter.recording(False):
@@ -48,14 +48,16 @@ def initial_state(
 def _missing(trace: Trace, saved: Mapping[str, Any]) -> list[str]:
     """The state that the next step would start afresh, though the parameter has been stepped."""
     held = {name for name, value in saved.items() if name in trace.state or hasattr(value, "shape")}
-    if not held - {AVERAGE, GENERATIONS, MASTER_BITS, MASTER_COPY}:
+    if not held - {*STORAGE_KEYS, *trace.shared}:
         return []
     updates = [value for name, value in trace.updates.items() if name != "step"]
     expected = {c.state for c in attributes(updates, "tensor_constant") if isinstance(c, Fresh)}
     if not any(slot.name == "step" for slot in attributes(updates, "input")):
         expected.add("step")  # nothing but rounding noise depends on it
     return [
-        name for name in trace.starts if not (name in expected or name in saved or f"{name}_codes" in saved)
+        name
+        for name in (*trace.starts, *trace.shared)
+        if not (name in expected or name in saved or f"{name}_codes" in saved)
     ]
 
 
@@ -63,7 +65,7 @@ def awaited_state(
     traced: TracedGroup, param: Any, position: int, state: Mapping[str, Any]
 ) -> dict[str, None]:
     """Entries that mark state which a changed hyper-parameter has called for, and no step has made yet."""
-    return dict.fromkeys(_missing(traced.trace_for(param, position), state)) if state else {}
+    return dict.fromkeys(_missing(traced.trace_for(param, position, state), state)) if state else {}
 
 
 def _was_switched_on(adapter: Adapter, traced: TracedGroup, ndim: int, saved: Mapping[str, Any]) -> bool:
@@ -86,7 +88,7 @@ def loaded_state(
 ) -> dict[str, Any]:
     """A copy of one parameter's saved state, in the formats that its group asks for."""
     state = ParamState(adapter, traced.group, param, position, offload, write=False)
-    trace = traced.trace_for(param, position)
+    trace = traced.trace_for(param, position, saved)
     if missing := _missing(trace, saved):
         lacks = f"The checkpoint lacks state {', '.join(map(repr, missing))} of {state.name}"
         if not _was_switched_on(adapter, traced, len(param.shape), saved):

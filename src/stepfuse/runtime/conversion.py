@@ -12,9 +12,9 @@ from stepfuse.lang.dtypes import compute_dtype
 from stepfuse.lang.extents import ELEMENT
 from stepfuse.lang.graph import Slot
 from stepfuse.lang.recipe import Dtypes, formats
-from stepfuse.lang.rule import Trace
 from stepfuse.lang.state import AVERAGE, MASTER_BITS, MASTER_COPY
-from stepfuse.lang.storage import Format, Quantized, Scalar, param_format
+from stepfuse.lang.storage import Format, Quantized, Scalar, Shaped, param_format
+from stepfuse.lang.trace import Trace
 from stepfuse.runtime.gradients import describe_floats
 from stepfuse.runtime.state import ParamState
 from stepfuse.runtime.tasks import Buffer
@@ -77,6 +77,21 @@ class _Converter:
             state.allocate(form, slot).array[shared] = found.array[shared]
         return state.buffers[slot.name]
 
+    def keep_shaped(self, form: Shaped) -> None:
+        state, (slot,) = self._state, form.slots
+        label = state.label(slot.name)
+        found = describe_floats(state.adapter, state.arrays[slot.name], label, not self._loading)
+        shape = (found.shard or found).shape
+        if shape != form.own_shape or bool(found.shard) != bool(state.param.shard and shape):
+            raise ValueError(
+                f"{label} has shape {shape}, where the rule needs {form.own_shape}, sharded if the parameter "
+                "is. Load the checkpoint that belongs to this model, or clear this parameter's state."
+            )
+        if self._loading or (found.dtype, found.device) != (slot.dtype, state.device):
+            state.allocate(form, slot).array[...] = found.array
+        else:
+            state.buffers[slot.name] = found
+
     def convert(self, wanted: Format, in_use: bool) -> None:
         """State that this step's branches do not use stays in the format that it has."""
         state, name = self._state, wanted.name
@@ -123,6 +138,9 @@ def adopt(
     for name, form in formats(trace, state.storage, dtypes).items():
         if name in scalars:
             converter.keep_scalar(form, scalars[name])
+        elif isinstance(form, Shaped):
+            if name in state.arrays and name in trace.starts:
+                converter.keep_shaped(form)
         elif not isinstance(form, Scalar):
             converter.convert(form, name in trace.starts or name == AVERAGE)
     for form, slot in state.extra_slots(param_format(state.param.dtype, state.storage)):

@@ -10,12 +10,13 @@ import numpy as np
 
 from stepfuse import backends
 from stepfuse.backends.work import Job
-from stepfuse.lang.graph import Slot, Total
+from stepfuse.lang.graph import Total
 from stepfuse.lang.program import Program
 from stepfuse.lang.stages import Call, Combine, Sweep
 from stepfuse.runtime.adapter import Adapter
 from stepfuse.runtime.batches import Arrays, Batch, BatchMemory, batches_of
 from stepfuse.runtime.cache import Cache
+from stepfuse.runtime.calls import LibraryCalls
 from stepfuse.runtime.offload import OffloadedJob
 from stepfuse.runtime.tasks import Buffer, Task
 
@@ -60,20 +61,23 @@ def _key(adapter: Adapter, batch: Batch) -> Any:
 def prepare(adapter: Adapter, batches: Iterable[Batch]) -> None:
     """Builds jobs ahead of their run, so that a failure to compile comes before anything is written."""
     for batch in batches:
-        if (key := _key(adapter, batch)) is not None:
+        if batch.program.sweeps and (key := _key(adapter, batch)) is not None:
             jobs.put(key, jobs.take(key) or _build(adapter, batch))
 
 
 @functools.lru_cache(maxsize=2048)
-def _steps(program: Program, cut_axes: frozenset[int]) -> list[range | Combine | Call]:
-    """The stages that have work to do. Sweeps with nothing between them go to the job together."""
-    steps: list[range | Combine | Call] = []
+def _steps(program: Program, cut_axes: frozenset[int]) -> list[range | Combine | list[Call]]:
+    """The stages that have work to do. Neighbouring sweeps go together, and so do neighbouring calls."""
+    steps: list[Any] = []
     for stage in program.stages:
         if isinstance(stage, Sweep):
             number = program.sweeps.index(stage)
-            earlier = steps.pop() if steps and isinstance(steps[-1], range) else None
-            steps.append(range(earlier.start if isinstance(earlier, range) else number, number + 1))
-        elif isinstance(stage, Call) or stage.totals or any(cut_axes & axes for axes in stage.axes.values()):
+            first = steps.pop().start if steps and isinstance(steps[-1], range) else number
+            steps.append(range(first, number + 1))
+        elif isinstance(stage, Call):
+            calls = steps.pop() if steps and isinstance(steps[-1], list) else []
+            steps.append([*calls, stage])
+        elif stage.totals or any(cut_axes & axes for axes in stage.axes.values()):
             steps.append(stage)
     return steps
 
@@ -93,32 +97,26 @@ def _combine(adapter: Adapter, waiting: Sequence[_Unfinished], all_reduce: AllRe
             start += len(vector)
 
 
-def _call(batch: Batch, stage: Call, memory: BatchMemory, numbers: Numbers) -> None:
-    for task, entry in enumerate(batch.entries):
-        given = numbers[entry.layout.group]
-        values = [
-            memory.array(task, item) if isinstance(item, Slot) else given[item] for item in stage.arguments
-        ]
-        memory.array(task, stage.result)[...] = stage.function(*values)
-
-
 def _stages(
     adapter: Adapter, batch: Batch, memory: BatchMemory, numbers: Numbers, terms: list[Terms]
 ) -> Iterator[_Unfinished]:
     """Runs one batch's stages, and pauses wherever it needs other ranks."""
     program, key = batch.program, _key(adapter, batch)
-    job = jobs.take(key) or _build(adapter, batch)
+    job = (jobs.take(key) or _build(adapter, batch)) if program.sweeps else None
+    calls = LibraryCalls(adapter, batch, memory, numbers) if program.calls else None
     arguments = [[numbers[group][name] for name in program.arguments] for group in batch.groups]
     for step in _steps(program, batch.cut_axes):
         if isinstance(step, range):
+            assert job is not None
             job.run(step, memory, arguments)
-        elif isinstance(step, Call):
-            _call(batch, step, memory, numbers)
+        elif isinstance(step, list):
+            assert calls is not None
+            calls.run(step)
         elif step.totals:
             terms += [Terms(total, batch, memory.scratch[slot]) for total, slot in step.totals.items()]
         else:
             yield _Unfinished(batch, step, memory)
-    if key is not None:
+    if key is not None and job is not None:
         jobs.put(key, job)
 
 
@@ -134,13 +132,18 @@ def run(
     spare: dict[Any, Any] = {}
     paused = []
     for batch in batches:
-        memory = BatchMemory(adapter, batch, arrays, {} if batch.cuts else spare)
+        # Shards wait for one another's reductions, unless their scratch is too large to keep that long.
+        waits = batch.cuts and not batch.program.calls
+        memory = BatchMemory(adapter, batch, arrays, {} if waits else spare)
         stages = _stages(adapter, batch, memory, numbers, terms)
-        if unfinished := next(stages, None):
-            paused.append((stages, unfinished))
+        for unfinished in stages:
+            if waits:
+                paused.append((stages, unfinished))
+                break
+            _combine(adapter, [unfinished], all_reduce or adapter.all_reduce)
     while paused:
         _combine(adapter, [unfinished for _, unfinished in paused], all_reduce or adapter.all_reduce)
-        paused = [(stages, unfinished) for stages, _ in paused if (unfinished := next(stages, None))]
+        paused = [(stages, later) for stages, _ in paused if (later := next(stages, None))]
     return terms
 
 

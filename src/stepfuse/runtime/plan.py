@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stepfuse import backends
+from stepfuse.lang.trace import Trace
 from stepfuse.runtime import executor
 from stepfuse.runtime.adapter import IRREGULAR, Adapter
 from stepfuse.runtime.batches import Arrays, batches_of
@@ -47,6 +48,7 @@ class Step:
         self.params = list(itertools.chain.from_iterable(group.params for group in groups))
         self.ends = tuple(itertools.accumulate(len(group.params) for group in groups))
         self.settings = (backends.forced(), options.handling, options.offload, self.ends)
+        self.has_inputs = any(group.inputs for group in groups)
         self._traced: dict[int, TracedGroup] = {}
 
     def group_of(self, position: int) -> int:
@@ -57,10 +59,22 @@ class Step:
             self._traced[number] = TracedGroup(self.adapter, self.groups[number])
         return self._traced[number]
 
-    def choice(self, position: int) -> Hashable:
-        """All that a parameter's programs take from its group."""
+    def inputs(self, position: int) -> dict[str, Any]:
+        number = self.group_of(position)
+        index = position - self.ends[number]  # counted from the group's end
+        return {name: values[index] for name, values in self.groups[number].inputs.items()}
+
+    def choice(self, position: int) -> tuple[Trace, Hashable]:
+        """All that a parameter's programs take from its group, and from its branches."""
         traced = self.traced(self.group_of(position))
-        return traced.trace_for(self.params[position], position), traced.settings
+        return traced.trace_for(self.params[position], position, self.states[position]), traced.settings
+
+    def choices(self, samples: Sequence[int], positions: Sequence[int]) -> Hashable:
+        """The choices of some parameters. Unless a rule calls the library, the samples stand for all."""
+        found = tuple([self.choice(position) for position in samples])
+        if any(trace.is_per_tensor for trace, _ in found):
+            return tuple([self.choice(position) for position in positions])
+        return found
 
 
 class Plan:
@@ -69,17 +83,19 @@ class Plan:
     def __init__(self, adapter: Adapter, located: Sequence[Located], uncached: Sequence[int] = ()) -> None:
         self.located, self.uncached = located, uncached
         self.measurements = batches_of(adapter, [(b.measurement, at) for b, at in located if b.measurement])
+        self.sums = batches_of(adapter, [(entry, at) for b, at in located for entry in b.sums])
+        self.traces = list(dict.fromkeys((b.group, b.trace) for b, _ in located if "grad" in b.buffers))
         self.updates = batches_of(adapter, [(b.update, at) for b, at in located if b.update])
         self.groups = list(dict.fromkeys(binding.group for binding, _ in located))
         self.moved = [binding.position for binding, _ in located if binding.recipe.moves_param]
         self.is_sharded = any(binding.buffers["param"].shard for binding, _ in located)
-        self.calls = any(batch.program.calls for batch in self.updates)
+        self.calls = any(batch.program.calls for batch in (*self.sums, *self.updates))
         self.underflows = [name for binding, _ in located for name in binding.recipe.underflows]
         self.footprint = Footprint(
             [(label, b.buffers[name], at[name]) for b, at in located for name, label in b.written.items()],
-            [(b.position, b.buffers["grad"], at["grad"]) for b, at in located if "grad" in b.buffers],
+            [(b.position, b.buffers[name], at[name]) for b, at in located for name in b.read],
         )
-        executor.prepare(adapter, [*self.measurements, *self.updates])
+        executor.prepare(adapter, [*self.measurements, *self.sums, *self.updates])
 
 
 class Checked(NamedTuple):
@@ -98,11 +114,16 @@ class _Branches(NamedTuple):
 
 
 class _Request:
-    """One `apply`. Its arrays are all its parameters, then all its gradients, then each one's state."""
+    """One `apply`. Its arrays are all its parameters, then all its gradients, then each one's state.
+
+    A rule's second tensors count as state here.
+    """
 
     def __init__(self, step: Step, positions: Sequence[int], grads: list[Any]) -> None:
         self.step, self.positions = step, positions
         self.states = [step.states[position] for position in positions]
+        if step.has_inputs:
+            self.states = [{**state, **step.inputs(p)} for p, state in zip(positions, self.states)]
         self.values = [step.params[position] for position in positions] + grads
         self.values += itertools.chain.from_iterable(map(dict.values, self.states))
         self.addresses, self.fingerprints = step.adapter.fingerprints(self.values)
@@ -110,7 +131,12 @@ class _Request:
     def bind(self, index: int, copy_gradient: bool = False) -> Binding:
         step, position = self.step, self.positions[index]
         number = step.group_of(position)
-        arrays = self.values[index], self.values[len(self.positions) + index], self.states[index]
+        arrays = (
+            self.values[index],
+            self.values[len(self.positions) + index],
+            step.states[position],
+            step.inputs(position),
+        )
         return bind(step.adapter, step.traced(number), number, step.options, position, arrays, copy_gradient)
 
     def places(self) -> list[dict[str, int]]:
@@ -153,9 +179,9 @@ class Plans:
         branches = cache.take(key)
         if branches is None:
             self._small.capacity = self._bindings.capacity = 4 * len(step.params) + 8
-            kinds = {(step.group_of(p), len(step.params[p].shape)): i for i, p in enumerate(positions)}
+            kinds = {(step.group_of(p), len(step.params[p].shape)): p for p in positions}
             branches = _Branches(list(kinds.values()), Cache(4))
-        traces = tuple([step.choice(positions[index]) for index in branches.samples])
+        traces = step.choices(branches.samples, positions)
         plan = branches.plans.take(traces) or self._new_plan(request, bound)
         cache.put(key, branches)
         return branches.plans.put(traces, plan)

@@ -10,7 +10,7 @@ from typing import Any
 
 from stepfuse.backends.work import Access
 from stepfuse.lang.dtypes import compute_dtype
-from stepfuse.lang.extents import TENSOR, Shape
+from stepfuse.lang.extents import ARRAY, TENSOR, Shape
 from stepfuse.lang.graph import Fresh, Node, Slot, unspread
 from stepfuse.lang.recipe import Recipe, assignment
 from stepfuse.lang.state import GENERATIONS
@@ -86,9 +86,9 @@ class ParamState:
         self.buffers[slot.name] = self.adapter.describe(array, self.label(slot.name))
         return self.buffers[slot.name]
 
-    def visiting(self, rows: Rows | None) -> dict[str, Buffer]:
+    def visiting(self, rows: Rows | None, inputs: Mapping[str, Buffer] = {}) -> dict[str, Buffer]:
         """The parameter and its state, as a task with these rows sees them."""
-        buffers = {"param": self.param, **self.buffers}
+        buffers = {"param": self.param, **self.buffers, **inputs}
         if rows is None or not rows.lazy:
             return buffers
         return {
@@ -111,7 +111,7 @@ class ParamState:
         if "param" in buffers and self.param.device != self.device:
             local = self.adapter.convert(self.param.array, self.param.dtype, self.device)
             buffers["param"] = self.adapter.describe(local, self.name)
-        if "param" in buffers and form.extent == TENSOR:  # a scalar may be kept on another device
+        if "param" in buffers and form.extent in (TENSOR, ARRAY):  # a scalar may be kept on another device
             buffers = {"param": buffers["param"], **buffers}
         shard = self.param.shard if self.table is None else None
         task = Task(self.param.shape, buffers, self.constants, rows=rows, shard=shard)

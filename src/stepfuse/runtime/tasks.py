@@ -10,13 +10,19 @@ from typing import Any, NamedTuple
 from stepfuse import backends
 from stepfuse.backends.geometry import row_major
 from stepfuse.backends.work import Access, Layout, Library
-from stepfuse.lang.extents import TENSOR, Shape, size_along
-from stepfuse.lang.graph import Size
+from stepfuse.lang.extents import ARRAY, TENSOR, Shape, size_along
+from stepfuse.lang.graph import Size, Slot
 from stepfuse.lang.program import Program
 
 # Each process group across which a tensor is cut, with the axis, counted from the end.
 Cuts = tuple[tuple[Any, int], ...]
 INDICES = "<indices>"  # the name of a task's buffer of named rows
+
+
+def chunk(length: int, rank: int, size: int) -> range:
+    """One rank's part of an axis, as `torch.chunk` cuts it."""
+    most = -(-length // size)
+    return range(min(rank * most, length), min((rank + 1) * most, length))
 
 
 class Shard(NamedTuple):
@@ -56,6 +62,14 @@ class Rows(NamedTuple):
     dims: int
     lazy: bool  # visit these rows only; otherwise visit all, with a zero gradient elsewhere
 
+    def written_out(self, library: Library, shape: Shape, values: Buffer) -> Any:
+        """The dense array that has these rows, and zeros elsewhere."""
+        dense = library.zeros(
+            (math.prod(shape[: self.dims]), *shape[self.dims :]), values.dtype, values.device
+        )
+        dense[self.indices.array] = values.array
+        return dense.reshape(shape)
+
 
 class Kind(NamedTuple):
     """What the tasks of one job have in common."""
@@ -75,6 +89,8 @@ class Entry(NamedTuple):
     names: tuple[str | None, ...]  # of the buffers behind the program's slots, and then of the indices
     constants: tuple[float, ...]
     position: int
+    whole: Shape  # the shape of all ranks' parts together
+    shaped: Mapping[Slot, Shape]  # likewise, for each piece of shaped state
 
 
 @dataclass
@@ -116,7 +132,7 @@ class Task:
             buffer = self.buffers[slot.name]
             if slot.per_block:
                 layout = layout._replace(blocks_by_row=len(buffer.shape) > 1)
-            if slot.per_block or slot.extent == TENSOR or buffer.access == Access.SCATTERED:
+            if slot.per_block or slot.extent in (TENSOR, ARRAY) or buffer.access == Access.SCATTERED:
                 strides.append(())
             elif buffer.access == Access.REMOTE:
                 strides.append(row_major(shape))
@@ -132,7 +148,8 @@ class Task:
         """The back end and the device."""
         buffers = [self.buffers[slot.name] for slot in program.slots]
         remote = any(buffer.access == Access.REMOTE for buffer in buffers)
-        device = "cpu" if remote else next(iter(self.buffers.values())).device
+        lead = next(iter(self.buffers.values()))
+        device = "cpu" if remote or lead.access == Access.REMOTE else lead.device
         backend = "eager" if differentiable else backends.choose(device, library)
         if backend == "eager":
             return backend, device
@@ -156,4 +173,6 @@ class Task:
         kind = Kind(
             program, *self._place(program, library, differentiable), self.shard.cuts if self.shard else ()
         )
-        return Entry(kind, layout, order, names, tuple(constants), self.position)
+        own = {slot: self.buffers[slot.name] for slot in program.slots if slot.extent == ARRAY}
+        shaped = {slot: (buffer.shard or buffer).shape for slot, buffer in own.items()}
+        return Entry(kind, layout, order, names, tuple(constants), self.position, whole, shaped)

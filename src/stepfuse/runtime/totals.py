@@ -36,16 +36,23 @@ def _positions(adapter: Adapter, batch: Batch, device: str) -> Any:
 
 
 def add_up(
-    adapter: Adapter, terms: Sequence[Terms], groups: Sequence[Group], options: StepOptions, device: str
+    adapter: Adapter,
+    names: Sequence[Total],
+    terms: Sequence[Terms],
+    groups: Sequence[Group],
+    options: StepOptions,
+    device: str,
 ) -> dict[Total, Any]:
-    """Each sum over the step, and for each sum over a group, a list with every group's."""
-    # A rank with no gradient at all joins in only if a keyword tells it that the others will.
-    names = [SQUARES, FINITE] if options.measures else []
-    names += sorted({term.total for term in terms}.difference(names))
+    """Each of the named sums over the step, and for a sum over a group, a list with every group's."""
+    if options.norm_group is not None and any(total.scope == "group" for total in names):
+        raise ValueError(
+            "norm_group cannot be combined with clipping by a parameter group's norm, since ranks may have "
+            "different groups. Clip with max_grad_norm."
+        )
     ends = list(itertools.accumulate((len(group.params) for group in groups), initial=0))
     matrix = adapter.zeros((len(names), ends[-1]), "float64", device)
-    partition = (options.norm_group,) if options.norm_group is not None and options.measures else ()
-    for total, batch, values in terms:
+    partition = (options.norm_group,) if options.norm_group is not None else ()
+    for total, batch, values in (term for term in terms if term.total in names):
         if batch.device != device:
             values = adapter.convert(values, "float64", device)
         if any(group in partition for group, _ in batch.cuts):  # its ranks have added theirs already
@@ -54,11 +61,6 @@ def add_up(
     sums = dict(zip(names, adapter.all_reduce(matrix.sum(1), "sum", partition)))
     for row, total in enumerate(names):
         if total.scope == "group":
-            if options.norm_group is not None:
-                raise ValueError(
-                    "norm_group cannot be combined with clipping by a parameter group's norm, since ranks "
-                    "may have different groups. Clip with max_grad_norm."
-                )
             scopes: dict[int, Any] = {}
             for group, (start, stop) in zip(groups, itertools.pairwise(ends)):
                 scopes[group.scope] = scopes.get(group.scope, 0.0) + matrix[row, start:stop].sum()

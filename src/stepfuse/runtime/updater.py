@@ -7,13 +7,15 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from stepfuse import forks
-from stepfuse.lang.gradients import Option
+from stepfuse.lang.gradients import FINITE, SQUARES, Option
+from stepfuse.lang.plain import is_debugging
 from stepfuse.lang.recipe import NEW_ROWS
 from stepfuse.lang.state import AVERAGE
-from stepfuse.runtime import capture, executor, totals
+from stepfuse.runtime import capture, debugging, executor, totals
 from stepfuse.runtime.adapter import Adapter
 from stepfuse.runtime.plan import Checked, Plans, SaveState, States, Step
 from stepfuse.runtime.request import Group, StepOptions, option_numbers
+from stepfuse.runtime.shared import SharedWork, shared_work
 from stepfuse.runtime.totals import GradientStatistics
 
 
@@ -53,6 +55,7 @@ class Updater:
         given = {Option.LOSS_SCALE: options.loss_scale, Option.MAX_GRAD_NORM: options.max_grad_norm}
         self._numbers = option_numbers(self._adapter, given)
         self._differentiable = any(group.differentiable for group in groups)
+        self._debugging = is_debugging()
         self._applied: set[int] = set()
         self._step = Step(self._adapter, groups, states, save, options)
 
@@ -61,16 +64,27 @@ class Updater:
         adapter, step = self._adapter, self._step
         assert step is not None, "apply() comes between begin() and end()"
         with adapter.recording(self._differentiable):
+            if self._debugging:
+                self.statistics = debugging.apply(step, positions, grads)
+                return
             capturing = adapter.capturing()
             if capturing:
                 capture.require_dense(adapter, grads, step.options)
             checked = self._plans.check(step, positions, grads)
             if capturing:
                 capture.require_warm(checked, step.options)
-            numbers = self._measure(step, checked)
+            shared = shared_work(step, checked)
+            numbers = self._measure(step, checked, shared)
             self._applied.update(positions)
-            if numbers is not None:
-                self._update(step, checked, numbers)
+            if numbers is None:
+                return
+            if shared is None:
+                self._update(step, checked, numbers, {})
+                return
+            numbers = shared.add_up(checked, numbers)
+            shared.attach([position for position, grad in zip(positions, grads) if grad is not None])
+            self._update(step, checked, numbers, shared.arrays)
+            shared.store(numbers)
 
     def end(self) -> None:
         """Ends the step. The weight average of a parameter that had no gradient follows it all the same."""
@@ -92,10 +106,14 @@ class Updater:
         held = [p for p in sorted(set(range(len(step.params))).difference(busy)) if AVERAGE in step.states[p]]
         return [position for position in held if step.groups[step.group_of(position)].storage.ema]
 
-    def _measure(self, step: Step, checked: Checked) -> dict[int, dict[Any, Any]] | None:
+    def _measure(
+        self, step: Step, checked: Checked, shared: SharedWork | None
+    ) -> dict[int, dict[Any, Any]] | None:
         """Takes the sums over the step. It returns each group's arguments, or None if the step is skipped."""
         adapter, options, plans = self._adapter, step.options, checked.plans
         numbers = {number: step.traced(number).numbers for plan in plans for number in plan.groups}
+        if shared is not None:  # a rank with no gradient computes shared state too
+            numbers = {number: step.traced(number).numbers for number in range(len(step.groups))}
         batches = [batch for plan in plans for batch in plan.measurements]
         if not (batches or options.measures or options.found_inf is not None or self._numbers):
             self.statistics = GradientStatistics()
@@ -103,10 +121,13 @@ class Updater:
         device, sums = adapter.device_for_sums(step.params), {}
         if batches or options.measures:
             terms = executor.run(adapter, batches, checked.arrays, numbers)
-            sums = totals.add_up(adapter, terms, step.groups, options, device)
+            # A rank with no gradient at all joins in only if a keyword tells it that the others will.
+            names = [SQUARES, FINITE] if options.measures else []
+            names += sorted({term.total for term in terms}.difference(names))
+            sums = totals.add_up(adapter, names, terms, step.groups, options, device)
         statistics = self.statistics = self._recorder.record(sums, options, self._numbers, device)
         # On a device the kernels skip by themselves. The host waits only if it has work to hold back.
-        waits = options.offload or any(plan.calls for plan in plans)
+        waits = options.offload or any(plan.calls for plan in plans) or (shared and shared.is_new)
         waits = waits or any(b.state_changed or (b.state and b.state.table) for b in checked.uncached)
         waits = waits or (statistics.device == "cpu" and not adapter.capturing())
         if waits and statistics.skip:
@@ -118,7 +139,9 @@ class Updater:
             numbers[number] = {**own, **self._numbers, **found, Option.SKIP: statistics.skip}
         return numbers
 
-    def _update(self, step: Step, checked: Checked, numbers: dict[int, dict[Any, Any]]) -> None:
+    def _update(
+        self, step: Step, checked: Checked, numbers: dict[int, dict[Any, Any]], shared: dict[str, Any]
+    ) -> None:
         tables = [(b, b.state, b.state.table) for b in checked.uncached if b.state and b.state.table]
         for plan in checked.plans:
             if plan.underflows and not self._has_warned:
@@ -134,7 +157,7 @@ class Updater:
             state.renew_rows(binding.recipe, binding.rows, numbers[binding.group], flags and flags.array)
         for binding in checked.uncached:
             if binding.state_changed and binding.state is not None:
-                step.save(binding.position, binding.state.arrays)
+                step.save(binding.position, {**binding.state.arrays, **shared})
         for plan in checked.plans:
             self._adapter.mark_written([step.params[position] for position in plan.moved])
             executor.run(self._adapter, plan.updates, checked.arrays, numbers)

@@ -21,7 +21,7 @@ from stepfuse.bridge.tensors.copy_stream import CudaCopyStream
 from stepfuse.lang.dtypes import ITEMSIZE
 from stepfuse.lang.extents import ELEMENT
 from stepfuse.lang.graph import Slot
-from stepfuse.lang.storage import Format, Scalar
+from stepfuse.lang.storage import Format, Scalar, Shaped
 from stepfuse.runtime.adapter import CopyStream
 from stepfuse.runtime.tables import KeylessTable, Table
 from stepfuse.runtime.tasks import Buffer
@@ -76,6 +76,7 @@ class TorchAdapter:
     fingerprints = staticmethod(fingerprints.take)
     aligned = staticmethod(shards.aligned)
     all_reduce = staticmethod(shards.all_reduce)
+    all_to_all = staticmethod(shards.all_to_all)
     queue = staticmethod(queues.current)
     capturing = staticmethod(queues.capturing)
 
@@ -132,6 +133,9 @@ class TorchAdapter:
     def world_size(self, group: Any) -> int:
         return torch.distributed.get_world_size(group)
 
+    def rank(self, group: Any) -> int:
+        return torch.distributed.get_rank(group)
+
     def describe(self, array: Any, name: str, write: bool = True) -> Buffer:
         tensor = shards.local(array) if isinstance(array, torch.Tensor) else _borrow(array, name, write)
         if not private.is_plain(tensor):
@@ -176,6 +180,8 @@ class TorchAdapter:
     def allocate(self, param: torch.Tensor, form: Format, slot: Slot, device: str) -> torch.Tensor:
         if isinstance(form, Scalar):
             return self.zeros((), slot.dtype, device)
+        if isinstance(form, Shaped):
+            return shards.zeros_beside(param, form.own_shape, getattr(torch, slot.dtype), device)
         if param.is_complex() and slot.dtype not in _COMPLEX:
             raise ValueError(f"Complex parameters cannot have {slot.dtype} state. Use state_dtype=None.")
         part = shards.local(param)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import sys
 from collections.abc import Hashable, Iterable
@@ -10,8 +11,8 @@ from typing import Any
 import torch
 
 from stepfuse.bridge.tensors import private
-from stepfuse.lang.extents import Extent
-from stepfuse.runtime.tasks import Shard
+from stepfuse.lang.extents import Extent, Shape
+from stepfuse.runtime.tasks import Shard, chunk
 
 
 def is_distributed(tensor: Any) -> bool:
@@ -33,6 +34,12 @@ def signature(tensor: Any) -> Hashable:
     return (tensor.device_mesh, tensor.placements, tensor.shape) if is_distributed(tensor) else None
 
 
+def _cut_mesh_axes(tensor: Any) -> list[int]:
+    """The mesh's axes in the order in which they cut. FSDP2 cuts what tensor parallelism has cut already."""
+    cutting = [axis for axis, placement in enumerate(tensor.placements) if not placement.is_replicate()]
+    return sorted(cutting, key=lambda axis: hasattr(tensor.placements[axis], "split_factor"))
+
+
 def describe(tensor: Any, name: str) -> Shard | None:
     """Where the local part lies in the whole, or None if it is the whole."""
     if not is_distributed(tensor):
@@ -40,7 +47,7 @@ def describe(tensor: Any, name: str) -> Shard | None:
     mesh, placements = tensor.device_mesh, tensor.placements
     if any(placement.is_partial() for placement in placements):
         raise ValueError(f"{name} has placements {placements}. Redistribute it, so that none is Partial.")
-    cuts = {axis: placement.dim for axis, placement in enumerate(placements) if not placement.is_replicate()}
+    cuts = {axis: placements[axis].dim for axis in _cut_mesh_axes(tensor)}
     if not cuts or mesh.get_coordinate() is None:  # a rank outside the mesh holds an empty tensor
         return None
     shape = (*tensor.shape, 2) if tensor.is_complex() else tuple(tensor.shape)
@@ -98,6 +105,21 @@ def cut_like(part: torch.Tensor, param: Any, shape: tuple[int, ...], extent: Ext
     return private.distribute(part, param.device_mesh, tuple(placements), shape)
 
 
+def zeros_beside(param: Any, shape: Shape, dtype: torch.dtype, device: str) -> torch.Tensor:
+    """Zeros of any shape. Beside a sharded parameter, their rows are spread over its first group of ranks."""
+    if not is_distributed(param):
+        return torch.zeros(shape, dtype=dtype, device=device)
+    from torch.distributed import tensor
+
+    mesh, own = param.device_mesh, shape
+    placements: list[Any] = [tensor.Replicate()] * mesh.ndim
+    if shape and describe(param, "A parameter") is not None:
+        axis = _cut_mesh_axes(param)[0]
+        placements[axis] = tensor.Shard(0)
+        own = (len(chunk(shape[0], mesh.get_local_rank(axis), mesh.size(axis))), *shape[1:])
+    return private.distribute(torch.zeros(own, dtype=dtype, device=device), mesh, tuple(placements), shape)
+
+
 def drop_gathered_copies(params: Iterable[Any]) -> None:
     """Makes FSDP2 gather these parameters again. It keeps its copies after a forward with no backward."""
     fsdp = sys.modules.get("torch.distributed.fsdp")
@@ -128,3 +150,24 @@ def all_reduce(tensor: torch.Tensor, op: str, groups: tuple[Any, ...]) -> torch.
         distributed.all_reduce(sent, getattr(distributed.ReduceOp, op.upper()), group=group)
         tensor = (torch.where(sent[1] > 0, math.nan, sent[0]) if op == "max" else sent).to(tensor.device)
     return tensor
+
+
+def all_to_all(
+    sent: list[list[torch.Tensor]], forms: list[list[tuple[Shape, str]]], group: Any, device: str
+) -> list[list[torch.Tensor]]:
+    """One collective for any number of tensors. They travel as bytes, each padded to a multiple of 8."""
+    place = transport_device(group, torch.device(device))
+
+    def views(layouts: list[list[tuple[Shape, torch.dtype]]]) -> tuple[torch.Tensor, list[int], list[Any]]:
+        spans = [[-(-math.prod(shape) * dtype.itemsize // 8) * 8 for shape, dtype in own] for own in layouts]
+        flat = torch.empty(sum(map(sum, spans)), dtype=torch.uint8, device=place)
+        parts = iter(flat.split([span for own in spans for span in own]) if any(spans) else ())
+        found = [[next(parts).view(t)[: math.prod(s)].view(s) for s, t in own] for own in layouts]
+        return flat, list(map(sum, spans)), found
+
+    source, source_sizes, targets = views([[(tuple(t.shape), t.dtype) for t in own] for own in sent])
+    for target, tensor in zip(itertools.chain(*targets), itertools.chain(*sent)):
+        target.copy_(tensor)
+    result, sizes, received = views([[(shape, getattr(torch, name)) for shape, name in own] for own in forms])
+    torch.distributed.all_to_all_single(result, source, sizes, source_sizes, group=group)
+    return [[tensor.to(device) for tensor in own] for own in received]
