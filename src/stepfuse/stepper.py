@@ -8,7 +8,7 @@ from typing import Any
 
 from stepfuse.bridge import adapter_for
 from stepfuse.lang.rule import Rule, require_rule
-from stepfuse.runtime.checkpoints import FORMAT, awaited_state, loaded_state, require_known_format
+from stepfuse.runtime.checkpoints import awaited_state, format_of, loaded_state, require_known_format
 from stepfuse.runtime.evaluation import evaluation_weights
 from stepfuse.runtime.gradients import describe_floats
 from stepfuse.runtime.keywords import KeywordAttributes, separate
@@ -151,7 +151,9 @@ class Stepper(KeywordAttributes):
                 {**state, **awaited_state(traced, param, position, state)}
                 for position, (param, state) in enumerate(zip(self.params, self.state))
             ]
-            return copy.deepcopy({"stepfuse_format": FORMAT, "hypers": self.hypers, "state": states})
+            return copy.deepcopy(
+                {"stepfuse_format": format_of(states), "hypers": self.hypers, "state": states}
+            )
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Continues from `state_dict()`. The state is copied, and converted to this stepper's storage."""

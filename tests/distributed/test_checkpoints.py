@@ -97,11 +97,39 @@ def test_every_optimizer_with_every_storage_option_resumes(name, storage, tmp_pa
 @pytest.mark.parametrize("from_shards", [True, False])
 def test_checkpoints_pass_between_shards_and_whole_tensors(storage, from_shards, tmp_path):
     before, after = (3, 1) if from_shards else (1, 3)
-    expected = processes.run(
-        before, save_and_go_on, "AdamW", storage, tmp_path, sharding.SHAPES, from_shards
-    )[0]
-    found = processes.run(after, resume, "AdamW", storage, tmp_path, sharding.SHAPES, not from_shards)[-1]
+    shapes = sharding.shapes_for(storage)
+    expected = processes.run(before, save_and_go_on, "AdamW", storage, tmp_path, shapes, from_shards)[0]
+    found = processes.run(after, resume, "AdamW", storage, tmp_path, shapes, not from_shards)[-1]
     assert_same(found, expected, "AdamW", storage)
+
+
+SHORT_ROWS = [(200, 3), (50, 70)]
+
+
+def moments_after_loading(folder, sharded):
+    """The checkpoint's moments, as a float32 optimizer reads them from an 8-bit one that has loaded it."""
+    model, optimizer = build("AdamW", "int8 state", SHORT_ROWS, 77, sharded)
+    load(model, optimizer, folder)
+    wide = sf.optim.AdamW(model.parameters(), state_dtype="float32")
+    wide.load_state_dict(optimizer.state_dict())
+    moments = [wide.state[param]["exp_avg"] for param in model.parameters()]
+    return [value.full_tensor() if sharded else value for value in moments]
+
+
+@pytest.mark.parametrize("from_shards", [True, False])
+def test_blocks_that_run_across_short_rows_pass_between_shards_and_whole_tensors(from_shards, tmp_path):
+    count = 2 if from_shards else 1
+    expected = processes.run(count, save_and_go_on, "AdamW", "int8 state", tmp_path, SHORT_ROWS, from_shards)
+    again = processes.run(count, resume, "AdamW", "int8 state", tmp_path, SHORT_ROWS, from_shards)
+    torch.testing.assert_close(again[0], expected[0], rtol=0, atol=0)
+    whole, cut = (
+        processes.run(1 + sharded, moments_after_loading, tmp_path, sharded)[0] for sharded in (0, 1)
+    )
+    for ours, theirs in zip(cut, whole):  # cutting the blocks anew rounds once more
+        assert theirs.abs().max() > 0.1
+        torch.testing.assert_close(
+            ours, theirs, rtol=0, atol=0 if from_shards else 0.016 * theirs.abs().max()
+        )
 
 
 def through_a_full_state_dict(storage):

@@ -28,16 +28,17 @@ def trained(make, storage, shapes, place):
     return snapshot(params, optimizer), norms
 
 
-def compare(names, storages, shapes=SHAPES, layout=()):
+def compare(names, storages, shapes=None, layout=()):
     for name in names:
         for storage in storages:
 
             def make(params, name=name, storage=storage):
                 return sharding.optimizer_for(name, storage, params)
 
-            found = trained(make, storage, shapes, lambda tensor: spread(tensor, *layout))
+            own = shapes or sharding.shapes_for(storage)
+            found = trained(make, storage, own, lambda tensor: spread(tensor, *layout))
             if dist.get_rank() == dist.get_world_size() - 1:
-                assert_same(found, trained(make, storage, shapes, torch.clone), name, storage)
+                assert_same(found, trained(make, storage, own, torch.clone), name, storage)
 
 
 @pytest.mark.parametrize("name", ELEMENTWISE)

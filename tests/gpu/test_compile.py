@@ -25,6 +25,7 @@ STORAGE = {
     "float32": ("float32", {}),
     "masters": ("bfloat16", {"master_weights": True, "max_grad_norm": 1.0, "skip_nonfinite": True}),
     "int8": ("float16", {"stochastic_rounding": True, "state_dtype": "int8"}),
+    "int4": ("float32", {"state_dtype": "int4"}),
     "float64": ("float64", {"skip_nonfinite": True, "ema_decay": 0.9}),
 }
 WIDE_PTX = r"\b{}\.global\S*\.(?:v4\.[bfu]32|v2\.[bfu]64)"

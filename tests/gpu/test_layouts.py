@@ -29,7 +29,9 @@ def test_more_tensors_than_one_prepare_instance_takes(device):
     assert_same_as_llvm(lambda device: train("Adam", device, shapes=shapes, steps=2), device)
 
 
-@pytest.mark.parametrize("options", [{"max_grad_norm": 1.0}, {"state_dtype": torch.int8}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{"max_grad_norm": 1.0}, {"state_dtype": torch.int8}, {"state_dtype": "int4"}], ids=str
+)
 def test_elements_pair_by_logical_index(device, options):
     def scenario(device):
         bases = tensors([(4800,)] * len(VIEWS), 0, device=device)

@@ -34,6 +34,7 @@ STORAGE = {
     "stochastic float16": (torch.float16, {"stochastic_rounding": True}),
     "bfloat16 state, average": (torch.float32, {"state_dtype": torch.bfloat16, "ema_decay": 0.9}),
     "int8 state": (torch.float32, {"state_dtype": torch.int8, "skip_nonfinite": True}),
+    "int4 state": (torch.float32, {"state_dtype": "int4"}),
 }
 
 

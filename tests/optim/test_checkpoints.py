@@ -193,7 +193,8 @@ def test_the_users_load_hooks_see_the_whole_state():
 
 
 def format_1_optimizer(params):
-    groups = [{"params": [param], **storage} for param, storage in zip(params, 2 * [*STORAGE.values()])]
+    released = [storage for name, storage in STORAGE.items() if name != "int4"]
+    groups = [{"params": [param], **storage} for param, storage in zip(params, 2 * released)]
     return sf.optim.AdamW(groups, **ADAMW.options)
 
 

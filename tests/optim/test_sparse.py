@@ -77,6 +77,8 @@ def test_lazy_is_the_rule_on_the_named_rows_alone(case, backend, monkeypatch):
 @pytest.mark.parametrize("width", [5, 64, 100])
 def test_lazy_touches_only_the_named_rows_and_their_state(storage, width):
     storage = {**storage, "ema_decay": None}
+    if storage.get("state_dtype") == "int4":
+        width += 32  # shorter lazy rows keep 8 bits
     (table, _), lazy = run(ADAMW.ours, (9, width), torch.bfloat16, lazy=True, **storage)
     (_, _), full = run(ADAMW.ours, (9, width), torch.bfloat16, lazy=True, **storage)
     full.param_groups[0]["lazy"] = False

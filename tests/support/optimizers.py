@@ -77,6 +77,7 @@ STORAGE = {
     "float32-state": {"state_dtype": torch.float32},
     "bfloat16-state": {"state_dtype": torch.bfloat16},
     "int8": {"state_dtype": torch.int8},
+    "int4": {"state_dtype": "int4"},
     "master-int8-ema": {"master_weights": True, "state_dtype": torch.int8, "ema_decay": 0.8},
 }
 

@@ -29,6 +29,11 @@ STORAGE = {
 }
 
 
+def shapes_for(storage):
+    """Many short rows share 8-bit blocks in a whole tensor but not in a shard, so those round differently."""
+    return [(201, 64), *SHAPES[1:]] if storage == "int8 state" else SHAPES
+
+
 def options(name, storage):
     return {"lr": 0.05, **HYPERS.get(name, {}), **STORAGE[storage][1]}
 

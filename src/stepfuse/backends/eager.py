@@ -49,12 +49,7 @@ class _Task(Interpreter):
         if current.op in ("load", "load_bits"):
             return self._load(current.attr, raw=current.op == "load_bits")
         if current.op == "block_max":
-            lines = self._lines(value)
-            count, width = lines.shape
-            blocks = -(-width // BLOCK)
-            padded = self.library.zeros((count, blocks * BLOCK), self.compute, self.device)
-            padded[:, :width] = lines
-            return self._repeat(self.xp.amax(padded.reshape(count, blocks, BLOCK), -1))
+            return self._repeat(self.xp.amax(self._blocks(value), -1))
         if current.op == "index" and self.layout.lazy:
             width = math.prod(self.shape[1:])
             starts = self.memory.indices(self.number)[:, None] * width
@@ -71,6 +66,19 @@ class _Task(Interpreter):
     def _lines(self, value: Any) -> Any:
         return self.xp.broadcast_to(value, self.shape).reshape(self._block_rows)
 
+    def _blocks(self, words: Any) -> Any:
+        """Words with an axis for the runs, one for their blocks, and one within those. Padding is zero."""
+        count, width = self._block_rows
+        blocks = -(-width // BLOCK)
+        padded = self.library.zeros((count, blocks * BLOCK), "int64", self.device)
+        padded[:, :width] = self._lines(words)
+        return padded.reshape(count, blocks, BLOCK)
+
+    def _unpacked(self, packed: Any) -> Any:
+        (count, width), wide = self._block_rows, self.library.convert(packed, "int64", self.device)
+        codes = self.xp.concatenate([((wide & 0xF) ^ 8) - 8, wide >> 4], -1)
+        return codes.reshape(count, -(-width // BLOCK) * BLOCK)[:, :width].reshape(self.shape)
+
     def _repeat(self, blocks: Any) -> Any:
         return blocks[..., self.library.arange(self._block_rows[1], self.device) // BLOCK].reshape(self.shape)
 
@@ -81,6 +89,8 @@ class _Task(Interpreter):
         elif access == Access.SCATTERED:
             values, array = array, self.library.zeros(self.shape, slot.dtype, self.device)
             array[self.named] = values
+        if slot.is_packed:
+            return self._unpacked(array)
         if raw:
             return self.library.reinterpret(array, integer_dtype(slot.dtype))
         return self._repeat(array) if slot.per_block else array
@@ -92,7 +102,10 @@ class _Task(Interpreter):
             dtype = integer_dtype(dtype)
             array = self.library.reinterpret(array, dtype)
         visited = self.named if self.access.get(slot) == Access.GATHERED else ...
-        if slot.per_block:
+        if slot.is_packed:
+            codes = self._blocks(value) & 0xF
+            value = (codes[..., : BLOCK // 2] | codes[..., BLOCK // 2 :] << 4).reshape(array[visited].shape)
+        elif slot.per_block:
             value = self._lines(value)[:, ::BLOCK].reshape(array[visited].shape)
         value = self.library.convert(value, dtype, device)
         if enabled is not None and slot in self.access:

@@ -1,8 +1,8 @@
 """How one sweep visits one tensor, as a record of 64-bit words that kernels read.
 
 The tensor is seen as `OUTER` stacks of `LINES` lines of `WIDTH` elements. There is one line unless axes,
-8-bit blocks or a lazy gradient make rows matter. A *chunk* is a rectangle within one stack. Its size depends
-on the shape alone, so reductions add in one order however many threads there are.
+low-bit blocks or a lazy gradient make rows matter. A *chunk* is a rectangle within one stack. Its size
+depends on the shape alone, so reductions add in one order however many threads there are.
 
 After the header come an entry for each operand, one for each reduction, and then the maps. An operand without
 a map lies at `outer * OUTER_STEP + line * LINE_STEP + column`. A map is a count and as many (size, stride)

@@ -123,7 +123,7 @@ class PortedOptimizer(FusedOptimizer):
         """torch's layout, holding only tensors and plain values."""
         saved = super().state_dict()
         for group in saved["param_groups"]:
-            group["stepfuse_format"] = FORMAT
+            group.setdefault("stepfuse_format", FORMAT)
         return saved
 
     @untraced

@@ -69,18 +69,24 @@ def origin() -> Expr:
     return apply("to_word", leaf("tensor_constant", "origin"))
 
 
-def noise(stream: int, rounded: Expr) -> Expr:
-    """16 random bits per element, for rounding a value.
-
-    They are a hash of the parameter's position, its step, the element, `stream` and the value itself.
-    Replicas agree on all of those. Without the value, a new optimizer would repeat the noise of the last one.
-    """
+def _element_word() -> Expr:
+    """A hash of the parameter's position, its step and the element. Replicas agree on all of those."""
     key = step_key()
     word = (leaf("index") + (origin() + key)) * GOLDEN
-    word = (word ^ (word >> 15) ^ mix(key)) * 0x85EBCA6B
-    word = word ^ (word >> 13)
-    # The streams share all the work above, and differ in one odd multiplier.
-    return ((word ^ bits(rounded)) * pow(0xC2B2AE35, stream + 1, 2**32)) >> 16
+    return (word ^ (word >> 15) ^ mix(key)) * 0x85EBCA6B
+
+
+def noise(stream: int, rounded: Expr) -> Expr:
+    """16 random bits per element, for rounding a value. Streams share the hash, and differ in one multiplier.
+
+    The value is mixed in, or a new optimizer would repeat the last one's noise.
+    """
+    return ((_element_word() ^ bits(rounded)) * pow(0xC2B2AE35, stream + 1, 2**32)) >> 16
+
+
+def common_noise(count: int) -> Expr:
+    """Random bits that all of an element's low-bit state shares, so that its moments round the same way."""
+    return _element_word() >> (32 - count)
 
 
 def uniform(noise: Expr) -> Expr:

@@ -16,7 +16,8 @@ all others in float64. `spread` is the only way to a larger extent, and a reduct
 | `add sub mul and or xor shl shr lt le eq ne` on words | unsigned 32-bit arithmetic that wraps |
 | `bits from_bits`, `half_bits from_half` | a real as the bits of a float32 or a float16, and back |
 | `to_word to_real` | a real truncated to a signed integer, and back |
-| `block_max` | the maximum of a non-negative value over the element's block of `BLOCK` elements |
+| `block_max` | the largest word in the element's block of `BLOCK` elements |
+| `likely` | the same condition, which holds for nearly every whole block |
 | `spread` | the same value, repeated to fill a larger extent |
 | `sum sumsq max` | reductions along some `Axes`, accumulated in float64 |
 | `total` | a tensor's sum, added up over all the tensors of a step or a group |
@@ -53,7 +54,13 @@ class Slot(NamedTuple):
     name: str
     dtype: str
     extent: Extent = ELEMENT
-    per_block: bool = False  # it holds one number for each block, which all the block's elements see
+    # If not 0, it holds this many numbers for each block. All the block's elements see a single one.
+    per_block: int = 0
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether byte `k` of a block holds four bits for element `k`, below four for element `k + 32`."""
+        return self.per_block > 1
 
 
 class Axes(NamedTuple):

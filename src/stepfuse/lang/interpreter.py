@@ -26,6 +26,7 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "and": operator.and_,
     "or": operator.or_,
     "not": operator.invert,
+    "likely": lambda condition: condition,
     "shl": operator.lshift,
     "shr": operator.rshift,
 }

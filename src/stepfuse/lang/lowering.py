@@ -59,6 +59,9 @@ def lower(sweep: Sweep, native_half: bool) -> Sweep:
     def simplify(current: Node) -> Node:
         if current.op in ("minimum", "maximum"):
             return _extremum(current.op, *current.args)
+        is_round_trip = current.op == "from_bits" and current.args[0].op == "bits"
+        if is_round_trip and current.extent == ELEMENT and sweep.real == "float32":
+            return current.args[0].args[0]
         if current.op == "from_half" and not native_half:
             return bits.emulated_from_half(Expr(current.args[0])).node
         if current.op == "half_bits" and not native_half:
@@ -67,3 +70,16 @@ def lower(sweep: Sweep, native_half: bool) -> Sweep:
 
     rounded = replace(sweep, stores={slot: _store_bits(slot, value) for slot, value in sweep.stores.items()})
     return _rewritten(_rewritten(rounded, expand), simplify)
+
+
+def speculated(sweep: Sweep) -> tuple[Sweep, list[Node]]:
+    """The sweep as it is where its `likely` conditions hold, and those conditions."""
+    guards: dict[Node, None] = {}
+
+    def assume(current: Node) -> Node:
+        if current.op != "where" or current.args[0].op != "likely":
+            return current
+        guards[current.args[0].args[0]] = None
+        return current.args[1]
+
+    return _rewritten(sweep, assume), list(guards)

@@ -161,4 +161,5 @@ recipe = functools.lru_cache(maxsize=1024)(Recipe)
 def assignment(target: Format, value: Node, compute: str) -> Program:
     """The program that stores `value`. Noise in it is that of step 0."""
     stores = target.stores(spread(value, target.extent))
-    return program_for(dict(zip(stores, substitute(list(stores.values()), {STEP: const(0.0)}))), compute)
+    values = substitute(list(stores.values()), {STEP: const(0.0), _GRAD: spread(const(1.0))})
+    return program_for(dict(zip(stores, values)), compute)

@@ -93,6 +93,33 @@ def cancelling(updates: Mapping[str, Node]) -> set[str]:
     return {current.attr.name for current in found}
 
 
+def _stays_nonnegative(update: Node, assumed: set[str]) -> bool:
+    signs: dict[Node, frozenset[Node]] = {}  # the factors, of unknown sign, that give each value its own
+    for current in walk([update], stop=lambda below: below.is_scalar):
+        op, args = current.op, current.args
+        if current.is_scalar:
+            known = op != "neg" and not (op == "const" and current.attr < 0)
+        elif op in ("mul", "div"):
+            signs[current] = signs[args[0]] ^ signs[args[1]]
+            continue
+        elif op in ("add", "minimum", "where", "spread", "sum", "max", "pow"):
+            known = not any(signs[arg] for arg in args if arg.kind == "real")
+        elif op == "maximum":
+            known = not all(signs[arg] for arg in args)
+        else:
+            known = op in ("abs", "sqrt", "exp", "sumsq") or (op == "input" and current.attr.name in assumed)
+        signs[current] = frozenset() if known else frozenset({current})
+    return not signs[update]
+
+
+def nonnegative(updates: Mapping[str, Node]) -> set[str]:
+    """The state that stays non-negative, provided that the hyper-parameters are."""
+    found = set(updates) - {"param"}
+    while doubtful := {name for name in found if not _stays_nonnegative(updates[name], found)}:
+        found -= doubtful
+    return found
+
+
 def holds_weights(start: Node, update: Node, new_param: Node) -> bool:
     """Whether state is a copy or an average of the weights, which would move if it were rounded."""
     if _PARAM in walk([start]):

@@ -127,7 +127,7 @@ class Sweep:
     def bytes_per_element(self, cached: tuple[Slot, ...] = ()) -> float:
         """Bytes read plus bytes written, leaving out arrays that are smaller than the tensor."""
         moved = [*(slot for slot in self.reads if slot not in cached), *self.array_stores]
-        return sum(ITEMSIZE[s.dtype] / (BLOCK if s.per_block else 1) for s in moved if s.extent == ELEMENT)
+        return sum(ITEMSIZE[s.dtype] * (s.per_block / BLOCK or 1) for s in moved if s.extent == ELEMENT)
 
 
 class Combine(NamedTuple):

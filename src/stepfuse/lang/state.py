@@ -105,6 +105,7 @@ class StateSpec(NamedTuple):
     zero_dim: bool = False  # it is a 0-d array, and not the parameter's shape with axes of size 1
     is_divisor: bool = False  # a larger value makes a smaller step
     exact: bool = False
+    nonnegative: bool = False  # as far as the graph shows; it picks the faster and wider low-bit code
     shape: Shape | None = None  # of shaped state, once the parameter is known
 
 
@@ -112,7 +113,7 @@ def declarations(state: Iterable[str] | Mapping[str, State]) -> dict[str, State]
     """Checks the `state` argument of `@sf.rule`."""
     names = [state] if isinstance(state, str) else list(state)
     declared = dict(state) if isinstance(state, Mapping) else dict.fromkeys(names, State())
-    derived = [f"{name}_{end}" for name in declared for end in ("codes", "scales")]
+    derived = [f"{name}_{end}" for name in declared for end in ("codes", "nibbles", "scales")]
     for name, spec in declared.items():
         if not isinstance(name, str) or not name.isidentifier() or name.startswith("_"):
             raise ValueError(

@@ -1,10 +1,11 @@
 """Formats: how a value is loaded from memory and stored back, and which format each value gets.
 
-Master weights, rounding and 8-bit state all live here, so that no rule and no back end knows of them.
+Master weights, rounding and low-bit state all live here, so that no rule and no back end knows of them.
 """
 
 from __future__ import annotations
 
+import math
 import zlib
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -13,9 +14,11 @@ from stepfuse.lang import bits, quantize
 from stepfuse.lang.dtypes import SIXTEEN_BIT, compute_dtype
 from stepfuse.lang.expr import Expr, leaf
 from stepfuse.lang.extents import ARRAY, ELEMENT, TENSOR, Extent, Shape, shape_at
-from stepfuse.lang.functions import where
-from stepfuse.lang.graph import Node, Slot
+from stepfuse.lang.functions import abs, where
+from stepfuse.lang.graph import BLOCK, Node, Slot, source
 from stepfuse.lang.state import AVERAGE, MASTER_BITS, MASTER_COPY, StateSpec
+
+LOW_BIT = ("int8", "int4")
 
 
 class Storage(NamedTuple):
@@ -25,6 +28,7 @@ class Storage(NamedTuple):
     master_weights: bool = False
     stochastic_rounding: bool = False
     state_dtype: str | None = None
+    separate_rows: bool = False  # no block of low-bit state may span two rows
 
 
 @dataclass(frozen=True)
@@ -61,9 +65,6 @@ class Format:
     def stores(self, value: Node) -> dict[Slot, Node]:
         return {slot: part.node for slot, part in zip(self.slots, self.encode(Expr(value)))}
 
-    def _noise(self, value: Expr) -> Expr:
-        return bits.noise(zlib.crc32(self.name.encode()), value)
-
 
 @dataclass(frozen=True)
 class Scalar(Format):
@@ -90,27 +91,43 @@ class Stochastic(Format):
     """A 16-bit array, rounded without bias."""
 
     def encode(self, value: Expr) -> tuple[Expr, ...]:
-        return (bits.round_stochastic(value, self.dtype, self._noise(value)),)
+        return (bits.round_stochastic(value, self.dtype, bits.noise(zlib.crc32(self.name.encode()), value)),)
 
 
 @dataclass(frozen=True)
 class Quantized(Format):
-    """Bytes with one scale per block."""
+    """Codes of 8 or 4 bits, with one scale per block."""
 
     is_divisor: bool = False
+    nonnegative: bool = False
+    separate_rows: bool = False
 
     @property
     def slots(self) -> tuple[Slot, ...]:
-        return Slot(f"{self.name}_codes", "int8"), Slot(f"{self.name}_scales", "float32", per_block=True)
+        scales = Slot(f"{self.name}_scales", "float32", per_block=1)
+        if self.dtype == "int4":
+            return Slot(f"{self.name}_nibbles", "int8", per_block=BLOCK // 2), scales
+        return Slot(f"{self.name}_codes", "int8"), scales
 
     def shape(self, slot: Slot, param_shape: Shape) -> Shape:
-        return quantize.scales_shape(param_shape) if slot.per_block else param_shape
+        blocks = quantize.scales_shape(param_shape, self.separate_rows)
+        if slot.is_packed:
+            return (*blocks, slot.per_block)
+        return blocks if slot.per_block else param_shape
+
+    @property
+    def _width(self) -> int:
+        return 4 if self.dtype == "int4" else 8
 
     def load(self) -> Expr:
-        return quantize.decode(leaf("load_bits", self.slots[0]), leaf("load", self.slots[1]))
+        code, scale = leaf("load_bits", self.slots[0]), leaf("load", self.slots[1])
+        return quantize.decode(code, scale, self._width, self.nonnegative)
 
     def encode(self, value: Expr) -> tuple[Expr, ...]:
-        return quantize.encode(value, self._noise(value), self.is_divisor)
+        noise = bits.common_noise(quantize.NOISE_BITS)
+        old = abs(self.load())
+        ceiling = where((Expr(source("grad")) == 0) & (abs(value) <= old), old, math.inf)
+        return quantize.encode(value, noise, self._width, self.nonnegative, self.is_divisor, ceiling)
 
 
 class SplitMaster(Format):
@@ -174,8 +191,11 @@ def state_format(spec: StateSpec, param_dtype: str, scalar_dtype: str, storage: 
         return Format(name, param_dtype, spec.extent)
     if spec.exact or spec.extent != ELEMENT:  # state along an axis is small
         return Format(name, full, spec.extent)
-    if storage.state_dtype == "int8":
-        return Quantized(name, "int8", is_divisor=spec.is_divisor)
+    if storage.state_dtype in LOW_BIT:
+        nonnegative = spec.nonnegative or spec.is_divisor
+        return Quantized(
+            name, storage.state_dtype, ELEMENT, spec.is_divisor, nonnegative, storage.separate_rows
+        )
     if storage.state_dtype == "bfloat16":
         return Stochastic(name, "bfloat16")
     if storage.state_dtype is not None:

@@ -147,13 +147,14 @@ def finish(
     updates = {"param": outputs["param"]}
     updates.update({name: outputs[name] for name in names if not _is_old(name, outputs[name])})
     divisors, cancelling = roles.divisors(updates), roles.cancelling(updates)
+    nonnegative = roles.nonnegative(updates)
     state = {"step": _STEP_SPEC}
     for name in names:
         spec, start = declared[name], outputs["start", name]
         exact = spec.exact
         if exact is None:
             exact = name in cancelling or roles.holds_weights(start, outputs[name], updates["param"])
-        state[name] = StateSpec(name, start.extent, spec.scalar, name in divisors, exact)
+        state[name] = StateSpec(name, start.extent, spec.scalar, name in divisors, exact, name in nonnegative)
     shared, totals = _shared(declared, outputs)
     totals.update({key: term for key, term in outputs.items() if isinstance(key, Total)})
     trace = Trace(updates, {}, state, ndim, totals, shared, outputs.get(EVALUATION))

@@ -11,9 +11,10 @@ from stepfuse.bridge.tensors import private, shards
 from stepfuse.bridge.tensors.adapter import TORCH
 from stepfuse.lang.state import MASTER_BITS, MASTER_COPY
 from stepfuse.lang.storage import Storage
+from stepfuse.optim import row_scales
 from stepfuse.optim.groups import GroupedOptimizer
 from stepfuse.optim.host_state import HostState
-from stepfuse.runtime.checkpoints import FORMAT, awaited_state, loaded_state, require_known_format
+from stepfuse.runtime.checkpoints import FORMAT, awaited_state, format_of, loaded_state, require_known_format
 from stepfuse.runtime.keywords import NAMES
 from stepfuse.runtime.request import TracedGroup
 
@@ -60,7 +61,7 @@ def export(optimizer: Any, state_dict: dict[str, Any]) -> None:
                 del saved[name]
         tables = any(TORCH.table(param) is not None for param in group["params"])
         if tables or optimizer._keywords_of(group).storage != Storage():
-            saved[_FORMAT_KEY] = FORMAT
+            saved[_FORMAT_KEY] = format_of(state_dict["state"].get(key, {}) for key in saved["params"])
         for key, param in zip(saved["params"], group["params"]):
             table = TORCH.table(param)
             if table is not None and (state := table.gather(state_dict["state"].get(key, {}))):
@@ -77,6 +78,8 @@ def export(optimizer: Any, state_dict: dict[str, Any]) -> None:
             # Neither gloo nor NCCL carries int16, and torch's helpers broadcast whole tensors too.
             bits = bits.to(torch.int32) if distributed else shards.sendable(bits)
             state_dict["state"][key] = {**state, MASTER_BITS: bits}
+        if isinstance(state, dict) and distributed:
+            state_dict["state"][key] = row_scales.padded(state_dict["state"][key])
 
 
 def _merged_group(
@@ -111,6 +114,7 @@ def _converted(
             del saved[name]  # torch's loader has cast it, and its steps have left it behind
     if getattr(saved.get(MASTER_BITS), "dtype", None) is torch.int32:  # saved to be sent between ranks
         saved = {**saved, MASTER_BITS: saved[MASTER_BITS].to(torch.int16)}
+    saved = row_scales.unpadded(saved, param)
     return loaded_state(TORCH, group, param, position, saved, offload) if saved else {}
 
 

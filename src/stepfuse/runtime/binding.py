@@ -76,7 +76,7 @@ def _require_separate_rows(state: ParamState, rule: str, chosen: Recipe, dims: i
         )
     if program.blocked and (dims != 1 or len(shape) < 2):
         raise ValueError(
-            f"The gradient of {state.name} names less than whole rows of shape {shape}, but int8 state is "
+            f"The gradient of {state.name} names less than whole rows of shape {shape}, but low-bit state is "
             "kept in blocks along rows. Give this parameter a group with state_dtype=None or lazy=False."
         )
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from numbers import Real
 from typing import Any
 
@@ -17,15 +17,28 @@ from stepfuse.runtime.conversion import adopt
 from stepfuse.runtime.request import TracedGroup
 from stepfuse.runtime.state import ParamState
 
-FORMAT = 1  # the version of the state layouts that torch does not have
+# The versions of the state layouts that torch does not have. A checkpoint takes the oldest that describes it.
+FORMAT = 1
+_LOW_BIT_FORMAT = 2  # adds 4-bit codes, and blocks that run on across short rows
+
+
+def format_of(states: Iterable[Mapping[str, Any]]) -> int:
+    """The version that some parameters' state needs."""
+    for state in states:
+        for name in filter(lambda name: name.endswith("_scales"), state):
+            stem, scales = name.removesuffix("_scales"), state[name]
+            codes = state.get(f"{stem}_codes")
+            if f"{stem}_nibbles" in state or (codes is not None and scales.ndim == 1 and codes.ndim > 1):
+                return _LOW_BIT_FORMAT
+    return FORMAT
 
 
 def require_known_format(version: Any) -> None:
     """Refuses a checkpoint whose layouts are newer than this code."""
-    if version != FORMAT:
+    if version not in (FORMAT, _LOW_BIT_FORMAT):
         raise ValueError(
-            f"The checkpoint has stepfuse_format {version!r}, and this release reads {FORMAT}. "
-            "Upgrade stepfuse."
+            f"The checkpoint has stepfuse_format {version!r}, and this release reads up to "
+            f"{_LOW_BIT_FORMAT}. Upgrade stepfuse."
         )
 
 
@@ -57,7 +70,7 @@ def _missing(trace: Trace, saved: Mapping[str, Any]) -> list[str]:
     return [
         name
         for name in (*trace.starts, *trace.shared)
-        if not (name in expected or name in saved or f"{name}_codes" in saved)
+        if name not in expected and not any(name + end in saved for end in ("", "_codes", "_scales"))
     ]
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping
+from dataclasses import replace
 from numbers import Real
 from typing import Any
 
@@ -13,7 +14,7 @@ from stepfuse.lang.extents import ELEMENT
 from stepfuse.lang.graph import Slot
 from stepfuse.lang.recipe import Dtypes, formats
 from stepfuse.lang.state import AVERAGE, MASTER_BITS, MASTER_COPY
-from stepfuse.lang.storage import Format, Quantized, Scalar, Shaped, param_format
+from stepfuse.lang.storage import LOW_BIT, Format, Quantized, Scalar, Shaped, param_format
 from stepfuse.lang.trace import Trace
 from stepfuse.runtime.gradients import describe_floats
 from stepfuse.runtime.state import ParamState
@@ -92,29 +93,53 @@ class _Converter:
         else:
             state.buffers[slot.name] = found
 
+    def _held_format(self, wanted: Format) -> tuple[Format, list[Buffer]] | None:
+        """The format that some state is in now, and its arrays."""
+        state, name = self._state, wanted.name
+        if name in state.arrays:
+            buffer = self.describe(Format(name, "", wanted.extent), Slot(name, ""), any_float=True)
+            return Format(name, buffer.dtype if wanted.extent == ELEMENT else wanted.dtype, wanted.extent), [
+                buffer
+            ]
+        found = Quantized(name, "int4" if f"{name}_nibbles" in state.arrays else "int8")
+        if not any(slot.name in state.arrays for slot in found.slots):
+            return None
+        scales = state.arrays.get(found.slots[1].name)
+        found = replace(found, separate_rows=len(getattr(scales, "shape", ())) > 1)
+        return found, [self.describe(found, slot) for slot in found.slots]
+
     def convert(self, wanted: Format, in_use: bool) -> None:
         """State that this step's branches do not use stays in the format that it has."""
-        state, name = self._state, wanted.name
-        found: Format = Quantized(name, "int8")
-        if name in state.arrays:
-            buffers = [self.describe(Format(name, "", wanted.extent), Slot(name, ""), any_float=True)]
-            found = Format(
-                name, buffers[0].dtype if wanted.extent == ELEMENT else wanted.dtype, wanted.extent
-            )
-        elif any(slot.name in state.arrays for slot in found.slots):
-            buffers = [self.describe(found, slot) for slot in found.slots]
-        else:
+        state, held = self._state, self._held_format(wanted)
+        if held is None:
             return
-        sources = {slot.name: self.keep(found, slot, buffer) for slot, buffer in zip(found.slots, buffers)}
-        if found.slots == wanted.slots or not in_use or buffers[0].shape > state.param.shape:
+        found, buffers = held
+        is_wanted = [(slot, found.shape(slot, state.param.shape)) for slot in found.slots] == [
+            (slot, wanted.shape(slot, state.param.shape)) for slot in wanted.slots
+        ]
+        # A load is exact, so other blocks of the same code wait for the step to cut them anew.
+        stays = is_wanted or (self._loading and found.slots == wanted.slots)
+        is_larger = state.table is not None and buffers[0].shape[0] > state.param.shape[0]
+        is_readable = found.dtype == buffers[0].dtype and buffers[0].device == state.device
+        if stays or not in_use or state.table is not None or not is_readable or len(buffers) > 1:
+            buffers = [self.keep(found, slot, buffer) for slot, buffer in zip(found.slots, buffers)]
+        if stays or not in_use or is_larger:
             return
-        for source in sources:
-            del state.arrays[source], state.buffers[source]
-        for slot in wanted.slots:
-            state.allocate(wanted, slot)
+        if isinstance(found, Quantized) and isinstance(wanted, Quantized):  # a kernel has one kind of block
+            plain = Format(wanted.name, "float32")
+            found, buffers = plain, self._recode(found, buffers, plain)
+        self._recode(found, buffers, wanted)
+
+    def _recode(self, found: Format, buffers: list[Buffer], wanted: Format) -> list[Buffer]:
+        state = self._state
+        for slot in found.slots:
+            del state.arrays[slot.name]
+            state.buffers.pop(slot.name, None)
+        made = [state.allocate(wanted, slot) for slot in wanted.slots]
         # The old and new arrays may share a name, so the old ones go by another in the program.
-        old = type(found)(f"old {name}", found.dtype).load().node
-        state.assign(wanted, old, {}, {f"old {source}": buffer for source, buffer in sources.items()})
+        old = replace(found, name=f"old {found.name}")
+        state.assign(wanted, old.load().node, {}, {slot.name: b for slot, b in zip(old.slots, buffers)})
+        return made
 
 
 def adopt(
@@ -130,6 +155,9 @@ def adopt(
     state.arrays = {
         name: value for name, value in given.items() if value is not None or name not in trace.state
     }
+    scales = [state.arrays.get(f"{name}_scales") for name in trace.state]
+    if state.storage.state_dtype in LOW_BIT and any(len(getattr(s, "shape", ())) > 1 for s in scales):
+        state.storage = state.storage._replace(separate_rows=True)  # cutting anew would round again
     converter = _Converter(state, loading)
     names = [name for name, spec in trace.state.items() if spec.zero_dim and name in state.arrays]
     scalars = {name: converter.scalar(name) for name in names}

@@ -13,10 +13,10 @@ import numpy as np
 
 from stepfuse.lang.dtypes import dtype_name
 from stepfuse.lang.rule import Rule
-from stepfuse.lang.storage import Storage
+from stepfuse.lang.storage import LOW_BIT, Storage
 from stepfuse.runtime.request import Group, StepOptions
 
-STATE_DTYPES = ("float32", "bfloat16", "int8")
+STATE_DTYPES = ("float32", "bfloat16", *LOW_BIT)
 # These may differ between parameter groups. The others span the whole step.
 PER_GROUP = ("ema_decay", "master_weights", "stochastic_rounding", "state_dtype", "lazy")
 # These may be assigned between steps. The others decide where and how the state is kept.
@@ -112,13 +112,13 @@ class Keywords:
 
     def check_param(self, is_complex: bool, dtype: str, is_table: bool) -> None:
         """Refuses the keywords that cannot apply to a parameter."""
-        narrow = self.storage.state_dtype in ("bfloat16", "int8")
+        narrow = self.storage.state_dtype in ("bfloat16", *LOW_BIT)
         if is_complex and (
             narrow or (dtype == "complex32" and (self.master_weights or self.stochastic_rounding))
         ):
             raise ValueError(
-                f"A {dtype} parameter cannot have 16-bit or 8-bit storage options: there is no such complex "
-                "type. Give it a group with state_dtype=None and neither masters nor rounding."
+                f"A {dtype} parameter cannot have 16-bit or low-bit storage options: there is no such "
+                "complex type. Give it a group with state_dtype=None and neither masters nor rounding."
             )
         for name in ("ema_decay", "offload") if is_table else ():
             if name in self.in_use:

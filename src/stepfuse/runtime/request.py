@@ -127,7 +127,7 @@ class TracedGroup:
             return size_along(name.axes, shape)
         found = self._readable.get(name) if isinstance(name, str) else None
         if state is not None and isinstance(name, Fresh):
-            return float(state.get(name.state) is None and f"{name.state}_codes" not in state)
+            return float(state.get(name.state) is None and f"{name.state}_scales" not in state)
         if state is not None and isinstance(name, Slot):
             found = state.get(name.name, 0.0 if name == STEP.attr else None)
         if state is not None and isinstance(name, Shared) and not name.fresh:

@@ -5,16 +5,17 @@ Nothing here changes the caller's mapping. A step that fails or is skipped there
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 from stepfuse.backends.work import Access
 from stepfuse.lang.dtypes import compute_dtype
 from stepfuse.lang.extents import ARRAY, TENSOR, Shape
-from stepfuse.lang.graph import Fresh, Node, Slot, unspread
+from stepfuse.lang.graph import BLOCK, Fresh, Node, Slot, unspread
 from stepfuse.lang.recipe import Recipe, assignment
 from stepfuse.lang.state import GENERATIONS
-from stepfuse.lang.storage import Format
+from stepfuse.lang.storage import LOW_BIT, Format, Storage
 from stepfuse.runtime.adapter import Adapter
 from stepfuse.runtime.executor import Launch
 from stepfuse.runtime.gradients import describe_floats
@@ -35,6 +36,19 @@ SEEN_GENERATIONS = _PerRow(GENERATIONS, "int32", frozenset({-1}))
 
 def _is_zero(start: Node) -> bool:
     return unspread(start).op == "const" and repr(unspread(start).attr) == "0.0"
+
+
+def _storage_for(group: Group, param: Buffer, is_table: bool) -> Storage:
+    """The group's storage, as far as low-bit blocks can serve this parameter."""
+    storage, shard = group.storage, param.shard
+    if storage.state_dtype not in LOW_BIT or not (group.lazy or is_table or shard):
+        return storage
+    if shard is not None and not shard.whole_rows:
+        # Blocks would straddle ranks, and a checkpoint could not be cut again for another world size.
+        return storage._replace(state_dtype="float32")
+    if len(param.shape) > 1 and math.prod(param.shape[1:]) <= BLOCK // 2:  # a 4-bit block takes 32 bytes
+        storage = storage._replace(state_dtype="int8")
+    return storage._replace(separate_rows=True)
 
 
 class ParamState:
@@ -60,10 +74,7 @@ class ParamState:
             cuts = tuple((ranks, -len(buffer.shape)) for ranks in self.table.groups)
             self.param = buffer = buffer._replace(shard=Shard(cuts, buffer.shape, 0))
         self.device = "cpu" if offload else buffer.device
-        self.storage = group.storage
-        if self.storage.state_dtype == "int8" and buffer.shard is not None and not buffer.shard.whole_rows:
-            # Blocks would straddle ranks, and a checkpoint could not be cut again for another world size.
-            self.storage = self.storage._replace(state_dtype="float32")
+        self.storage = _storage_for(group, buffer, self.table is not None)
         origin, shard = 0, buffer.shard
         if shard is not None and shard.shape[1:] == buffer.shape[1:]:
             origin = shard.origin

@@ -130,7 +130,7 @@ class Task:
         strides: list[Shape] = []
         for slot in program.slots:
             buffer = self.buffers[slot.name]
-            if slot.per_block:
+            if slot.per_block == 1:
                 layout = layout._replace(blocks_by_row=len(buffer.shape) > 1)
             if slot.per_block or slot.extent in (TENSOR, ARRAY) or buffer.access == Access.SCATTERED:
                 strides.append(())

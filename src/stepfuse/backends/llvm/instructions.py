@@ -12,6 +12,14 @@ import numpy as np
 from stepfuse.backends.llvm.jit import MATH_FUNCTIONS
 from stepfuse.lang.graph import Node
 
+TYPES = {
+    "int8": "i8",
+    "int16": "i16",
+    "float16": "i16",
+    "bfloat16": "i16",
+    "float32": "float",
+    "float64": "double",
+}
 _LOGIC = {"and": "and", "or": "or", "xor": "xor"}
 _BINARY = {
     "real": {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
@@ -43,6 +51,10 @@ class Register:
         return f"{self.type} {self.name}"
 
 
+def item_of(current: Node, real: str) -> str:
+    return {"real": real, "word": "i32", "bool": "i1"}[current.kind]
+
+
 def _shaped(item: str, lanes: int) -> str:
     return f"<{lanes} x {item}>" if lanes else item
 
@@ -62,6 +74,7 @@ class Function:
 
     def __init__(self, declarations: set[str], real: str) -> None:
         self.lines: list[str] = []
+        self.allocations: list[str] = []  # on the stack; they come first
         self.declarations = declarations
         self.real = real
         self.values: dict[Node, Register] = {}
@@ -125,9 +138,10 @@ class Function:
             result = self.emit(f"insertelement {result}, {value}, i32 {lane}", "double", result.lanes)
         return result
 
-    def operate(self, current: Node) -> Register:
-        op, args = current.op, [self.values[arg] for arg in current.args]
-        first = args[0]
+    def operate(self, current: Node, args: list[Register]) -> Register:
+        op, first = current.op, args[0]
+        if op == "likely":
+            return first
         if op == "where":
             return self.select(*args)
         if op == "neg":

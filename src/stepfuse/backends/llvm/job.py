@@ -55,8 +55,8 @@ def _slot_words(sweep: Sweep, columns: Columns) -> list[int]:
     words = []
     for slot in sweep.operands:
         flags = staging.READ * (slot in sweep.reads) + staging.WRITTEN * (slot in sweep.stores)
-        flags += staging.PER_BLOCK * slot.per_block + staging.PER_LINE * sweep.is_per_line(slot)
-        words += [columns.address[slot], ITEMSIZE[slot.dtype], flags]
+        flags += staging.PER_BLOCK * bool(slot.per_block) + staging.PER_LINE * sweep.is_per_line(slot)
+        words += [columns.address[slot], ITEMSIZE[slot.dtype] * (slot.per_block or 1), flags]
     for slot, reduction in sweep.reductions.items():
         flags = staging.MAXIMUM * (reduction.op == "max") + _DIRECTIONS[direction(reduction)]
         words += [columns.address[slot], ITEMSIZE[slot.dtype], flags]

@@ -152,7 +152,7 @@ def stage(
             continue
         place = peek(row, peek(slot, ADDRESS_COLUMN))
         step = peek(operand, LINE_STEP) * size
-        if count < lanes and not outward:
+        if count < lanes and not outward and not flags & PER_BLOCK:
             clear(tile, lines * lanes * size)
         if peek(operand, MAP):
             place = _transfer(sweep, row, record, k, tile, index, count, outward)

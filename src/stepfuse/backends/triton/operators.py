@@ -30,6 +30,7 @@ _COMPARISONS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
 _SHARED = {
     **{op: f"{{0}} {sign} {{1}}" for op, sign in (_INFIX | _COMPARISONS).items()},
     "not": "~{0}",
+    "likely": "{0}",
     "where": "tl.where({0}, {1}, {2})",
     "neg": "{0} * -1.0",  # Triton 3.6 subtracts from zero, which loses the sign of a zero
     "abs": "tl.abs({0})",

@@ -2,7 +2,7 @@
 
 A sweep that needs its lines has tiles with a row for each line. Any other has its body twice. Whole tiles of
 flat, 16-byte-aligned memory take the first copy, which has no masks and moves 128 bits at a time. All else
-takes the second. With 8-bit state a tile has a row for each block.
+takes the second. With low-bit state a tile has a row for each block.
 """
 
 from __future__ import annotations
@@ -114,7 +114,7 @@ class _Renderer:
 
     def _shape_tiles(self, size: int) -> None:
         """Defines where a tile's rows start and the places within them, and spreads the scalars over it."""
-        out, length = self.out, self.row_length
+        out, length, self.tile = self.out, self.row_length, size
         if length:
             out.write(f"rows = tl.expand_dims(tl.arange(0, {size // length}), 1)")
             out.write(f"starts = rows * {length}\nwithin = tl.expand_dims(tl.arange(0, {length}), 0)")
@@ -148,7 +148,7 @@ class _Renderer:
         def place(slot: Slot) -> Place:
             base = pointer(self.addresses[slot], slot.dtype)
             if slot.per_block:
-                return Place(out.emit(f"{base} + {start} * {size // BLOCK} + rows"))
+                return Place(out.emit(f"{base} + ({start} * {size // BLOCK} + rows) * {slot.per_block}"))
             return Place(
                 out.emit(f"tl.multiple_of({base}, {_ALIGNMENT}) + {start} * {size} + (starts + within)")
             )
@@ -163,6 +163,7 @@ class _Renderer:
 
         def place(slot: Slot) -> Place:
             offset, mask = addressing.offset(out, self.sweep, slot, self.mapped)
+            offset += f" * {slot.per_block}" if slot.is_packed else ""
             return Place(out.emit(f"{pointer(self.addresses[slot], slot.dtype)} + {offset}"), mask)
 
         if self.sweep.needs_lines:
@@ -183,7 +184,7 @@ class _Renderer:
         out, sweep = self.out, self.sweep
         places = {slot: place(slot) for slot in sweep.operands}
         # All loads come first, so that they are in flight together.
-        loaded = {slot: out.emit(places[slot].load()) for slot in sweep.reads}
+        loaded = {slot: self._load(slot, places[slot]) for slot in sweep.reads}
         for current in sweep.body:
             load = sweep.loads.get(current)
             if load is not None and load.op == "load":
@@ -193,16 +194,23 @@ class _Renderer:
             elif current.op == "index":
                 out.values[current] = out.emit(f"{index}.to(tl.uint32)")
             elif current.op == "block_max":
-                out.values[current] = out.emit(self._block_max(self._only_valid(current, 0.0, masked)))
+                out.values[current] = out.emit(
+                    f"tl.expand_dims(tl.reduce({self._only_valid(current.args[0], 0, masked)}, 1, larger), 1)"
+                )
             elif current.op != "spread":
                 out.values[current] = out.emit(out.operate(current))
         if sweep.reads and sweep.array_stores:
             # Triton may give the load and the store of one address to different threads.
             out.write("tl.debug_barrier()")
         for slot, source in sweep.array_stores.items():
-            out.write(places[slot].store(out.values[source], slot.dtype))
+            if slot.is_packed:
+                self._store_packed(places[slot], self._only_valid(source, 0, masked))
+            else:
+                out.write(places[slot].store(out.values[source], slot.dtype))
         for slot, reduction in sweep.reductions.items():
-            wide = out.emit(f"{self._only_valid(reduction, identity(reduction), masked)}.to(tl.float64)")
+            wide = out.emit(
+                f"{self._only_valid(reduction.args[0], identity(reduction), masked)}.to(tl.float64)"
+            )
             term = out.emit(f"{wide} * {wide}") if reduction.op == "sumsq" else wide
             if slot in self.sums:
                 out.write(f"{self.sums[slot]} = {combine(reduction, self.sums[slot], term)}")
@@ -210,14 +218,23 @@ class _Renderer:
                 self._store_along_lines(slot, out.collapse(reduction, term, axis=1))
         out.write("tile += 1")
 
-    def _only_valid(self, reduction: Node, fill: float, masked: bool) -> str:
-        value = self.out.values[reduction.args[0]]
+    def _only_valid(self, source: Node, fill: float, masked: bool) -> str:
+        value = self.out.values[source]
         return f"tl.where(valid, {value}, {literal(fill, self.out.real, '[]')})" if masked else value
 
-    def _block_max(self, value: str) -> str:
-        # Non-negative floats order as their bits do, with NaN above them all.
-        words = f"{value}.to(tl.{self.out.real.replace('float', 'int')}, bitcast=True)"
-        return f"tl.expand_dims(tl.reduce({words}, 1, larger), 1).to(tl.{self.out.real}, bitcast=True)"
+    def _load(self, slot: Slot, place: Place) -> str:
+        out, half = self.out, slot.per_block
+        if not slot.is_packed:
+            return out.emit(place.load())
+        packed = out.emit(place._replace(pointers=out.emit(f"{place.pointers} + within % {half}")).load())
+        return out.emit(f"({packed}.to(tl.int32) << tl.where(within < {half}, 28, 24)) >> 28")
+
+    def _store_packed(self, place: Place, codes: str) -> None:
+        out, half = self.out, BLOCK // 2
+        shifted = out.emit(f"({codes} & 15).to(tl.int32) << tl.where(within < {half}, 0, 4) + starts * 0")
+        packed = out.emit(f"tl.reduce(tl.reshape({shifted}, [{self.tile // BLOCK}, 2, {half}]), 1, add)")
+        pointers = out.emit(f"{place.pointers} + tl.expand_dims(tl.arange(0, {half}), 0)")
+        out.write(place._replace(pointers=pointers).store(packed, "int8"))
 
     def _partials(self, slot: Slot) -> str:
         start = reduction_word(self.sweep, list(self.sweep.reductions).index(slot), geometry.START)
