@@ -11,7 +11,7 @@ from stepfuse.lang.dtypes import FLOATS, dtype_name
 from stepfuse.lang.recipe import Dtypes, Recipe, recipe
 from stepfuse.lang.rule import Rule, require_rule
 from stepfuse.runtime.keywords import separate
-from stepfuse.runtime.request import Group, TracedGroup
+from stepfuse.runtime.request import TracedGroup
 
 
 def recipe_for(rule: Rule, dtype: Any, options: dict[str, Any]) -> Recipe:
@@ -24,10 +24,13 @@ def recipe_for(rule: Rule, dtype: Any, options: dict[str, Any]) -> Recipe:
     ndim = 2 if "ndim" in rule._defaults else hypers.pop("ndim", 2)
     if type(ndim) is not int or not 0 <= ndim < 64:
         raise ValueError(f"ndim={ndim!r} is not a number of axes. Give an int from 0 up.")
-    group = Group(rule, (), rule._complete(hypers), inputs=dict.fromkeys(rule._inputs, ()))
+    group = keywords.group(rule, (), rule._complete(hypers))._replace(inputs=dict.fromkeys(rule._inputs, ()))
     trace, inputs = TracedGroup(NUMPY, group).trace(ndim), tuple((key, name) for key in rule._inputs)
     return recipe(
-        trace, keywords.storage, keywords.step_options.handling, Dtypes(name, name, "float32", inputs)
+        trace,
+        keywords.storage,
+        keywords.step_options.handling_in(group),
+        Dtypes(name, name, "float32", inputs),
     )
 
 

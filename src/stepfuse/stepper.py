@@ -55,6 +55,11 @@ class Stepper(KeywordAttributes):
         if not self.params:
             raise ValueError("params is empty. Give at least one array.")
         self._keywords, hypers = separate(rule, options)
+        if self._keywords.in_backward:
+            raise ValueError(
+                "in_backward=True needs torch's autograd, and a Stepper is handed its gradients. Use "
+                "sf.optim.from_rule(rule)."
+            )
         self.hypers = rule._complete(hypers)
         self.state: list[dict[str, Any]] = [{} for _ in self.params]
         self._start()
@@ -132,6 +137,16 @@ class Stepper(KeywordAttributes):
     def skipped(self) -> bool:
         """Whether `skip_nonfinite` skipped the last step."""
         return bool(self._updater.statistics.skip)
+
+    @property
+    def nonfinite(self) -> list[int]:
+        """The positions of the last step's inf or NaN gradients, with `max_grad_norm` or `skip_nonfinite`."""
+        return self._updater.nonfinite()
+
+    @property
+    def skipped_steps(self) -> int:
+        """How many steps this stepper has skipped."""
+        return self._updater.skips.total
 
     def evaluation_weights(self) -> list[Any]:
         """For each parameter, the weights that the rule names for evaluation. Without any, the parameter."""

@@ -9,7 +9,13 @@ import stepfuse as sf
 from stepfuse.compat import mindspore, paddle
 from stepfuse.runtime.keywords import NAMES, Keywords
 
-ASSIGNABLE = {"max_grad_norm": 0.5, "skip_nonfinite": True, "loss_scale": 4.0, "ema_decay": 0.5}
+ASSIGNABLE = {
+    "max_grad_norm": 0.5,
+    "max_tensor_norm": 0.5,
+    "skip_nonfinite": True,
+    "loss_scale": 4.0,
+    "ema_decay": 0.5,
+}
 FIXED = {
     "master_weights": True,
     "stochastic_rounding": True,
@@ -17,6 +23,7 @@ FIXED = {
     "lazy": True,
     "offload": "cpu",
     "norm_group": object(),
+    "ema_warmup": True,
 }
 MAKERS = {
     "AdamW": ADAMW.ours,
@@ -30,7 +37,7 @@ ALL = {**MAKERS, "Stepper": lambda params, **keywords: sf.Stepper(sf.rules.sgd, 
 
 @pytest.mark.parametrize("make", ALL.values(), ids=ALL)
 def test_every_keyword_can_be_read(make):
-    assert {*ASSIGNABLE, *FIXED} == set(NAMES)
+    assert {*ASSIGNABLE, *FIXED, "in_backward", "offload_dir"} == set(NAMES)
     for name, value in {**ASSIGNABLE, **FIXED}.items():
         assert getattr(make(parameters([(2,)])), name) == getattr(Keywords(), name)
         assert getattr(make(parameters([(2,)]), **{name: value}), name) == value

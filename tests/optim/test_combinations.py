@@ -20,6 +20,8 @@ KEYWORDS = {
     "state_dtype=float32": {"state_dtype": torch.float32},
     "state_dtype=bfloat16": {"state_dtype": torch.bfloat16},
     "state_dtype=int8": {"state_dtype": torch.int8},
+    "max_tensor_norm": {"max_tensor_norm": 1e3},
+    "in_backward": {"in_backward": True},
     "lazy": {"lazy": True},
     "offload": {"offload": "cpu"},
 }

@@ -5,6 +5,7 @@ import torch
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 
 import stepfuse as sf
+from stepfuse.callbacks.transformers import StepfuseCallback
 
 RATE = 1e-2
 
@@ -15,13 +16,15 @@ def tiny_gpt2(dtype):
     return GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)).to(dtype)
 
 
-def make_trainer(folder, kind, keywords, dtype=torch.float32, **arguments):
+def make_trainer(folder, kind, keywords, dtype=torch.float32, callbacks=(), **arguments):
     tokens = torch.randint(50, (24, 8), generator=torch.Generator().manual_seed(1))
     arguments = {"max_steps": 6, "per_device_train_batch_size": 2, "save_strategy": "no", **arguments}
     return Trainer(
         tiny_gpt2(dtype),
         TrainingArguments(str(folder), use_cpu=True, report_to="none", disable_tqdm=True, **arguments),
         train_dataset=[{"input_ids": row, "labels": row} for row in tokens],
+        eval_dataset=[{"input_ids": row, "labels": row} for row in tokens.flip(0, 1)[:4]],
+        callbacks=list(callbacks),
         optimizer_cls_and_kwargs=(kind, {"lr": RATE, **keywords}),
     )
 
@@ -88,3 +91,57 @@ def test_the_three_caveats_in_the_manual_hold(tmp_path):
     assert free.grad_norm.item() > 1.1
     assert [group["initial_lr"] for group in free.param_groups] == [RATE, RATE]
     assert [group["weight_decay"] for group in free.param_groups] == [0.125, 0.0]
+
+
+def assert_same_weights(found, expected):
+    torch.testing.assert_close(dict(found), dict(expected), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "keywords", [{"max_tensor_norm": 0.1}, {"offload": "cpu", "max_grad_norm": 0.1}], ids=list
+)
+def test_stepping_in_backward_with_accumulation(tmp_path, keywords):
+    arguments = {"gradient_accumulation_steps": 5, "max_grad_norm": 0, "max_steps": 4}
+    ours, ordinary = (
+        trained(tmp_path, sf.optim.AdamW, {**keywords, "eps": 1e-2, "in_backward": flag}, **arguments)
+        for flag in (True, False)
+    )
+    assert_same_weights(ours.model.state_dict(), ordinary.model.state_dict())
+
+
+def test_the_trainers_own_clipping_is_refused_in_backward(tmp_path):
+    trainer = make_trainer(tmp_path, sf.optim.AdamW, {"in_backward": True})
+    with pytest.raises(RuntimeError, match=r"max_grad_norm=1\.0"):
+        trainer.train()
+    assert_same_weights(trainer.model.state_dict(), tiny_gpt2(torch.float32).state_dict())
+
+
+EVALUATED = {"average": ("AdamW", {"ema_decay": 0.7}), "schedule-free": ("AdamWScheduleFree", {})}
+EVERY_2 = {"save_strategy": "steps", "save_steps": 2, "eval_strategy": "steps", "eval_steps": 2}
+
+
+@pytest.mark.parametrize(("name", "keywords"), EVALUATED.values(), ids=EVALUATED)
+def test_the_callback_evaluates_and_saves_the_evaluation_weights(tmp_path, name, keywords):
+    kind = getattr(sf.optim, name)
+    plain = trained(tmp_path / "plain", kind, keywords, **EVERY_2)
+    if keywords:
+        plain.model.load_state_dict(plain.optimizer.averaged_state_dict(plain.model))
+    expected = plain.evaluate()["eval_loss"]
+
+    ours = trained(tmp_path / "ours", kind, keywords, callbacks=[StepfuseCallback()], **EVERY_2)
+    assert [entry["eval_loss"] for entry in ours.state.log_history if "eval_loss" in entry][-1] == expected
+    saved = GPT2LMHeadModel.from_pretrained(tmp_path / "ours" / "checkpoint-6")
+    resume = str(tmp_path / "ours" / "checkpoint-4")
+    resumed = trained(tmp_path / "again", kind, keywords, callbacks=[StepfuseCallback()], resume=resume)
+    for model in (ours.model, saved, resumed.model):
+        assert_same_weights(model.state_dict(), plain.model.state_dict())
+
+
+def test_after_loading_the_best_model_the_average_is_that_models(tmp_path):
+    arguments = {"load_best_model_at_end": True, "metric_for_best_model": "loss", **EVERY_2}
+    keywords = {"ema_decay": 0.5, "lr": 0.3}
+    trainer = trained(tmp_path, sf.optim.AdamW, keywords, callbacks=[StepfuseCallback()], **arguments)
+    assert not trainer.state.best_model_checkpoint.endswith("6")
+    best = GPT2LMHeadModel.from_pretrained(trainer.state.best_model_checkpoint).state_dict()
+    assert_same_weights(trainer.model.state_dict(), best)
+    assert_same_weights(trainer.optimizer.averaged_state_dict(trainer.model), best)

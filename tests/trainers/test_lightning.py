@@ -6,11 +6,13 @@ import lightning
 import pytest
 import torch
 from lightning.fabric.utilities import optimizer as moving
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from support.optimizers import ADAMW, assert_same, parameters, through_a_file, train, trained
 
 import stepfuse as sf
+from stepfuse.callbacks.lightning import StepfuseCallback
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
 
@@ -39,7 +41,7 @@ def fit(folder, module, epochs=2, resume=None, plugins=(), **arguments):
         default_root_dir=folder,
         plugins=[LightningEnvironment(), *plugins],
         logger=False,
-        enable_checkpointing=False,
+        enable_checkpointing=any(isinstance(own, ModelCheckpoint) for own in arguments.get("callbacks", ())),
         enable_progress_bar=False,
         enable_model_summary=False,
         **arguments,
@@ -115,3 +117,50 @@ def test_lightning_leaves_offloaded_state_on_the_host(source, device, monkeypatc
     moving._optimizer_to_device(optimizer, device)  # what a resume calls, after loading the state
     assert all(value.is_cpu for state in optimizer.state.values() for value in state.values())
     assert_same(train(optimizer, params, range(2, 4)), trained(make, ADAMW.shapes, 4, torch.bfloat16))
+
+
+def test_stepping_in_backward_with_accumulation(tmp_path):
+    modules = [Regression(sf.optim.AdamW, in_backward=flag) for flag in (True, False)]
+    assert_same(*(weights(tmp_path, module, accumulate_grad_batches=2) for module in modules))
+    with pytest.raises(RuntimeError, match="gradient_clip_val"):
+        fit(tmp_path, Regression(sf.optim.AdamW, in_backward=True), gradient_clip_val=0.5)
+
+
+class Validated(Regression):
+    def val_dataloader(self):
+        return [torch.ones(1, 6)]
+
+    def validation_step(self, inputs):
+        self.validated = copy.deepcopy(self.state_dict())
+
+
+def by_hand(kind, keywords, epochs):
+    """The evaluation weights after a plain loop."""
+    module = Regression(kind, **keywords)
+    (optimizer,), (scheduler,) = module.configure_optimizers()
+    if not keywords:
+        optimizer.train()
+    for _ in range(epochs):
+        for inputs in torch.randn(12, 6, generator=torch.Generator().manual_seed(1)).split(4):
+            optimizer.zero_grad()
+            module.training_step(inputs).backward()
+            optimizer.step()
+        scheduler.step()
+    if keywords:
+        return optimizer.averaged_state_dict(module)
+    optimizer.eval()
+    return module.state_dict()
+
+
+@pytest.mark.parametrize("make", [Validated, Regression])
+@pytest.mark.parametrize(("name", "keywords"), [("AdamW", {"ema_decay": 0.7}), ("AdamWScheduleFree", {})])
+def test_the_callback_validates_and_saves_the_evaluation_weights(tmp_path, name, keywords, make):
+    kind, module = getattr(sf.optim, name), make(getattr(sf.optim, name), **keywords)
+    saver = ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1)
+    fit(tmp_path, module, callbacks=[StepfuseCallback(), saver])
+    assert_same(torch.load(tmp_path / "epoch=0.ckpt")["state_dict"], by_hand(kind, keywords, 1))
+    resumed = weights(
+        tmp_path, make(kind, **keywords), resume=tmp_path / "epoch=0.ckpt", callbacks=[StepfuseCallback()]
+    )
+    for found in (module.state_dict(), getattr(module, "validated", resumed), resumed):
+        assert_same(found, by_hand(kind, keywords, 2))

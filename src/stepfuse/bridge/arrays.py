@@ -17,6 +17,7 @@ from stepfuse.lang.extents import ELEMENT
 from stepfuse.lang.graph import Slot
 from stepfuse.lang.interpreter import NumpyArrays
 from stepfuse.lang.storage import Format
+from stepfuse.runtime import disk
 from stepfuse.runtime.adapter import ABSENT, IRREGULAR, fingerprint
 from stepfuse.runtime.tasks import Buffer
 
@@ -155,7 +156,15 @@ class NumpyAdapter(NumpyArrays):
             raise ValueError(f"{name} has shape {view.shape} and dtype {view.dtype}. Give one real number.")
         return float(view.reshape(())), True
 
-    def allocate(self, param: Any, form: Format, slot: Slot, device: str) -> Any:
+    def allocate(
+        self, param: Any, form: Format, slot: Slot, device: str, directory: str | None = None
+    ) -> Any:
+        if directory is not None:
+            model = self.allocate(param, form, slot, device)  # its pages are never touched
+            if not (model.ndim and model.size):
+                return model
+            memory: Any = disk.zeros(model.nbytes, directory)
+            return np.ndarray(model.shape, model.dtype, memory, strides=model.strides)
         view = as_numpy(param, "param", write=False)
         if slot.extent != ELEMENT or slot.per_block:
             return self.zeros(form.shape(slot, view.shape), slot.dtype, device)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ import torch
 from stepfuse.bridge.tensors.private import in_checkpoint_helper, untraced
 from stepfuse.optim import graph
 from stepfuse.optim.base import FusedOptimizer
+from stepfuse.optim.groups import name_in
 from stepfuse.runtime.checkpoints import FORMAT
 from stepfuse.runtime.keywords import NAMES
 from stepfuse.runtime.request import Group
@@ -50,6 +52,7 @@ class Extras(NamedTuple):
     size: int
     parts: dict[Any, list[int]]  # for each trait, the positions of the parameters that have it
     objects: dict[str, Any]  # schedules and clips
+    names: tuple[str | None, ...] = ()
 
 
 class PortedOptimizer(FusedOptimizer):
@@ -85,7 +88,9 @@ class PortedOptimizer(FusedOptimizer):
         for position, trait in enumerate(traits):
             parts[trait].append(position)
         super().add_param_group({**settings, "params": [member.param for member in members]})
-        self._extras.append(Extras(len(members), dict(parts), objects))
+        self._extras.append(
+            Extras(len(members), dict(parts), objects, tuple(member.name for member in members))
+        )
         self._rates.append(self.param_groups[-1]["lr"])
 
     def _set_scheduled_rate(self, number: int, rate: float) -> None:
@@ -110,7 +115,9 @@ class PortedOptimizer(FusedOptimizer):
                 "unknown. Use add_param_group(), or make a new optimizer."
             )
         return [
-            self._part(number, list(map(group["params"].__getitem__, positions)), trait)
+            self._part(number, list(map(group["params"].__getitem__, positions)), trait)._replace(
+                name_of=functools.partial(name_in, {**group, "param_names": extras.names})
+            )
             for number, (group, extras) in enumerate(zip(self.param_groups, self._extras))
             for trait, positions in extras.parts.items()
         ]

@@ -20,6 +20,7 @@ class Option(str, Enum):
 
     LOSS_SCALE = "<loss_scale>"
     MAX_GRAD_NORM = "<max_grad_norm>"
+    MAX_TENSOR_NORM = "<max_tensor_norm>"
     EMA_DECAY = "<ema_decay>"
     SKIP = "<skip>"
     GROUP_NORM = "<group's norm>"  # replaced before it runs
@@ -35,6 +36,7 @@ class GradientHandling(NamedTuple):
     clip: bool = False
     measure: bool = False  # the gradients' norm is taken, to clip or to look for inf and NaN
     skip: bool = False
+    clip_tensor: bool = False
 
     @property
     def enabled(self) -> Node:
@@ -42,15 +44,28 @@ class GradientHandling(NamedTuple):
         return (leaf("arg", Option.SKIP) == 0).node if self.skip else const(True)
 
     def factor(self, grad: Node) -> Expr | None:
-        """The scalar that multiplies every gradient, if there is one."""
+        """The scalar that multiplies a gradient, if there is one. Its own norm is clipped last."""
+        common = self._common_factor(grad)
+        if not self.clip_tensor:
+            return common
+        norm = sqrt(Expr(node("sumsq", grad, attr=Axes())))
+        if common is None:
+            return _clip_factor(Option.MAX_TENSOR_NORM, norm)
+        return common * _clip_factor(Option.MAX_TENSOR_NORM, norm * common)
+
+    def _common_factor(self, grad: Node) -> Expr | None:
         scale = leaf("arg", Option.LOSS_SCALE)
         if not self.clip:
             return 1 / scale if self.unscale else None
         norm = sqrt(Expr(squares(grad, SQUARES)))
         if self.unscale:
             norm = norm / scale
-        clip = minimum(leaf("arg", Option.MAX_GRAD_NORM) / (norm + 1e-6), 1.0)
+        clip = _clip_factor(Option.MAX_GRAD_NORM, norm)
         return clip / scale if self.unscale else clip
+
+
+def _clip_factor(limit: Option, norm: Expr) -> Expr:
+    return minimum(leaf("arg", limit) / (norm + 1e-6), 1.0)
 
 
 def squares(grad: Node, name: Total) -> Node:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from stepfuse.lang import gradients
-from stepfuse.lang.dtypes import compute_dtype
+from stepfuse.lang.dtypes import SIXTEEN_BIT, compute_dtype
 from stepfuse.lang.expr import Expr, leaf
-from stepfuse.lang.functions import sqrt
+from stepfuse.lang.extents import TENSOR
+from stepfuse.lang.functions import minimum, sqrt, where
 from stepfuse.lang.gradients import GradientHandling, Option
 from stepfuse.lang.graph import (
     Fresh,
@@ -25,8 +26,8 @@ from stepfuse.lang.graph import (
     walk,
 )
 from stepfuse.lang.program import Program, program_for
-from stepfuse.lang.state import AVERAGE, STEP, StateSpec
-from stepfuse.lang.storage import Format, Quantized, Stochastic, Storage, param_format, state_format
+from stepfuse.lang.state import AVERAGE, AVERAGE_COUNT, STEP, StateSpec
+from stepfuse.lang.storage import Format, Quantized, Scalar, Stochastic, Storage, param_format, state_format
 from stepfuse.lang.trace import Trace
 
 # 1 for each row of a growing table whose state is new in this step.
@@ -46,7 +47,10 @@ class Dtypes(NamedTuple):
 def formats(trace: Trace, storage: Storage, dtypes: Dtypes) -> dict[str, Format]:
     """The format of all the state that a parameter may have."""
     specs = [*trace.state.values(), *([StateSpec(AVERAGE)] if storage.ema else [])]
-    return {spec.name: state_format(spec, dtypes.param, dtypes.scalars, storage) for spec in specs}
+    found = {spec.name: state_format(spec, dtypes.param, dtypes.scalars, storage) for spec in specs}
+    if storage.ema and storage.ema_warmup:
+        found[AVERAGE_COUNT] = Scalar(AVERAGE_COUNT, "float32")
+    return found
 
 
 def _fresh_by_row(roots: Sequence[Node]) -> list[Node]:
@@ -66,13 +70,29 @@ def _fresh_by_row(roots: Sequence[Node]) -> list[Node]:
     return rewrite(roots, change)
 
 
+def _cautions(trace: Trace, param: Format, state: Mapping[str, Format]) -> list[str]:
+    found = [
+        f"State {name!r} is float16, and the step is divided by it. It underflows on gradients below about "
+        "0.01, and weights then jump. Pass state_dtype='float32' or master_weights=True."
+        for name in trace.starts
+        if trace.state[name].is_divisor and state[name].dtype == "float16"
+    ]
+    rounds_to_nearest = type(param) is Format and param.dtype in SIXTEEN_BIT
+    if rounds_to_nearest and any(isinstance(form, Quantized) for form in state.values()):
+        found.append(
+            f"Low-bit state is used on {param.dtype} weights that are rounded to nearest, so they will lose "
+            "small updates. Pass stochastic_rounding=True, which takes no memory, or master_weights=True."
+        )
+    return found
+
+
 class Recipe:
     """The format and start of each value, and the update.
 
     Attributes:
         state: The format of the state in use.
         starts: That state's values before the first update.
-        underflows: The float16 state that the rule divides by.
+        cautions: Warnings of storage that will spoil training.
         measurement: The program that reads the gradient alone for sums over the step, if any is needed.
         sums: The programs that add to the rule's own totals. Each may take earlier ones as arguments.
         update: The rule's own program, which takes all those sums as arguments.
@@ -90,6 +110,8 @@ class Recipe:
         elif any(isinstance(f, (Stochastic, Quantized)) for f in (self.param, *map(known.get, trace.starts))):
             trace = trace.counting()  # rounding noise depends on the step
         starts = {**trace.starts, AVERAGE: _PARAM} if storage.ema else trace.starts
+        if AVERAGE_COUNT in known:
+            starts = {**starts, AVERAGE_COUNT: const(0.0)}
         self.state = {name: known[name] for name in starts}
         leaves = {source(name, form.extent): form.load().node for name, form in self.state.items()}
         leaves[_PARAM] = self.param.load().node
@@ -97,14 +119,18 @@ class Recipe:
         self.evaluation = trace.evaluation and substitute([trace.evaluation], leaves)[0]
         self.starts = dict(zip(starts, substitute(list(starts.values()), leaves)))
 
-        divisors = [name for name in trace.starts if trace.state[name].is_divisor]
-        self.underflows = [name for name in divisors if self.state[name].dtype == "float16"]
+        self.cautions = _cautions(trace, self.param, self.state)
         self.shared = tuple(trace.shared)
         self.moves_param = trace.updates.get("param", _PARAM) is not _PARAM
 
         stores = self._stores(trace, storage)
         wanted: list[Node] = []
         if dtypes.grad is not None:
+            if handling.clip_tensor and gradients.group_grad_norm().node in walk(stores.values()):
+                raise ValueError(
+                    "max_tensor_norm cannot be combined with clipping by a parameter group's norm, which "
+                    "would not see it. Drop one of them."
+                )
             grad = Format("grad", dtypes.grad).load().node
             leaves.update(_handled(grad, handling))
             wanted = gradients.statistics(grad) if handling.measure else []
@@ -132,8 +158,12 @@ class Recipe:
         }
         if storage.ema:
             weight = self.param.kept(Expr(updates["param"])) if self.moves_param else Expr(_PARAM)
-            average = Expr(source(AVERAGE))
-            updates[AVERAGE] = (average + (1 - leaf("arg", Option.EMA_DECAY)) * (weight - average)).node
+            average, decay = Expr(source(AVERAGE)), leaf("arg", Option.EMA_DECAY)
+            if storage.ema_warmup:  # a decay of 1 holds the average still, and so is not counted
+                count = Expr(source(AVERAGE_COUNT, TENSOR))
+                updates[AVERAGE_COUNT] = where(decay < 1, count + 1, count).node
+                decay = where(decay < 1, minimum(decay, (1 + count) / (10 + count)), decay)
+            updates[AVERAGE] = (average + (1 - decay) * (weight - average)).node
         stores: dict[Slot, Node] = {}
         for name, value in updates.items():
             stores.update((self.param if name == "param" else self.state[name]).stores(value))

@@ -20,9 +20,12 @@ from stepfuse.lang.reductions import Axis, AxisError, from_the_end, listed_axes
 STEP = source("step", TENSOR)  # the updates before this one
 # The keys under which storage options and tables keep state of their own.
 AVERAGE, MASTER_COPY, MASTER_BITS, GENERATIONS = "sf_ema", "sf_master", "master_bits", "generations"
+AVERAGE_COUNT = "sf_ema_count"  # of the average's updates, kept for its warm-up
 # While a parameter holds its evaluation weights: its training weights, and what tells if it has changed.
 TRAINING_WEIGHTS, EVALUATION_CHECKSUM = "sf_training", "sf_checksum"
-STORAGE_KEYS = (AVERAGE, MASTER_COPY, MASTER_BITS, GENERATIONS, TRAINING_WEIGHTS, EVALUATION_CHECKSUM)
+LIVE_WEIGHTS = "sf_live"  # while the parameter holds its average
+WEIGHT_KEYS = (AVERAGE, AVERAGE_COUNT, MASTER_COPY, MASTER_BITS)
+STORAGE_KEYS = (*WEIGHT_KEYS, LIVE_WEIGHTS, GENERATIONS, TRAINING_WEIGHTS, EVALUATION_CHECKSUM)
 RESERVED = ("step", "fresh", "param", "grad", *STORAGE_KEYS)
 
 

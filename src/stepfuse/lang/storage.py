@@ -29,6 +29,7 @@ class Storage(NamedTuple):
     stochastic_rounding: bool = False
     state_dtype: str | None = None
     separate_rows: bool = False  # no block of low-bit state may span two rows
+    ema_warmup: bool = False
 
 
 @dataclass(frozen=True)
@@ -187,7 +188,9 @@ def state_format(spec: StateSpec, param_dtype: str, scalar_dtype: str, storage: 
         return Shaped(name, full, own_shape=spec.shape or ())
     if name == AVERAGE or spec.extent == TENSOR:
         return Format(name, full, spec.extent)
-    if storage._replace(ema=False) == Storage():  # torch's plain recipe, and its checkpoints
+    if (
+        storage._replace(ema=False, ema_warmup=False) == Storage()
+    ):  # torch's plain recipe, and its checkpoints
         return Format(name, param_dtype, spec.extent)
     if spec.exact or spec.extent != ELEMENT:  # state along an axis is small
         return Format(name, full, spec.extent)

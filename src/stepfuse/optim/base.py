@@ -1,8 +1,9 @@
-"""What every stepfuse optimizer shares: the step, checkpoints, copies and the weight average."""
+"""What every stepfuse optimizer shares: the step, checkpoints and copies."""
 
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain, repeat
@@ -15,9 +16,10 @@ from torch.optim.optimizer import ParamsT
 from stepfuse.bridge.tensors import private
 from stepfuse.bridge.tensors.adapter import TORCH
 from stepfuse.bridge.tensors.private import untraced
-from stepfuse.optim import averaging, checkpoint, graph, wrappers
-from stepfuse.optim.groups import GroupedOptimizer
-from stepfuse.runtime.request import StepOptions
+from stepfuse.optim import averaging, backward, checkpoint, graph, wrappers
+from stepfuse.optim.readable import ReadableOptimizer
+from stepfuse.runtime.plan import SaveState
+from stepfuse.runtime.request import Group, StepOptions
 from stepfuse.runtime.updater import Updater
 
 _NO_STATE: dict[str, Any] = {}
@@ -33,23 +35,48 @@ def own_arguments(frame: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-class FusedOptimizer(GroupedOptimizer):
+class FusedOptimizer(ReadableOptimizer):
     """A torch optimizer that runs a rule. Subclasses name the rule, and pass their arguments up."""
 
     # Attributes that copies and pickles carry, besides torch's.
     _persistent: ClassVar[tuple[str, ...]] = ("_keywords", "_first_keywords", private.UNSCALES_ITSELF)
 
+    # Whether a subclass works on sparse gradients before the step, so that they must wait for it.
+    _prepares_sparse_gradients: ClassVar[bool] = False
+
     def __init__(self, params: ParamsT, defaults: dict[str, Any], options: Mapping[str, Any]) -> None:
         self._restart()
         super().__init__(params, defaults, options)
+        if self._keywords.in_backward and not self._keywords.offload:
+            backward.require_separable(self._groups())
+        self._claim_gradients()
         wrappers.extend_holders(type(self))
 
     def _restart(self) -> None:
         self._updater = Updater(TORCH)
         self._averaging = False
+        self._holds_average = False  # since `swap_in_average`, here or in the optimizer that was saved
         self._fed: dict[str, dict[int, Any]] = {}  # the next step's inputs, by the parameters' ids
         self._checked: list[int] = []  # the ids of the last step's parameters
         self._handle = graph.register(self)
+        self._consumer: backward.GradientConsumer | None = None
+
+    def _claim_gradients(self) -> None:
+        if self._keywords.in_backward:
+            self._consumer = self._consumer or backward.GradientConsumer(self._real)
+            self._consumer.claim(graph.parameters(self))
+
+    def _require_between_steps(self, action: str) -> None:
+        if self._consumer is not None:
+            self._consumer.require_between_steps(action)
+
+    @untraced
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Adds a group. It may have its own `lazy`, `max_tensor_norm`, storage and average."""
+        self._require_between_steps("add_param_group()")
+        super().add_param_group(param_group)
+        if self._consumer is not None:
+            self._claim_gradients()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), **{n: vars(self)[n] for n in self._persistent if n in vars(self)}}
@@ -58,6 +85,8 @@ class FusedOptimizer(GroupedOptimizer):
         super().__setstate__(state)
         if "_updater" not in vars(self):
             self._restart()
+        self._holds_average = bool(averaging.live_weights(self))
+        self._claim_gradients()
         wrappers.extend_holders(type(self))  # Accelerate may be imported late, and loads a state dict first
 
     def _check_gradients(self, params: list[torch.Tensor], grads: list[torch.Tensor | None]) -> None:
@@ -81,12 +110,14 @@ class FusedOptimizer(GroupedOptimizer):
             )
         return options if found_inf is None else options._replace(found_inf=found_inf)
 
-    def _update(self, given: graph.Given | None = None) -> None:
-        """Runs the step. `given` maps a parameter's id to the tensor to write and the gradient to use."""
-        if self._averaging:
-            raise RuntimeError(
-                "step() was called inside `with optimizer.averaged():`. Leave the block first."
-            )
+    def _before_step(self) -> None:
+        """Refuses a step that may not start, and reads schedules. It may run twice for one step."""
+        self._require_outside_block("step()")
+        self._require_live_weights("A step")
+
+    def _prepare_step(self) -> tuple[list[Group], list[torch.Tensor]]:
+        """The groups as this step takes them, and all their parameters."""
+        self._before_step()
         groups = self._groups()
         params = list(chain.from_iterable(group.params for group in groups))
         if (ids := list(map(id, params))) != self._checked:
@@ -99,17 +130,25 @@ class FusedOptimizer(GroupedOptimizer):
                 )
                 for group in groups
             ]
+        return groups, params
+
+    def _saver(self, params: list[torch.Tensor]) -> SaveState:
+        store = weakref.WeakMethod(self._real._store)  # a step that backward has begun must not keep us alive
+        return lambda position, arrays: store()(params[position], arrays)  # type: ignore[misc]
+
+    def _update(self, given: graph.Given | None = None) -> None:
+        """Runs the step. `given` maps a parameter's id to the tensor to write and the gradient to use."""
+        groups, params = self._prepare_step()
         if given is None:
             grads = list(map(_grad_of, params))
         else:
             grads = [given[id(param)][1] for param in params]
             groups = [group._replace(params=[given[id(p)][0] for p in group.params]) for group in groups]
-        self._check_gradients(params, grads)
-
-        def store(position: int, arrays: dict[str, Any]) -> None:
-            self._store(params[position], arrays)
-
-        self._updater.step(groups, grads, self._states(params), store, self._step_options())
+        if self._consumer is not None:
+            self._consumer.step(groups, params, grads)
+        else:
+            self._check_gradients(params, grads)
+            self._updater.step(groups, grads, self._states(params), self._saver(params), self._step_options())
         self._fed = {}
 
     @untraced
@@ -166,20 +205,45 @@ class FusedOptimizer(GroupedOptimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drops every gradient, or fills it with zeros."""
+        if self._keywords.in_backward:
+            self._zero_consumed(set_to_none)
         if torch.compiler.is_compiling() and private.can_inspect_trace():
             graph.traced_zero_grad(self, set_to_none)
         else:
             super().zero_grad(set_to_none)
 
     @untraced
+    def _zero_consumed(self, set_to_none: bool) -> None:
+        assert self._consumer is not None
+        with self._updater.turn:
+            self._consumer.zero_grad(graph.parameters(self), set_to_none)
+
+    @contextlib.contextmanager
+    def accumulating(self) -> Iterator[None]:
+        """Backward passes inside this block keep their gradients, even with `in_backward=True`."""
+        consumer = self._consumer
+        if consumer is None:  # without in_backward, that holds for every pass
+            yield
+            return
+        outer, consumer.accumulating = consumer.accumulating, True
+        try:
+            yield
+        finally:
+            consumer.accumulating = outer
+
+    @untraced
     def state_dict(self) -> dict[str, Any]:
         """torch's layout. Step keywords are left out: they belong to the constructor."""
+        self._require_between_steps("state_dict()")
+        if private.in_checkpoint_helper():  # its loader would leave the waiting weights out
+            self._require_live_weights("A distributed checkpoint")
         with self._updater.turn, self.register_state_dict_post_hook(checkpoint.export, prepend=True):
             return super().state_dict()
 
     @untraced
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Loads a checkpoint of ours or torch's. State is copied, and converted to this storage."""
+        self._require_between_steps("load_state_dict()")
         loader = checkpoint.Loader()
         # As the last pre-hook and first post-hook, so that the user's hooks see what torch's would.
         with (
@@ -188,6 +252,7 @@ class FusedOptimizer(GroupedOptimizer):
             self.register_load_state_dict_post_hook(loader.install, prepend=True),
         ):
             super().load_state_dict(state_dict)
+            self._holds_average = bool(averaging.live_weights(self))
 
     @property
     @untraced  # a compiled step does not declare its state, so traced code must not see it
@@ -198,39 +263,7 @@ class FusedOptimizer(GroupedOptimizer):
     def state(self, value: defaultdict[torch.Tensor, Any]) -> None:
         vars(self._real)["state"] = value
 
-    @property
-    @untraced
-    def grad_norm(self) -> torch.Tensor | None:
-        """The last step's gradient norm, unscaled and before clipping, if a keyword needed it measured."""
-        norm = self._updater.statistics.norm
-        if norm is None:
-            return None
-        wide = any(param.dtype is torch.float64 for group in self.param_groups for param in group["params"])
-        return norm.clone() if wide else norm.float()
-
-    @property
-    @untraced
-    def skipped(self) -> bool:
-        """Whether the last step was skipped for an inf or NaN gradient. On a GPU, reading it waits."""
-        return bool(self._updater.statistics.skip)
-
     @untraced
     def _set_keyword(self, name: str, value: Any) -> None:
         with self._updater.turn:
             super()._set_keyword(name, value)
-
-    @contextlib.contextmanager
-    def averaged(self) -> Iterator[None]:
-        """Swaps the weight average of `ema_decay` into the parameters, and the weights back at the end."""
-        with self._updater.turn:  # waits for a step that another thread has begun
-            outer, self._averaging = self._averaging, True
-        try:
-            with averaging.swapped(self):
-                yield
-        finally:
-            self._averaging = outer
-
-    def averaged_state_dict(self, model: torch.nn.Module) -> dict[str, Any]:
-        """A copy of `model.state_dict()` with the weight average in place of each parameter."""
-        with self._updater.turn:
-            return averaging.export(self, model)

@@ -14,9 +14,10 @@ from stepfuse.lang.storage import Storage
 from stepfuse.optim import row_scales
 from stepfuse.optim.groups import GroupedOptimizer
 from stepfuse.optim.host_state import HostState
+from stepfuse.runtime import disk
 from stepfuse.runtime.checkpoints import FORMAT, awaited_state, format_of, loaded_state, require_known_format
 from stepfuse.runtime.keywords import NAMES
-from stepfuse.runtime.request import TracedGroup
+from stepfuse.runtime.request import Offload, TracedGroup
 
 # It goes in the groups, because distributed checkpoints drop any other top-level key.
 _FORMAT_KEY = "stepfuse_format"
@@ -49,6 +50,21 @@ def _members_under(optimizer: GroupedOptimizer, saved: Sequence[dict[str, Any]])
         optimizer.param_groups = groups
 
 
+def _read_in_passing(states: dict[Any, Any]) -> None:
+    """Gives state on disk as views, whose pages do not stay in memory once they have been read."""
+    views: list[torch.Tensor] = []
+    for key, state in states.items():
+        if isinstance(state, dict):
+            own = {
+                n: v.detach()
+                for n, v in state.items()
+                if type(v) is torch.Tensor and disk.holds(v.data_ptr())
+            }
+            states[key] = {**state, **own}
+            views += own.values()
+    disk.release_while_alive(views)
+
+
 def export(optimizer: Any, state_dict: dict[str, Any]) -> None:
     """Removes step keywords from the saved groups, and marks those whose state has a layout of ours."""
     distributed = private.in_checkpoint_helper()
@@ -70,6 +86,8 @@ def export(optimizer: Any, state_dict: dict[str, Any]) -> None:
     for position, (group, param) in enumerate(optimizer._members()):
         if awaited := awaited_state(group, param, position, optimizer.state.get(param, {})):
             state_dict["state"][keys[param]] = {**state_dict["state"][keys[param]], **awaited}
+    if optimizer._keywords.offload == "disk":
+        _read_in_passing(state_dict["state"])
     for key, state in state_dict["state"].items():
         if isinstance(state, HostState):
             state_dict["state"][key] = dict(state)
@@ -102,7 +120,12 @@ def _merged_group(
 
 
 def _converted(
-    saved: dict[str, Any], group: TracedGroup, param: torch.Tensor, position: int, offload: bool
+    saved: dict[str, Any],
+    group: TracedGroup,
+    param: torch.Tensor,
+    position: int,
+    offload: Offload | None,
+    held: Mapping[str, Any],
 ) -> dict[str, Any]:
     """A copy of one parameter's saved state, in the form that its group asks for."""
     if (table := TORCH.table(param)) is not None:
@@ -115,7 +138,10 @@ def _converted(
     if getattr(saved.get(MASTER_BITS), "dtype", None) is torch.int32:  # saved to be sent between ranks
         saved = {**saved, MASTER_BITS: saved[MASTER_BITS].to(torch.int16)}
     saved = row_scales.unpadded(saved, param)
-    return loaded_state(TORCH, group, param, position, saved, offload) if saved else {}
+    loaded = loaded_state(TORCH, group, param, position, saved, offload, held) if saved else {}
+    for name in loaded.keys() & saved.keys():  # or the state would be in memory twice until the load ends
+        private.share_until_written(saved[name], loaded[name])
+    return loaded
 
 
 class Loader:
@@ -139,7 +165,8 @@ class Loader:
                 if all(isinstance(value, dict) and not value for value in found.values()):
                     found = {}  # how a flattened checkpoint shows a parameter that had no state
                 with TORCH.recording(False):
-                    self._states[param] = _converted(found, group, param, position, offload)
+                    held = optimizer.state.get(param, {})
+                    self._states[param] = _converted(found, group, param, position, offload, held)
         return {**state_dict, "state": states, "param_groups": merged}
 
     def install(self, optimizer: Any) -> None:

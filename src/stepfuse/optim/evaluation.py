@@ -15,7 +15,6 @@ from stepfuse.lang.dtypes import integer_dtype
 from stepfuse.lang.state import EVALUATION_CHECKSUM, TRAINING_WEIGHTS
 from stepfuse.optim import averaging
 from stepfuse.optim.base import FusedOptimizer
-from stepfuse.optim.graph import Given
 from stepfuse.runtime.evaluation import evaluation_weights
 from stepfuse.runtime.request import TracedGroup
 
@@ -31,14 +30,14 @@ def _checksum(tensor: Tensor) -> Tensor:
 class EvaluatingOptimizer(FusedOptimizer):
     """Each group's `"train_mode"` says which weights its parameters hold."""
 
-    def _update(self, given: Given | None = None) -> None:
+    def _before_step(self) -> None:
         is_training = all(group["train_mode"] for group in self.param_groups)
         if not (is_training or (not self.state and private.in_checkpoint_helper())):
             raise RuntimeError(
                 f"{type(self).__name__} is in evaluation mode, so the gradients are not at its training "
                 "weights. Call optimizer.train() before the forward pass, and optimizer.eval() to evaluate."
             )
-        super()._update(given)
+        super()._before_step()
 
     @contextlib.contextmanager
     def _entering(self, training: bool) -> Iterator[list[tuple[int, TracedGroup, Tensor]]]:

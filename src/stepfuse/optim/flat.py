@@ -103,7 +103,7 @@ def check(
         partial = [flat[id(param)] for param in group.params if id(param) in flat]
         if not partial:
             continue
-        if _needs_tensors(group, any(partial)):
+        if group.max_tensor_norm is not None or _needs_tensors(group, any(partial)):
             raise needs_whole_tensors(f"{name}, with these options,")
         if any(term.depth for term in TracedGroup(TORCH, group).trace(ndim=2).totals.values()):
             asked, needs_all = f"{name}'s sum over all parameters", True

@@ -57,7 +57,9 @@ def parameters(optimizer: Steppable) -> list[Tensor]:
 
 def is_traceable(optimizer: Steppable) -> bool:
     """Whether the step can be an operator in the graph."""
-    if not private.can_inspect_trace() or any(group.get("differentiable") for group in _groups(optimizer)):
+    if not private.can_inspect_trace() or optimizer._keywords.in_backward:
+        return False
+    if any(group.get("differentiable") for group in _groups(optimizer)):
         return False
     return all(
         type(param) in (Tensor, torch.nn.Parameter) and TORCH.table(param) is None

@@ -24,7 +24,7 @@ TORCH_FLAGS = ("foreach", "fused", "capturable", "differentiable")
 _STEP_WIDE = frozenset(NAMES).difference(PER_GROUP)
 
 
-def _name_in(group: Mapping[str, Any], param: torch.Tensor) -> str | None:
+def name_in(group: Mapping[str, Any], param: torch.Tensor) -> str | None:
     pairs = zip(group["params"], group.get("param_names", ()))
     return next((name for member, name in pairs if member is param), None)
 
@@ -83,7 +83,6 @@ class GroupedOptimizer(KeywordAttributes, Wrappable):
 
     @private.untraced
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Adds a group. It may have its own `lazy`, `ema_decay`, `state_dtype` and rounding keywords."""
         super().add_param_group(param_group)
         try:
             self._check_group(self.param_groups[-1])
@@ -142,8 +141,8 @@ class GroupedOptimizer(KeywordAttributes, Wrappable):
 
     def _set_keyword(self, name: str, value: Any) -> None:
         before, after = self._keywords, self._keywords.assigned(self._rule, name, value)
-        if name == "ema_decay":
-            self._require_no_own_decay(value)
+        if name in ("ema_decay", "max_tensor_norm"):
+            self._require_no_own_value(name, value)
         self._keywords = after
         try:
             if after.in_use != before.in_use:
@@ -154,13 +153,13 @@ class GroupedOptimizer(KeywordAttributes, Wrappable):
             self._keywords = before
             raise
 
-    def _require_no_own_decay(self, value: Any) -> None:
-        """A group with `"ema_decay": None` stays out of the average. Any other value would win unseen."""
-        own = [group["ema_decay"] for group in self.param_groups if "ema_decay" in group]
-        if len(own) == len(self.param_groups) or any(decay is not None for decay in own):
+    def _require_no_own_value(self, name: str, value: Any) -> None:
+        """A group whose own value is None stays out. Any other value would win unseen."""
+        own = [group[name] for group in self.param_groups if name in group]
+        if len(own) == len(self.param_groups) or any(found is not None for found in own):
             raise AttributeError(
-                f"ema_decay={value!r} would be overridden by the groups' own values, {own}. "
-                "Assign to each group's 'ema_decay'."
+                f"{name}={value!r} would be overridden by the groups' own values, {own}. "
+                f"Assign to each group's {name!r}."
             )
 
     def _hypers(self, group: Mapping[str, Any]) -> dict[str, Any]:
@@ -177,7 +176,7 @@ class GroupedOptimizer(KeywordAttributes, Wrappable):
             .group(self._rule_of(group), params, hypers)
             ._replace(
                 differentiable=bool(group.get("differentiable")),
-                name_of=functools.partial(_name_in, group),
+                name_of=functools.partial(name_in, group),
                 scalar_dtype=("float64" if wide else "float32") if self._torch_scalars else None,
             )
         )

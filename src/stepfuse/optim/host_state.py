@@ -6,17 +6,25 @@ from typing import Any
 
 import torch
 
+from stepfuse.runtime import disk
+
 
 class HostState(dict[str, Any]):
-    """One parameter's state under `offload="cpu"`.
+    """One parameter's state under `offload`.
 
     When it resumes, Lightning assigns each entry a copy on the GPU, which offloading is there to spare.
     """
 
     def __setitem__(self, name: str, value: Any) -> None:
         if isinstance(value, torch.Tensor) and not value.is_cpu:
-            # A meta tensor has no values to bring back.
-            value = self.get(name, value) if value.is_meta else value.cpu()
+            held = self.get(name)
+            if value.is_meta:  # it has no values to bring back
+                value = value if held is None else held
+            elif held is not None and disk.holds(held.data_ptr()) and held.shape == value.shape:
+                value = held.copy_(value)
+                disk.release(held.data_ptr())
+            else:
+                value = value.cpu()
         super().__setitem__(name, value)
 
     def __reduce__(self) -> tuple[Any, ...]:

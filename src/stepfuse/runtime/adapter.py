@@ -51,8 +51,10 @@ class Adapter(Library, Protocol):
     def number(self, name: str, value: Any) -> tuple[Any, bool]:
         """A one-element array as (float, True), or as (0-d array, False) if reading it would wait."""
 
-    def allocate(self, param: Any, form: Format, slot: Slot, device: str) -> Any:
-        """Zeros to hold one slot of the parameter's state."""
+    def allocate(
+        self, param: Any, form: Format, slot: Slot, device: str, directory: str | None = None
+    ) -> Any:
+        """Zeros to hold one slot of the parameter's state. With a directory, all but scalars go on disk."""
 
     def empty_like(self, array: Any, dtype: str) -> Any:
         """An uninitialized dense array of the same shape, with its dimensions in the same order in memory."""

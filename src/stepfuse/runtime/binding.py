@@ -16,7 +16,7 @@ from stepfuse.runtime.conversion import adopt
 from stepfuse.runtime.gradients import describe_gradient
 from stepfuse.runtime.overlap import require_distinct_elements
 from stepfuse.runtime.owners import require_chunks
-from stepfuse.runtime.request import Group, StepOptions, TracedGroup
+from stepfuse.runtime.request import Group, Offload, StepOptions, TracedGroup
 from stepfuse.runtime.state import ParamState
 from stepfuse.runtime.tasks import Buffer, Entry, Rows, Task
 
@@ -112,7 +112,7 @@ def _task(
     grad: Buffer | None,
     inputs: Mapping[str, Buffer],
     rows: Rows | None,
-    offload: bool,
+    offload: Offload | None,
 ) -> Task:
     adapter, shard = state.adapter, state.param.shard
     buffers = state.visiting(rows, inputs)
@@ -158,8 +158,11 @@ def bind(
     grad, rows, inputs = None, None, {}
     if given is not None:
         grows = table is not None
+        like = state.param
+        if options.offload and getattr(given, "is_cpu", False):  # it may have left its device already
+            like = like._replace(device="cpu")
         grad, rows = describe_gradient(
-            adapter, adapter.aligned(given, param), state.param, name, group.lazy or grows, grows
+            adapter, adapter.aligned(given, param), like, name, group.lazy or grows, grows
         )
         if options.offload and rows is not None:  # buckets are cut from dense memory
             grad, rows = _copy(adapter, state.param, grad, rows), None
@@ -168,7 +171,7 @@ def bind(
         inputs = _inputs(state, group, param, fed, copy_gradient)
     fed_dtypes = tuple((name, buffer.dtype) for name, buffer in inputs.items())
     dtypes = Dtypes(state.param.dtype, grad.dtype if grad else None, scalars, fed_dtypes)
-    chosen = recipe(trace, state.storage, options.handling, dtypes, table is not None)
+    chosen = recipe(trace, state.storage, options.handling_in(group), dtypes, table is not None)
     if len(state.param.shape) != len(param.shape):
         _require_real(state, rule, trace, chosen)
     if table is not None or (rows is not None and rows.lazy):

@@ -14,7 +14,7 @@ def require_dense(adapter: Adapter, grads: Iterable[Any], options: StepOptions) 
     """Refuses, before they wait for the device, the steps in which the host takes part."""
     if options.offload:
         raise RuntimeError(
-            "offload='cpu' updates on the host, so its step cannot be captured in a CUDA graph. "
+            "offload updates on the host, so its step cannot be captured in a CUDA graph. "
             "Drop offload, or step outside the graph."
         )
     for position, grad in enumerate(grads):

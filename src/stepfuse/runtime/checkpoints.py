@@ -10,40 +10,42 @@ from typing import Any
 from stepfuse.lang.gradients import GradientHandling
 from stepfuse.lang.graph import Fresh, attributes
 from stepfuse.lang.recipe import Dtypes, recipe
-from stepfuse.lang.state import STORAGE_KEYS
+from stepfuse.lang.state import AVERAGE, AVERAGE_COUNT, LIVE_WEIGHTS, MASTER_BITS, MASTER_COPY, STORAGE_KEYS
 from stepfuse.lang.trace import Trace
 from stepfuse.runtime.adapter import Adapter
 from stepfuse.runtime.conversion import adopt
-from stepfuse.runtime.request import TracedGroup
+from stepfuse.runtime.request import Offload, TracedGroup
 from stepfuse.runtime.state import ParamState
 
 # The versions of the state layouts that torch does not have. A checkpoint takes the oldest that describes it.
 FORMAT = 1
-_LOW_BIT_FORMAT = 2  # adds 4-bit codes, and blocks that run on across short rows
+_NEWEST = 2  # adds 4-bit codes, blocks that run on across short rows, and the average's own keys
 
 
 def format_of(states: Iterable[Mapping[str, Any]]) -> int:
     """The version that some parameters' state needs."""
     for state in states:
+        if AVERAGE_COUNT in state or LIVE_WEIGHTS in state:
+            return _NEWEST
         for name in filter(lambda name: name.endswith("_scales"), state):
             stem, scales = name.removesuffix("_scales"), state[name]
             codes = state.get(f"{stem}_codes")
             if f"{stem}_nibbles" in state or (codes is not None and scales.ndim == 1 and codes.ndim > 1):
-                return _LOW_BIT_FORMAT
+                return _NEWEST
     return FORMAT
 
 
 def require_known_format(version: Any) -> None:
     """Refuses a checkpoint whose layouts are newer than this code."""
-    if version not in (FORMAT, _LOW_BIT_FORMAT):
+    if version not in (FORMAT, _NEWEST):
         raise ValueError(
             f"The checkpoint has stepfuse_format {version!r}, and this release reads up to "
-            f"{_LOW_BIT_FORMAT}. Upgrade stepfuse."
+            f"{_NEWEST}. Upgrade stepfuse."
         )
 
 
 def initial_state(
-    adapter: Adapter, traced: TracedGroup, param: Any, position: int, offload: bool
+    adapter: Adapter, traced: TracedGroup, param: Any, position: int, offload: Offload | None
 ) -> dict[str, Any]:
     """The rule's state before a parameter's first update. The weight average waits for that update."""
     state, trace = (
@@ -96,10 +98,30 @@ def _was_switched_on(adapter: Adapter, traced: TracedGroup, ndim: int, saved: Ma
     return False
 
 
+def _warn_of_loss(name: str, dtype: str) -> None:
+    if name == AVERAGE:
+        message = "The checkpoint's weight average is dropped. Pass ema_decay to this optimizer to keep it."
+    else:
+        message = (
+            f"The checkpoint's master weights are dropped, and training goes on from the {dtype} weights "
+            "alone. To keep them, pass master_weights=True, with parameters of the type that was saved."
+        )
+    warnings.warn(message, stacklevel=1)
+
+
 def loaded_state(
-    adapter: Adapter, traced: TracedGroup, param: Any, position: int, saved: Mapping[str, Any], offload: bool
+    adapter: Adapter,
+    traced: TracedGroup,
+    param: Any,
+    position: int,
+    saved: Mapping[str, Any],
+    offload: Offload | None,
+    held: Mapping[str, Any] = {},
 ) -> dict[str, Any]:
-    """A copy of one parameter's saved state, in the formats that its group asks for."""
+    """A copy of one parameter's saved state, in the formats that its group asks for.
+
+    `held` is the state that it replaces. A checkpoint that was read into those very arrays is not copied.
+    """
     state = ParamState(adapter, traced.group, param, position, offload, write=False)
     trace = traced.trace_for(param, position, saved)
     if missing := _missing(trace, saved):
@@ -111,6 +133,13 @@ def loaded_state(
                 "start it afresh."
             )
         warnings.warn(f"{lacks}, which will start afresh.", stacklevel=1)
+    own = set(adapter.fingerprints(list(held.values()))[0].tolist()) if held else set()
     with adapter.recording(False):
-        adopt(state, trace, saved, traced.group.scalar_dtype, loading=True)
+        adopt(state, trace, saved, traced.group.scalar_dtype, loading=True, own=own)
+    if lost := [
+        name
+        for name in (AVERAGE, MASTER_BITS, MASTER_COPY)
+        if saved.get(name) is not None and name not in state.arrays
+    ]:
+        _warn_of_loss(lost[0], state.param.dtype)
     return state.arrays

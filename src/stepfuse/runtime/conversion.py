@@ -3,27 +3,50 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
+import math
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from numbers import Real
 from typing import Any
 
 from stepfuse.backends.geometry import is_flat
-from stepfuse.lang.dtypes import compute_dtype
+from stepfuse.lang.dtypes import ITEMSIZE, compute_dtype
 from stepfuse.lang.extents import ELEMENT
 from stepfuse.lang.graph import Slot
 from stepfuse.lang.recipe import Dtypes, formats
-from stepfuse.lang.state import AVERAGE, MASTER_BITS, MASTER_COPY
+from stepfuse.lang.state import AVERAGE, AVERAGE_COUNT, WEIGHT_KEYS
 from stepfuse.lang.storage import LOW_BIT, Format, Quantized, Scalar, Shaped, param_format
 from stepfuse.lang.trace import Trace
+from stepfuse.runtime import disk
 from stepfuse.runtime.gradients import describe_floats
 from stepfuse.runtime.state import ParamState
 from stepfuse.runtime.tasks import Buffer
 
+_MOST_COPIED = 16 << 20  # bytes at once, into a file
+
 
 class _Converter:
-    def __init__(self, state: ParamState, loading: bool) -> None:
-        self._state, self._loading = state, loading
+    def __init__(self, state: ParamState, loading: bool, own: Collection[int]) -> None:
+        self._state, self._loading, self._own = state, loading, own
+
+    def _may_keep(self, found: Buffer) -> bool:
+        """Whether an array is the optimizer's own, and is on disk if it should be."""
+        if self._state.directory is not None and found.size and found.shape and not disk.holds(found.address):
+            return False
+        return not self._loading or (found.size > 0 and found.address in self._own)
+
+    def _copy(self, source: Buffer, target: Buffer, part: Any) -> None:
+        if self._state.directory is None or not target.shape:
+            target.array[part] = source.array[part]
+        else:  # a few rows at a time, so that they alone are in memory
+            rows, row_bytes = target.shape[0], math.prod(target.shape[1:]) * ITEMSIZE[source.dtype]
+            count = max(1, _MOST_COPIED // max(1, row_bytes))
+            for start in range(0, rows, count):
+                target.array[start : start + count] = source.array[start : start + count]
+                disk.release(target.address)
+                if source.device == "cpu" and is_flat(source.shape, source.strides):
+                    disk.evict(source.address + start * row_bytes, min(count, rows - start) * row_bytes)
+        disk.release(source.address)
 
     def scalar(self, name: str) -> Buffer | None:
         """A scalar's buffer, or None if it is a Python number."""
@@ -68,14 +91,14 @@ class _Converter:
         state = self._state
         shape, device = form.shape(slot, state.param.shape), state.device_of(slot)
         fits = (found.device, found.shape, found.dtype) == (device, shape, slot.dtype)
-        if fits and not self._loading and (is_flat(shape, found.strides) or not slot.per_block):
+        if fits and self._may_keep(found) and (is_flat(shape, found.strides) or not slot.per_block):
             state.buffers[slot.name] = found
         elif self._loading and found.shape > shape:  # the table may be loaded after its optimizer
             state.arrays[slot.name] = state.adapter.convert(found.array, slot.dtype, device)
             state.buffers[slot.name] = found
         else:
             shared = ... if found.shape == shape else slice(min(found.shape[0], shape[0]))
-            state.allocate(form, slot).array[shared] = found.array[shared]
+            self._copy(found, state.allocate(form, slot), shared)
         return state.buffers[slot.name]
 
     def keep_shaped(self, form: Shaped) -> None:
@@ -88,8 +111,8 @@ class _Converter:
                 f"{label} has shape {shape}, where the rule needs {form.own_shape}, sharded if the parameter "
                 "is. Load the checkpoint that belongs to this model, or clear this parameter's state."
             )
-        if self._loading or (found.dtype, found.device) != (slot.dtype, state.device):
-            state.allocate(form, slot).array[...] = found.array
+        if not self._may_keep(found) or (found.dtype, found.device) != (slot.dtype, state.device):
+            self._copy(found, state.allocate(form, slot), ...)
         else:
             state.buffers[slot.name] = found
 
@@ -143,13 +166,19 @@ class _Converter:
 
 
 def adopt(
-    state: ParamState, trace: Trace, given: Mapping[str, Any], scalar_dtype: str | None, loading: bool = False
+    state: ParamState,
+    trace: Trace,
+    given: Mapping[str, Any],
+    scalar_dtype: str | None,
+    loading: bool = False,
+    own: Collection[int] = (),
 ) -> str:
     """Fills a `ParamState` from a state mapping, and returns the type of its scalars.
 
     Args:
         scalar_dtype: The least type of scalar state. Scalars that are wider already stay so.
         loading: The arrays belong to a checkpoint: copy them all, into the parameter's memory layout.
+        own: The addresses of arrays that the parameter has already, which a load need not copy.
     """
     # None is how torch marks a buffer that is not there yet.
     state.arrays = {
@@ -158,7 +187,7 @@ def adopt(
     scales = [state.arrays.get(f"{name}_scales") for name in trace.state]
     if state.storage.state_dtype in LOW_BIT and any(len(getattr(s, "shape", ())) > 1 for s in scales):
         state.storage = state.storage._replace(separate_rows=True)  # cutting anew would round again
-    converter = _Converter(state, loading)
+    converter = _Converter(state, loading, own)
     names = [name for name, spec in trace.state.items() if spec.zero_dim and name in state.arrays]
     scalars = {name: converter.scalar(name) for name in names}
     held = [found.dtype for found in scalars.values() if found is not None]
@@ -166,6 +195,8 @@ def adopt(
     for name, form in formats(trace, state.storage, dtypes).items():
         if name in scalars:
             converter.keep_scalar(form, scalars[name])
+        elif name == AVERAGE_COUNT and name in state.arrays:
+            converter.keep_scalar(form, converter.scalar(name))
         elif isinstance(form, Shaped):
             if name in state.arrays and name in trace.starts:
                 converter.keep_shaped(form)
@@ -174,7 +205,7 @@ def adopt(
     for form, slot in state.extra_slots(param_format(state.param.dtype, state.storage)):
         if slot.name in state.arrays:
             converter.keep(form, slot, converter.describe(form, slot))
-    for name in (AVERAGE, MASTER_COPY, MASTER_BITS):
+    for name in WEIGHT_KEYS:
         if name not in state.buffers:
             state.arrays.pop(name, None)
     if loading:

@@ -93,6 +93,7 @@ class _Member:
         self.functions = PlainFunctions(adapter, buffer, position, self.count)
         values, rows = describe_gradient(adapter, grad, buffer, f"the gradient of {name}", False, False)
         self.grad = values.array if rows is None else rows.written_out(adapter, buffer.shape, values)
+        self.squares = float((adapter.convert(self.grad, "float64", "cpu") ** 2).sum())
         self.inputs = {
             key: describe_floats(adapter, v, key, False).array for key, v in step.inputs(position).items()
         }
@@ -128,6 +129,8 @@ class _Member:
         """Calls the rule, on copies."""
         functions, self.state = self.functions, _PlainState(self)
         functions.begin(totals, group_norm)
+        if self.group.max_tensor_norm is not None:
+            factor *= min(float(self.group.max_tensor_norm) / (math.sqrt(self.squares) * factor + 1e-6), 1.0)
         inputs = {name: functions.array(value) for name, value in self.inputs.items()}
         param, grad = functions.array(self.param.array), functions.array(self.grad) * factor
         token = plain_functions.set(functions)
@@ -180,7 +183,7 @@ def apply(step: Step, positions: Sequence[int], grads: Sequence[Any]) -> Gradien
     members = [_Member(step, position, grad) for position, grad in zip(positions, grads) if grad is not None]
     squares = dict.fromkeys((group.scope for group in step.groups), 0.0)
     for member in members:
-        squares[member.group.scope] += float((adapter.convert(member.grad, "float64", "cpu") ** 2).sum())
+        squares[member.group.scope] += member.squares
     factor = 1 / float(options.loss_scale or 1.0)
     norm = math.sqrt(sum(squares.values())) * factor
     if options.max_grad_norm is not None:

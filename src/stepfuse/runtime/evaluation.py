@@ -6,19 +6,21 @@ from collections.abc import Mapping
 from typing import Any
 
 from stepfuse.lang.gradients import GradientHandling
-from stepfuse.lang.graph import Shared, Slot
+from stepfuse.lang.graph import Shared
 from stepfuse.lang.recipe import Dtypes, recipe
-from stepfuse.lang.storage import Format
 from stepfuse.runtime.adapter import Adapter
 from stepfuse.runtime.conversion import adopt
-from stepfuse.runtime.request import TracedGroup
+from stepfuse.runtime.request import Offload, TracedGroup
 from stepfuse.runtime.state import ParamState
-
-_RESULT = "evaluation weights"
 
 
 def evaluation_weights(
-    adapter: Adapter, traced: TracedGroup, param: Any, position: int, held: Mapping[str, Any], offload: bool
+    adapter: Adapter,
+    traced: TracedGroup,
+    param: Any,
+    position: int,
+    held: Mapping[str, Any],
+    offload: Offload | None,
 ) -> Any:
     """A new array like the parameter, kept where its state is. None if the parameter has not been updated."""
     trace = traced.trace_for(param, position, held)
@@ -31,8 +33,5 @@ def evaluation_weights(
         dtypes = Dtypes(state.param.dtype, state.param.dtype, scalars)
         chosen = recipe(trace, state.storage._replace(ema=False), GradientHandling(), dtypes)
         state.complete(chosen, numbers)
-        result = Format(_RESULT, state.param.dtype)
-        state.allocate(result, Slot(_RESULT, result.dtype))
-        assert chosen.evaluation is not None
-        state.assign(result, chosen.evaluation, numbers)
-    return state.arrays[_RESULT]
+    assert chosen.evaluation is not None
+    return state.computed(chosen.evaluation, state.param.dtype, numbers)

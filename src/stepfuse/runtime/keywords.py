@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from numbers import Real
@@ -14,13 +15,22 @@ import numpy as np
 from stepfuse.lang.dtypes import dtype_name
 from stepfuse.lang.rule import Rule
 from stepfuse.lang.storage import LOW_BIT, Storage
-from stepfuse.runtime.request import Group, StepOptions
+from stepfuse.runtime import disk
+from stepfuse.runtime.request import Group, Offload, StepOptions
 
 STATE_DTYPES = ("float32", "bfloat16", *LOW_BIT)
 # These may differ between parameter groups. The others span the whole step.
-PER_GROUP = ("ema_decay", "master_weights", "stochastic_rounding", "state_dtype", "lazy")
+PER_GROUP = (
+    "max_tensor_norm",
+    "ema_decay",
+    "ema_warmup",
+    "master_weights",
+    "stochastic_rounding",
+    "state_dtype",
+    "lazy",
+)
 # These may be assigned between steps. The others decide where and how the state is kept.
-_ASSIGNABLE = ("max_grad_norm", "skip_nonfinite", "loss_scale", "ema_decay")
+_ASSIGNABLE = ("max_grad_norm", "max_tensor_norm", "skip_nonfinite", "loss_scale", "ema_decay")
 _CONFLICTS = {
     ("master_weights", "stochastic_rounding"): "a master copy keeps the bits that rounding would drop",
     ("ema_decay", "lazy"): "the average of the rows that a step leaves out would go stale",
@@ -28,6 +38,7 @@ _CONFLICTS = {
 }
 _RANGES = {
     "max_grad_norm": ("None, or a number above 0", lambda value: value > 0),
+    "max_tensor_norm": ("None, or a number above 0", lambda value: value > 0),
     "loss_scale": ("a finite number above 0", lambda value: 0 < value < math.inf),
     "ema_decay": ("None, or a number in [0, 1]", lambda value: 0 <= value <= 1),
 }
@@ -40,6 +51,15 @@ def _check_number(name: str, value: Any) -> None:
         raise TypeError(f"{name}={value!r} is not a number. Give {wanted}.")
     if not getattr(value, "is_cuda", False) and not holds(value):  # reading a GPU's value would wait
         raise ValueError(f"{name}={value!r} is out of range. Give {wanted}.")
+
+
+def needs_all_gradients(what: str) -> ValueError:
+    """The error for something that an update during backward cannot do."""
+    return ValueError(
+        f"{what} cannot be combined with in_backward=True alone: it needs all the gradients at once. Add "
+        "offload='cpu' or offload='disk', which holds them until step(). To clip without that, use "
+        "max_tensor_norm."
+    )
 
 
 @dataclass(frozen=True)
@@ -56,21 +76,37 @@ class Keywords:
     lazy: bool = False
     offload: str | None = None
     norm_group: Any = None
+    max_tensor_norm: Any = None
+    ema_warmup: bool = False
+    in_backward: bool = False
+    offload_dir: Any = None
 
     def __post_init__(self) -> None:
         for name in _RANGES:
             if getattr(self, name) is not None or name == "loss_scale":
                 _check_number(name, getattr(self, name))
-        for name in ("skip_nonfinite", "master_weights", "stochastic_rounding", "lazy"):
+        for name in (
+            "skip_nonfinite",
+            "master_weights",
+            "stochastic_rounding",
+            "lazy",
+            "ema_warmup",
+            "in_backward",
+        ):
             if not isinstance(getattr(self, name), (bool, np.bool_)):
                 raise TypeError(f"{name}={getattr(self, name)!r} is not a flag. Give True or False.")
         if self.state_dtype is not None and dtype_name(self.state_dtype) not in STATE_DTYPES:
             raise ValueError(
                 f"state_dtype={self.state_dtype!r} is not supported. Give None or one of {STATE_DTYPES}."
             )
-        if self.offload not in (None, "cpu"):
-            raise ValueError(f"offload={self.offload!r} is not supported. Give None or 'cpu'.")
+        if self.offload not in (None, "cpu", "disk"):
+            raise ValueError(f"offload={self.offload!r} is not supported. Give None, 'cpu' or 'disk'.")
+        if self.offload_dir is not None and self.offload != "disk":
+            raise ValueError(f"offload_dir={self.offload_dir!r} would not be used. Pass offload='disk' too.")
         in_use = self.in_use
+        for name in ("max_grad_norm", "skip_nonfinite"):
+            if name in in_use and self.in_backward and self.offload is None:
+                raise needs_all_gradients(f"{name}={getattr(self, name)!r}")
         for pair, reason in _CONFLICTS.items():
             if all(name in in_use for name in pair):
                 first, second = (f"{name}={getattr(self, name)!r}" for name in pair)
@@ -98,17 +134,21 @@ class Keywords:
     @functools.cached_property
     def storage(self) -> Storage:
         dtype = None if self.state_dtype is None else dtype_name(self.state_dtype)
-        return Storage(self.ema_decay is not None, self.master_weights, self.stochastic_rounding, dtype)
+        ema = self.ema_decay is not None
+        warmup = ema and self.ema_warmup
+        return Storage(ema, self.master_weights, self.stochastic_rounding, dtype, ema_warmup=warmup)
 
     @functools.cached_property
     def step_options(self) -> StepOptions:
-        offload = self.offload is not None
+        directory = None if self.offload_dir is None else os.path.abspath(self.offload_dir)
+        offload = None if self.offload is None else Offload(directory)
         return StepOptions(
             self.max_grad_norm, self.skip_nonfinite, self.scale, None, offload, self.norm_group
         )
 
     def group(self, rule: Rule, params: Sequence[Any], hypers: Mapping[str, Any]) -> Group:
-        return Group(rule, params, hypers, self.storage, self.ema_decay, self.lazy)
+        storage, limit = self.storage, self.max_tensor_norm
+        return Group(rule, params, hypers, storage, self.ema_decay, self.lazy, max_tensor_norm=limit)
 
     def check_param(self, is_complex: bool, dtype: str, is_table: bool) -> None:
         """Refuses the keywords that cannot apply to a parameter."""
@@ -154,6 +194,8 @@ NAMES = tuple(field.name for field in fields(Keywords))
 def separate(rule: Rule, options: Mapping[str, Any]) -> tuple[Keywords, dict[str, Any]]:
     """Splits keyword arguments into step keywords and the rest. A rule's own names go to the rule."""
     ours = {name: value for name, value in options.items() if name in NAMES and name not in rule._defaults}
+    if ours.get("offload") == "disk":
+        disk.check_directory(ours.get("offload_dir"))
     return Keywords(**ours), {name: value for name, value in options.items() if name not in ours}
 
 
@@ -185,6 +227,10 @@ class KeywordAttributes:
     lazy = _attribute("lazy")
     offload = _attribute("offload")
     norm_group = _attribute("norm_group")
+    max_tensor_norm = _attribute("max_tensor_norm")
+    ema_warmup = _attribute("ema_warmup")
+    in_backward = _attribute("in_backward")
+    offload_dir = _attribute("offload_dir")
 
     def _set_keyword(self, name: str, value: Any) -> None:
         raise NotImplementedError

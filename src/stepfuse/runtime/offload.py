@@ -17,6 +17,7 @@ from stepfuse.backends.work import Access, ArgumentRows, Layout, Memory
 from stepfuse.lang.dtypes import ITEMSIZE
 from stepfuse.lang.graph import Slot
 from stepfuse.lang.program import Program
+from stepfuse.runtime import disk
 from stepfuse.runtime.adapter import Adapter
 
 BUCKET = 32 * driver.CHUNK  # elements
@@ -47,6 +48,7 @@ class OffloadedJob:
         self._remote = [
             slot for slot, access in zip(program.slots, layouts[0].access) if access == Access.REMOTE
         ]
+        self._sizes = [max(1, math.prod(layout.visited)) for layout in layouts]
         self._buckets = [self._cut(number) for number in range(len(program.sweeps))]
 
     def _runs(self, sweep: int) -> Iterator[tuple[int, int, int, int]]:
@@ -95,7 +97,8 @@ class OffloadedJob:
     def _stream(self, number: int, memory: Memory) -> None:
         sweep, buckets, table = self._program.sweeps[number], self._buckets[number], self._job.table
         staged = [slot for slot in self._remote if slot in sweep.operands]
-        stream = self._adapter.copy_stream(str(getattr(memory.array(0, staged[0]), "device", "cpu")))
+        devices = [str(getattr(memory.array(0, slot), "device", "cpu")) for slot in staged]
+        stream = self._adapter.copy_stream(next((device for device in devices if device != "cpu"), "cpu"))
         size = max(bucket.size for bucket in buckets)
         hosts = [
             {slot: self._adapter.describe(stream.host_array(size, slot.dtype), "a bucket") for slot in staged}
@@ -106,7 +109,7 @@ class OffloadedJob:
             """Matching (host, remote) views for one bucket."""
             for slot in filter(slots.__contains__, staged):
                 for task, start, stop, offset in buckets[turn].pieces:
-                    for remote in _views(memory.array(task, slot), start, stop):
+                    for remote in views(memory.array(task, slot), start, stop):
                         count = math.prod(remote.shape)
                         yield (
                             hosts[turn % 2][slot].array[offset : offset + count].reshape(remote.shape),
@@ -114,11 +117,16 @@ class OffloadedJob:
                         )
                         offset += count
 
-        ticket = stream.send(list(pairs(0, sweep.reads)))
+        def fetch(turn: int) -> Any:
+            for address, start, stop, slot in self._on_disk(number, buckets[turn], memory):
+                disk.fetch(address, start, stop, write=slot in sweep.stores)
+            return stream.send(list(pairs(turn, sweep.reads)))
+
+        ticket = fetch(0)
         for turn, bucket in enumerate(buckets):
             stream.wait(ticket)
             if turn + 1 < len(buckets):
-                ticket = stream.send(list(pairs(turn + 1, sweep.reads)))
+                ticket = fetch(turn + 1)
             for slot, host in hosts[turn % 2].items():
                 for task, start, _, offset in bucket.pieces:
                     address = host.address + (offset - start) * ITEMSIZE[slot.dtype]
@@ -128,10 +136,23 @@ class OffloadedJob:
                 self._job.address, number, number + 1, first, last, bucket.size
             )
             stream.send([(remote, host) for host, remote in pairs(turn, list(sweep.stores))])
+            for address, _, stop, _ in self._on_disk(number, bucket, memory):
+                disk.release(address, 0.0, stop)
         stream.finish()
 
+    def _on_disk(self, number: int, bucket: _Bucket, memory: Memory) -> list[tuple[int, float, float, Slot]]:
+        """The arrays in files that a bucket visits, each with the fraction of it."""
+        operands = self._program.sweeps[number].operands
+        columns = [(column, slot) for column, slot in enumerate(self._program.slots) if slot in operands]
+        return [
+            (address, start / self._sizes[task], stop / self._sizes[task], slot)
+            for task, start, stop, _ in bucket.pieces
+            for column, slot in columns
+            if disk.holds(address := int(memory.addresses[task, column]))
+        ]
 
-def _views(array: Any, start: int, stop: int) -> list[Any]:
+
+def views(array: Any, start: int, stop: int) -> list[Any]:
     """Views that hold the elements from `start` to `stop` in row-major order, whatever the strides."""
     if start >= stop:
         return []
@@ -140,7 +161,7 @@ def _views(array: Any, start: int, stop: int) -> list[Any]:
     inner = math.prod(array.shape[1:])
     first, last = -(-start // inner), stop // inner
     if first > last:
-        return _views(array[last], start - last * inner, stop - last * inner)
-    head = _views(array[first - 1], start % inner, inner) if start % inner else []
-    tail = _views(array[last], 0, stop % inner) if stop % inner else []
+        return views(array[last], start - last * inner, stop - last * inner)
+    head = views(array[first - 1], start % inner, inner) if start % inner else []
+    tail = views(array[last], 0, stop % inner) if stop % inner else []
     return [*head, *([array[first:last]] if last > first else []), *tail]

@@ -90,7 +90,7 @@ class Plan:
         self.moved = [binding.position for binding, _ in located if binding.recipe.moves_param]
         self.is_sharded = any(binding.buffers["param"].shard for binding, _ in located)
         self.calls = any(batch.program.calls for batch in (*self.sums, *self.updates))
-        self.underflows = [name for binding, _ in located for name in binding.recipe.underflows]
+        self.cautions = list(dict.fromkeys(text for b, _ in located for text in b.recipe.cautions))
         self.footprint = Footprint(
             [(label, b.buffers[name], at[name]) for b, at in located for name, label in b.written.items()],
             [(b.position, b.buffers[name], at[name]) for b, at in located for name in b.read],

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from stepfuse.lang.extents import ARRAY, Shape, size_along
@@ -32,11 +33,19 @@ class Group(NamedTuple):
     scope: int = 0  # groups with one scope share their `group_grad_norm()`
     name_of: Callable[[Any], str | None] = lambda param: None
     inputs: Mapping[str, Sequence[Any]] = {}  # the rule's second tensors, with one for each parameter
+    max_tensor_norm: Any = None
 
     def label(self, param: Any, position: int) -> str:
         """How an error refers to one of the parameters."""
         name = self.name_of(param)
         return f"parameter {position}" if name is None else f"parameter {position} ({name})"
+
+
+@dataclass(frozen=True)
+class Offload:
+    """Keeps state on the host: in its memory, or else in files in a directory."""
+
+    directory: str | None = None
 
 
 class StepOptions(NamedTuple):
@@ -46,13 +55,16 @@ class StepOptions(NamedTuple):
     skip_nonfinite: bool = False
     loss_scale: Any = None
     found_inf: Any = None  # from a gradient scaler: the step is skipped unless it is zero
-    offload: bool = False
+    offload: Offload | None = None
     norm_group: Any = None
 
     @property
     def measures(self) -> bool:
         """Whether the gradients are read once before the update."""
         return self.skip_nonfinite or self.max_grad_norm is not None
+
+    def handling_in(self, group: Group) -> GradientHandling:
+        return self.handling._replace(clip_tensor=group.max_tensor_norm is not None)
 
     @property
     def handling(self) -> GradientHandling:
@@ -83,12 +95,14 @@ class TracedGroup:
         self.numbers: dict[Any, Any] = dict(self._readable)
         if group.differentiable:
             self.numbers = split(group.hypers, lambda _, value: (value.reshape(()), True))[1]
-        if group.ema_decay is not None:
-            self.numbers.update(option_numbers(adapter, {Option.EMA_DECAY: group.ema_decay}))
+        if group.ema_decay is not None or group.max_tensor_norm is not None:
+            given = {Option.EMA_DECAY: group.ema_decay, Option.MAX_TENSOR_NORM: group.max_tensor_norm}
+            self.numbers.update(option_numbers(adapter, given))
         self._traces: dict[int | None, Trace] = {}
         self._sized: dict[Shape, Trace] = {}
         # What, besides the trace, the group's programs depend on.
-        self.settings = (group.storage, group.lazy, group.differentiable, group.scalar_dtype, *group.inputs)
+        flags = (group.lazy, group.differentiable, group.max_tensor_norm is None)
+        self.settings = (group.storage, *flags, group.scalar_dtype, *group.inputs)
 
     def trace(self, ndim: int) -> Trace:
         """The trace for parameters with this many axes. The rule runs only if it takes a new branch."""

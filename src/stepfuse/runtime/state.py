@@ -16,10 +16,11 @@ from stepfuse.lang.graph import BLOCK, Fresh, Node, Slot, unspread
 from stepfuse.lang.recipe import Recipe, assignment
 from stepfuse.lang.state import GENERATIONS
 from stepfuse.lang.storage import LOW_BIT, Format, Storage
+from stepfuse.runtime import disk
 from stepfuse.runtime.adapter import Adapter
 from stepfuse.runtime.executor import Launch
 from stepfuse.runtime.gradients import describe_floats
-from stepfuse.runtime.request import Group
+from stepfuse.runtime.request import Group, Offload
 from stepfuse.runtime.tasks import Buffer, Rows, Shard, Task
 
 
@@ -61,19 +62,26 @@ class ParamState:
     """
 
     def __init__(
-        self, adapter: Adapter, group: Group, param: Any, position: int, offload: bool, write: bool = True
+        self,
+        adapter: Adapter,
+        group: Group,
+        param: Any,
+        position: int,
+        offload: Offload | None,
+        write: bool = True,
     ) -> None:
         self.adapter, self._param = adapter, param
         self._differentiable = group.differentiable and write
         self.name = group.label(param, position)
         self.param = buffer = describe_floats(adapter, param, self.name, write)
         if offload and buffer.shard is not None:
-            raise ValueError(f"offload='cpu' cannot hold sharded {self.name}. Use FSDP's own CPU offload.")
+            raise ValueError(f"offload cannot hold sharded {self.name}. Use FSDP's own CPU offload.")
         self.table = adapter.table(param)
         if self.table is not None and self.table.groups:
             cuts = tuple((ranks, -len(buffer.shape)) for ranks in self.table.groups)
             self.param = buffer = buffer._replace(shard=Shard(cuts, buffer.shape, 0))
         self.device = "cpu" if offload else buffer.device
+        self.directory = offload.directory if offload else None
         self.storage = _storage_for(group, buffer, self.table is not None)
         origin, shard = 0, buffer.shard
         if shard is not None and shard.shape[1:] == buffer.shape[1:]:
@@ -93,7 +101,8 @@ class ParamState:
 
     def allocate(self, form: Format, slot: Slot) -> Buffer:
         """Gives one slot new zeros."""
-        array = self.arrays[slot.name] = self.adapter.allocate(self._param, form, slot, self.device_of(slot))
+        array = self.adapter.allocate(self._param, form, slot, self.device_of(slot), self.directory)
+        self.arrays[slot.name] = array
         self.buffers[slot.name] = self.adapter.describe(array, self.label(slot.name))
         return self.buffers[slot.name]
 
@@ -127,6 +136,17 @@ class ParamState:
         shard = self.param.shard if self.table is None else None
         task = Task(self.param.shape, buffers, self.constants, rows=rows, shard=shard)
         Launch(self.adapter, [(program, task)], self._differentiable).run([numbers])
+        for buffer in buffers.values():
+            disk.release(buffer.address)
+
+    def computed(self, value: Node, dtype: str, numbers: Mapping[Any, Any]) -> Any:
+        """A new array like the parameter, which holds a value that depends on it and on its state."""
+        result = Format("<result>", dtype)
+        self.allocate(result, result.slots[0])
+        with self.adapter.recording(False):
+            self.assign(result, value, numbers)
+        del self.buffers[result.name]
+        return self.arrays.pop(result.name)
 
     def complete(self, recipe: Recipe, numbers: Mapping[Any, Any]) -> None:
         """Creates the state that the recipe uses and that is not there yet."""

@@ -7,6 +7,7 @@ were sorted into jobs.
 from __future__ import annotations
 
 import itertools
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +18,10 @@ from stepfuse.runtime.batches import Batch
 from stepfuse.runtime.executor import Terms
 from stepfuse.runtime.request import Group, StepOptions
 
+_MANY_SKIPS = 10
+_STEPS_BETWEEN_READS = 50
+_BY_POSITION = Total("each parameter's term of the sum that is finite")
+
 
 class GradientStatistics(NamedTuple):
     """What the gradients as a whole came to. Arrays are 0-d, and stay on their device."""
@@ -24,6 +29,7 @@ class GradientStatistics(NamedTuple):
     norm: Any = None  # after unscaling and before clipping; None if not measured
     skip: Any = False
     device: str = "cpu"
+    by_position: Any = None  # if measured, a number for each parameter that is finite if its gradient is
 
 
 def _positions(adapter: Adapter, batch: Batch, device: str) -> Any:
@@ -59,6 +65,8 @@ def add_up(
             values = values / adapter.world_size(options.norm_group)
         matrix[names.index(total), _positions(adapter, batch, device)] = values
     sums = dict(zip(names, adapter.all_reduce(matrix.sum(1), "sum", partition)))
+    if FINITE in names:
+        sums[_BY_POSITION] = matrix[names.index(FINITE)]
     for row, total in enumerate(names):
         if total.scope == "group":
             scopes: dict[int, Any] = {}
@@ -101,5 +109,46 @@ class Recorder:
         if skip is not None:
             kept_skip[...] = skip
         return GradientStatistics(
-            None if norm is None else kept_norm, False if skip is None else kept_skip, device
+            None if norm is None else kept_norm,
+            False if skip is None else kept_skip,
+            device,
+            sums.get(_BY_POSITION),
         )
+
+
+class SkipCounter:
+    """Counts skipped steps where the flag is, so that a step never waits for a device to do it."""
+
+    def __init__(self, adapter: Adapter) -> None:
+        self._adapter = adapter
+        self._counts: dict[str, Any] = {}  # on each device, all skips and those in a row
+        self._steps = 0
+        self._has_warned = False
+
+    @property
+    def total(self) -> int:
+        return sum(int(counts[0]) for counts in self._counts.values())
+
+    def add(self, statistics: GradientStatistics, has_scaler: bool) -> None:
+        skip, device = statistics.skip, statistics.device
+        if skip is False and not self._counts:
+            return
+        if device == "cpu" and device not in self._counts:
+            self._counts[device] = [0, 0]
+        elif device not in self._counts:
+            self._counts[device] = self._adapter.empty(2, "float64", device)[0]
+            self._counts[device][...] = 0
+        counts, skip = self._counts[device], bool(skip) if device == "cpu" else skip
+        counts[0], counts[1] = counts[0] + skip, (counts[1] + 1) * skip
+        self._steps += 1
+        if device == "cpu" or (self._steps % _STEPS_BETWEEN_READS == 0 and not self._adapter.capturing()):
+            # A scaler skips a few steps by design, while it looks for its scale.
+            is_stuck = counts[1] >= (3 * _MANY_SKIPS if has_scaler else _MANY_SKIPS)
+            if is_stuck and not self._has_warned:
+                warnings.warn(
+                    f"The last {int(counts[1])} steps were all skipped for inf or NaN gradients, so nothing "
+                    "is being trained. `nonfinite` lists the parameters. Lower the rate or the loss scale, "
+                    "or go back to a checkpoint.",
+                    stacklevel=1,
+                )
+            self._has_warned = bool(is_stuck)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -11,7 +12,7 @@ from stepfuse.lang.gradients import FINITE, SQUARES, Option
 from stepfuse.lang.plain import is_debugging
 from stepfuse.lang.recipe import NEW_ROWS
 from stepfuse.lang.state import AVERAGE
-from stepfuse.runtime import capture, debugging, executor, totals
+from stepfuse.runtime import capture, debugging, disk, executor, totals
 from stepfuse.runtime.adapter import Adapter
 from stepfuse.runtime.plan import Checked, Plans, SaveState, States, Step
 from stepfuse.runtime.request import Group, StepOptions, option_numbers
@@ -24,6 +25,7 @@ class Updater:
 
     Attributes:
         statistics: The last step's gradient norm and skip flag.
+        skips: How many steps have been skipped.
         turn: Held through a step. Callers hold it too, while they read or replace the state.
     """
 
@@ -35,6 +37,7 @@ class Updater:
         self._has_warned = False
         self.turn = forks.Lock()
         self.statistics = GradientStatistics()
+        self.skips = totals.SkipCounter(adapter)
 
     def step(
         self, groups: Sequence[Group], grads: list[Any], states: States, save: SaveState, options: StepOptions
@@ -47,8 +50,20 @@ class Updater:
                 # Averages move in the same `apply`, since they share its checks and its decision to skip.
                 positions = sorted(positions + self._idle_averages(positions))
                 self.apply(positions, [grads[position] for position in positions])
+                self.note(self.statistics, has_scaler=options.found_inf is not None)
             finally:
-                self._step = None
+                self.abandon()
+
+    def note(self, statistics: GradientStatistics, has_scaler: bool = True) -> None:
+        """Records how a step went. A wrapper that skips a step itself calls this."""
+        self.statistics = statistics
+        self.skips.add(statistics, has_scaler)
+
+    def nonfinite(self) -> list[int]:
+        """The positions of the last step's gradients that had an inf or NaN, if it measured them."""
+        terms = self.statistics.by_position
+        values = [] if terms is None else terms.tolist()
+        return [position for position, value in enumerate(values) if not math.isfinite(value)]
 
     def begin(self, groups: Sequence[Group], states: States, save: SaveState, options: StepOptions) -> None:
         """Starts a step. Positions count through all groups' parameters, as `states` does."""
@@ -57,6 +72,8 @@ class Updater:
         self._differentiable = any(group.differentiable for group in groups)
         self._debugging = is_debugging()
         self._applied: set[int] = set()
+        if forks.is_child() and options.offload:
+            disk.require_own(self._adapter.fingerprints([v for s in states for v in s.values()])[0].tolist())
         self._step = Step(self._adapter, groups, states, save, options)
 
     def apply(self, positions: Sequence[int], grads: list[Any]) -> None:
@@ -92,7 +109,13 @@ class Updater:
             if idle := self._idle_averages(self._applied):
                 self.apply(idle, [None] * len(idle))
         finally:
-            self._step = None
+            self.abandon()
+
+    def abandon(self) -> None:
+        """Forgets the step, and the pages of state on disk that it has brought in."""
+        step, self._step = self._step, None
+        if step is not None and step.options.offload:
+            disk.release_all()
 
     def _idle_averages(self, busy: Collection[int]) -> list[int]:
         """The other parameters that have a weight average."""
@@ -144,14 +167,10 @@ class Updater:
     ) -> None:
         tables = [(b, b.state, b.state.table) for b in checked.uncached if b.state and b.state.table]
         for plan in checked.plans:
-            if plan.underflows and not self._has_warned:
-                self._has_warned = True
-                warnings.warn(
-                    f"State {plan.underflows[0]!r} is float16, and the step is divided by it. It underflows "
-                    "on gradients below about 0.01, and weights then jump. Pass state_dtype='float32' or "
-                    "master_weights=True.",
-                    stacklevel=1,
-                )
+            for caution in plan.cautions:
+                if not self._has_warned:
+                    self._has_warned = True
+                    warnings.warn(caution, stacklevel=1)
         for binding, state, _ in tables:
             flags = binding.buffers.get(NEW_ROWS.name)
             state.renew_rows(binding.recipe, binding.rows, numbers[binding.group], flags and flags.array)

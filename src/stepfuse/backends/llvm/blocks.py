@@ -9,7 +9,7 @@ taken as true, and done again in full if one was not. A block with padding is al
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from stepfuse.backends.llvm.body import LANES, Body
 from stepfuse.backends.llvm.instructions import TYPES, Register, item_of, literal
@@ -22,14 +22,14 @@ _TILE = _TILE_BLOCKS * BLOCK
 _HALF = BLOCK // 2
 
 
-def _phases(sweep: Sweep, guards: Sequence[Node]) -> list[list[Node]]:
+def _phases(sweep: Sweep, guards: Sequence[Node], loads: Mapping[Node, Node]) -> list[list[Node]]:
     """The nodes that each phase computes. Even phases are for blocks, and odd ones for elements."""
     roots = [*guards, *(value.args[0] for value in sweep.reductions.values()), *sweep.array_stores.values()]
     order = walk(roots, stop=lambda value: value.op == "spread")
-    order = [value for value in order if value.op != "spread" or value in sweep.loads]
+    order = [value for value in order if value.op != "spread" or value in loads]
     earliest: dict[Node, int] = {}
     for value in order:
-        load = sweep.loads.get(value)
+        load = loads.get(value)
         phases = [earliest.get(arg, 0) for arg in value.args if load is None]
         phase = max(phases, default=0)
         if value.op == "block_max":
@@ -122,7 +122,8 @@ class BlockBody(Body):
 
     def _attempt(self, sweep: Sweep, guards: Sequence[Node]) -> None:
         """Runs a tile through every phase. It leaves for `in_full` before the last, if a guard is false."""
-        out, phases = self.out, _phases(sweep, guards)
+        self.loads = {**self.sweep.loads, **sweep.loads}  # a guard may read what the shorter sweep does not
+        out, phases = self.out, _phases(sweep, guards, self.loads)
         self.current, self.kept = sweep, dict[Node, Register]()
         self.has_padding = not guards
         self.for_blocks = {value for values in phases[::2] for value in values}
@@ -174,7 +175,7 @@ class BlockBody(Body):
     def _compute(self, values: Sequence[Node], keep: Sequence[Node], lanes: int) -> None:
         out = self.out
         for value in values:
-            load = self.current.loads.get(value)
+            load = self.loads.get(value)
             if load is not None:
                 found = self._typed(load, out.load(self._place(load.attr), TYPES[load.attr.dtype], lanes))
             elif value.op == "index":
@@ -211,7 +212,7 @@ class BlockBody(Body):
         stores = sweep.array_stores if is_last else {}
         self.peaks = {value: self._stack("i32", _TILE_BLOCKS * LANES) for value in peaks}
         self.unpacked = {slot: self._stack("i8", BLOCK) for slot in sweep.operands if slot.is_packed}
-        for load in (sweep.loads[value] for value in values if value in sweep.loads):
+        for load in (self.loads[value] for value in values if value in self.loads):
             if load.attr.is_packed:
                 self._unpack(load.attr)
         largest = dict.fromkeys(peaks, literal(0, "i32", LANES))

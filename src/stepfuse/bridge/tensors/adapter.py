@@ -177,21 +177,23 @@ class TorchAdapter:
         value = shards.local(value).detach()
         return (float(value), True) if value.is_cpu else (value.reshape(()), False)
 
-    def allocate(self, param: torch.Tensor, form: Format, slot: Slot, device: str) -> torch.Tensor:
+    def allocate(
+        self, param: torch.Tensor, form: Format, slot: Slot, device: str, directory: str | None = None
+    ) -> torch.Tensor:
         if isinstance(form, Scalar):
             return self.zeros((), slot.dtype, device)
-        if isinstance(form, Shaped):
+        if isinstance(form, Shaped) and (directory is None or shards.is_distributed(param)):
             return shards.zeros_beside(param, form.own_shape, getattr(torch, slot.dtype), device)
         if param.is_complex() and slot.dtype not in _COMPLEX:
             raise ValueError(f"Complex parameters cannot have {slot.dtype} state. Use state_dtype=None.")
         part = shards.local(param)
         if slot.per_block or slot.extent != ELEMENT:
-            zeros = self.zeros(form.shape(slot, tuple(part.shape)), slot.dtype, device)
+            layout = self.zeros(form.shape(slot, tuple(part.shape)), slot.dtype, "meta")
         else:
             dtype = _COMPLEX[slot.dtype] if param.is_complex() else getattr(torch, slot.dtype)
-            layout = torch.contiguous_format if slot.dtype == "int8" else torch.preserve_format
-            blank = torch.empty_like(part, dtype=dtype, device=device, memory_format=layout)
-            zeros = pages.advise_huge(blank).zero_()
+            order = torch.contiguous_format if slot.dtype == "int8" else torch.preserve_format
+            layout = torch.empty_like(part, dtype=dtype, device="meta", memory_format=order)
+        zeros = pages.zeros_like(layout, device, directory)
         return shards.cut_like(zeros, param, form.shape(slot, tuple(param.shape)), slot.extent)
 
     def empty_like(self, array: torch.Tensor, dtype: str) -> torch.Tensor:

@@ -10,6 +10,7 @@ import functools
 import gc
 import importlib
 import inspect
+import math
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
@@ -17,10 +18,13 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from stepfuse.runtime import disk
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # If an optimizer has this attribute, a GradScaler leaves unscaling and skipping to it.
 UNSCALES_ITSELF = "_step_supports_amp_scaling"
+_SMALLEST_SHARED = 1 << 16  # bytes
 
 
 def untraced(function: Function) -> Function:
@@ -192,6 +196,25 @@ def drop_fsdp1_copies() -> None:
 def version(tensor: Tensor) -> object:
     """A value that changes when the tensor is written in place. If torch has none, it always differs."""
     return getattr(tensor, "_version", object())
+
+
+def share_until_written(source: Any, copy: Any) -> None:
+    """Frees the memory of a tensor that was read from a file, by pointing it at an equal copy.
+
+    They stay independent: torch parts them again when either is written, or gives its address.
+    """
+    if not (type(source) is type(copy) is Tensor and source is not copy and hasattr(torch, "_lazy_clone")):
+        return
+    if not (source.is_cpu and copy.is_cpu and is_plain(source) and source.nbytes >= _SMALLEST_SHARED):
+        return
+    is_alike = (source.dtype, source.shape, source.stride()) == (copy.dtype, copy.shape, copy.stride())
+    storage = source.untyped_storage()
+    # Tensors that torch allocates can be resized, and those that it reads or maps cannot.
+    is_read = not storage.resizable() and not storage.is_shared() and not disk.holds(storage.data_ptr())
+    users = getattr(torch._C, "_storage_Use_Count", lambda _: math.inf)(storage._cdata)
+    is_alone = users <= 2 and not source.requires_grad  # the tensor, and `storage`
+    if is_alike and is_read and is_alone and copy.untyped_storage().resizable() and not source.is_inference():
+        source.data = torch._lazy_clone(copy)
 
 
 def has_entries(sparse: Tensor) -> bool:

@@ -61,7 +61,7 @@ def check_param(param: Any, norm_group: Any, offload: bool, differentiable: bool
     if not is_distributed(param):
         return
     if offload and describe(param, "A parameter") is not None:
-        raise ValueError("offload='cpu' cannot hold a sharded parameter. Use FSDP's own CPU offload.")
+        raise ValueError("offload cannot hold a sharded parameter. Use FSDP's own CPU offload.")
     if differentiable:
         raise ValueError(
             "differentiable=True cannot apply to a DTensor: autograd does not follow the update of its local "

@@ -68,7 +68,7 @@ class Adam(RowSparseOptimizer):
         if lazy:
             kwargs["lazy"] = True
         if offload:
-            kwargs["offload"] = "cpu"
+            kwargs["offload"] = kwargs.get("offload") or "cpu"
         defaults["use_offload"] = offload
         super().__init__(params, learning_rate, weight_decay, defaults, {**kwargs, "loss_scale": loss_scale})
 
@@ -77,8 +77,8 @@ class Adam(RowSparseOptimizer):
 
     def _step_options(self) -> StepOptions:
         options = super()._step_options()
-        if options.offload and all(param.is_cpu for param in self._parameters()):
-            return options._replace(offload=False)  # all is on the host already, so nothing need be copied
+        if self.offload == "cpu" and all(param.is_cpu for param in self._parameters()):
+            return options._replace(offload=None)  # all is on the host already, so nothing need be copied
         return options
 
 

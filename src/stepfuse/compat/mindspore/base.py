@@ -121,7 +121,8 @@ class Optimizer(PortedOptimizer):
         }
         return self._group(group, params, self._hypers(values))
 
-    def _update(self, given: Given | None = None) -> None:
+    def _before_step(self) -> None:
+        super()._before_step()
         if TORCH.capturing():
             raise RuntimeError(
                 f"{type(self).__name__} counts steps on the host, which a CUDA graph would not replay. "
@@ -134,6 +135,10 @@ class Optimizer(PortedOptimizer):
                     self._set_scheduled_rate(index, schedule(step))
                 else:
                     group[key] = schedule(step)
+
+    def _update(self, given: Given | None = None) -> None:
+        self._before_step()  # `_apply` reads the scheduled decay
+        step = self.global_step
         # A checkpoint helper's step only creates the state, and must not use up a step of the schedule.
         counts = bool(self.state) or not in_checkpoint_helper()
         self._apply(self._called_with or given)

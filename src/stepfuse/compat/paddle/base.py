@@ -125,10 +125,13 @@ class Optimizer(PortedOptimizer):
             storage = storage._replace(state_dtype="float32")
         return part._replace(storage=storage, scope=number)
 
-    def _update(self, given: graph.Given | None = None) -> None:
+    def _before_step(self) -> None:
+        super()._before_step()
         if self._scheduler is not None:
             for number in range(len(self.param_groups)):
                 self._set_scheduled_rate(number, self._scheduler())
+
+    def _update(self, given: graph.Given | None = None) -> None:
         if given and self._cleared.are_all_of(grad for _, grad in given.values()):
             warnings.warn(
                 "A compiled step found only the zeros that clear_grad() left, which a compiled minimize() "
@@ -176,7 +179,10 @@ class Optimizer(PortedOptimizer):
         if torch.compiler.is_compiling() and not graph.is_traceable(self):
             return self._minimize_untraced(loss)  # shards and tables get their gradients outside the graph
         params = [param for param in self._parameters() if not gradients.is_frozen(param)]
-        differentiates = gradients.compute_if_missing(loss, params)
+        is_consumed = (
+            self._keywords.in_backward and self._consumer is not None and self._consumer.has_gradients
+        )
+        differentiates = not is_consumed and gradients.compute_if_missing(loss, params)
         try:
             self.step()
             return None, [(param, param.grad) for param in params if param.grad is not None]

@@ -12,7 +12,7 @@ from stepfuse.bridge.tensors.adapter import TORCH
 from stepfuse.distributed.adasum.buckets import Bucket
 from stepfuse.lang.dtypes import SIXTEEN_BIT, dtype_name
 from stepfuse.lang.recipe import assignment
-from stepfuse.lang.state import AVERAGE, MASTER_BITS, MASTER_COPY
+from stepfuse.lang.state import WEIGHT_KEYS
 from stepfuse.lang.storage import Format, param_format
 from stepfuse.optim.base import FusedOptimizer
 from stepfuse.rules.adasum import adopt
@@ -25,7 +25,6 @@ from stepfuse.runtime.updater import Updater
 Tensors = Sequence[torch.Tensor]
 
 # The state that stands for the weights, and so must be the same on every rank. The rest stays local.
-_WEIGHT_STATE = (AVERAGE, MASTER_COPY, MASTER_BITS)
 _PLAIN = Keywords()
 
 
@@ -61,14 +60,16 @@ class _Weights:
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         self._optimizer = optimizer
         self.options = StepOptions(
-            offload=_keywords(optimizer, optimizer.param_groups[0]).offload is not None
+            offload=_keywords(optimizer, optimizer.param_groups[0]).step_options.offload
         )
         self.groups = [
-            _keywords(optimizer, group).group(adopt, group["params"], {})._replace(scalar_dtype="float64")
+            _keywords(optimizer, group)
+            .group(adopt, group["params"], {})
+            ._replace(scalar_dtype="float64", max_tensor_norm=None)
             for group in optimizer.param_groups
         ]
         self.owned: list[tuple[Group, torch.Tensor]] = [(g, p) for g in self.groups for p in g.params]
-        self._names = _WEIGHT_STATE if isinstance(optimizer, FusedOptimizer) else ()
+        self._names = WEIGHT_KEYS if isinstance(optimizer, FusedOptimizer) else ()
 
     def state(self, position: int) -> dict[str, Any]:
         found = self._optimizer.state.get(self.owned[position][1], {})

@@ -32,6 +32,11 @@ def _check_optimizer(optimizer: Any, mode: Any) -> None:
         raise TypeError(
             f"optimizer is a {type(optimizer).__name__}. Give a torch.optim.Optimizer that is no AdaSum."
         )
+    if isinstance(optimizer, FusedOptimizer) and optimizer._keywords.in_backward:
+        raise ValueError(
+            "AdaSum cannot wrap an optimizer with in_backward=True: the ranks combine their steps after "
+            "backward. Drop in_backward."
+        )
     if mode not in _MODES:
         raise ValueError(f"mode={mode!r} is not supported. Give one of {_MODES}.")
     if mode == "grad" and isinstance(optimizer, torch.optim.LBFGS):
@@ -212,7 +217,7 @@ class AdaSum(Wrappable):
         if agreed.overflow:
             if isinstance(inner, FusedOptimizer):
                 norm = torch.tensor(math.nan) if inner._keywords.step_options.measures else None
-                inner._updater.statistics = GradientStatistics(norm, skip=True)
+                inner._updater.note(GradientStatistics(norm, skip=True))
             return loss
         buckets = self._buckets_for(params, agreed.forms) if size > 1 else []
         if combines_gradients:

@@ -1,0 +1,155 @@
+"""Arrays that live in files, for `offload="disk"`.
+
+Each is a shared mapping of a file that has no name, so the system frees it with the process, however that
+ends. Kernels use it as any other memory. A step reads its pages ahead a bucket at a time, and then drops them
+from the process, which loses nothing: the file has them.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import mmap
+import os
+import sys
+import tempfile
+import threading
+import time
+import weakref
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from stepfuse import forks
+
+# Linux's numbers for these kinds of advice. An older kernel ignores the last three, and is only slower.
+_DONT_NEED, _PAGE_OUT, _POPULATE_READ, _POPULATE_WRITE = 4, 21, 22, 23
+_MOST_WHILE_READ = 32 << 20  # bytes that a reader may bring in before they are dropped again
+
+
+class _Mapping(NamedTuple):
+    length: int
+    owner: int  # the id of the process that made it
+
+
+_mappings: dict[int, _Mapping] = {}  # by address
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    libc = ctypes.CDLL(None, use_errno=True)
+    pointer, size, number = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+    libc.mmap.restype, libc.mmap.argtypes = pointer, [pointer, size, number, number, number, ctypes.c_long]
+    libc.munmap.argtypes, libc.madvise.argtypes = [pointer, size], [pointer, size, number]
+    return libc
+
+
+def check_directory(directory: Any) -> None:
+    """Refuses a place in which no file can be made."""
+    if not isinstance(directory, (str, os.PathLike)):
+        raise ValueError(
+            f"offload='disk' needs offload_dir, which is {directory!r}. Give a directory's path."
+        )
+    if sys.platform != "linux":
+        raise ValueError(f"offload='disk' needs Linux, and this is {sys.platform}. Use offload='cpu'.")
+    try:
+        tempfile.TemporaryFile(dir=os.fspath(directory)).close()
+    except OSError as error:
+        raise ValueError(
+            f"offload_dir={directory!r} cannot hold files ({error.strerror}). Give a directory that exists "
+            "and can be written."
+        ) from None
+
+
+def zeros(length: int, directory: str) -> ctypes.Array[ctypes.c_char]:
+    """Some bytes in a new file. Their space is reserved, since a write to a full disk would be fatal."""
+    try:
+        with tempfile.TemporaryFile(dir=directory) as file:
+            os.posix_fallocate(file.fileno(), 0, length)
+            # Python's own mmap would hold a descriptor for each array, and a large model has thousands.
+            access = mmap.PROT_READ | mmap.PROT_WRITE
+            address = _libc().mmap(None, length, access, mmap.MAP_SHARED, file.fileno(), 0)
+            if address == ctypes.c_void_p(-1).value:
+                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    except OSError as error:
+        raise OSError(
+            error.errno,
+            f"offload_dir={directory!r} cannot take {length} more bytes ({error.strerror}). No weight has "
+            "changed. Free some space there, or give another directory.",
+        ) from None
+    memory = (ctypes.c_char * length).from_address(address)
+    _mappings[address] = _Mapping(length, os.getpid())
+    weakref.finalize(memory, _unmap, address).atexit = False
+    return memory
+
+
+_unmapping = forks.Lock()  # advice must never reach an address that has been given to something else
+
+
+def _unmap(address: int) -> None:
+    with _unmapping:
+        _libc().munmap(address, _mappings.pop(address).length)
+
+
+def holds(address: int) -> bool:
+    """Whether one of these arrays starts here."""
+    return address in _mappings
+
+
+def require_own(addresses: Iterable[int]) -> None:
+    """Refuses the arrays that a forked child shares with its parent."""
+    if any(_mappings[address].owner != os.getpid() for address in filter(holds, addresses)):
+        raise RuntimeError(
+            "With offload='disk', this forked process shares its state's files with its parent, and a step "
+            "would change both. Make a new optimizer here, and load this one's state_dict()."
+        )
+
+
+def _advise(address: int, advice: int, start: float, stop: float) -> None:
+    with _unmapping:
+        if address in _mappings:
+            length = _mappings[address].length
+            first = int(start * length) // mmap.PAGESIZE * mmap.PAGESIZE
+            _libc().madvise(address + first, int(stop * length) - first, advice)
+
+
+def fetch(address: int, start: float, stop: float, write: bool) -> None:
+    """Brings in a fraction of an array in one call, which is several times faster than a fault a page."""
+    _advise(address, _POPULATE_WRITE if write else _POPULATE_READ, start, stop)
+
+
+def release(address: int, start: float = 0.0, stop: float = 1.0) -> None:
+    """Drops a fraction of an array from the process's memory. Any other address is left alone."""
+    _advise(address, _DONT_NEED, start, stop)
+
+
+def release_all() -> None:
+    for address in list(_mappings):
+        release(address)
+
+
+def evict(address: int, length: int) -> None:
+    """Tells the system that some memory has been read for the last time, as a mapped checkpoint's has."""
+    skipped = -address % mmap.PAGESIZE
+    if length > skipped + mmap.PAGESIZE:
+        _libc().madvise(address + skipped, (length - skipped) // mmap.PAGESIZE * mmap.PAGESIZE, _PAGE_OUT)
+
+
+def _resident_file_bytes() -> int:
+    with open("/proc/self/statm") as file:
+        return int(file.read().split()[2]) * mmap.PAGESIZE
+
+
+def release_while_alive(views: Iterable[Any]) -> None:
+    """Keeps dropping what someone reads through these views, since `torch.save` says nothing as it goes."""
+    references = [weakref.ref(view) for view in views]
+
+    def watch() -> None:
+        floor = _resident_file_bytes()
+        while any(reference() is not None for reference in references):
+            time.sleep(0.005)
+            if _resident_file_bytes() > floor + _MOST_WHILE_READ:
+                release_all()
+                floor = _resident_file_bytes()
+
+    if references:
+        threading.Thread(target=watch, name="stepfuse-release-pages", daemon=True).start()
