@@ -77,3 +77,23 @@ def test_storage_keywords_are_refused(monkeypatch):
     params = parameters([(3,)])
     with pytest.raises(ValueError, match=r"STEPFUSE_DEBUG=1 .* storage"):
         train(sf.optim.AdamW(params, state_dtype=torch.int8), params, 1)
+
+
+@sf.rule(state={"anchor": sf.State(lambda param: param)})
+def returns_to_its_anchor(param, grad, state, *, every=None):
+    if every is not None and state.step % every == 0:
+        return (param + state.anchor) / 2
+    return param - grad
+
+
+@pytest.mark.parametrize(("first", "end"), [(3, -1.0), (None, -1.5)])
+def test_state_starts_when_it_would_in_a_compiled_run(first, end, monkeypatch):
+    """That is at the first step for a branch on the count, and at the switch for a hyper-parameter."""
+
+    def run():
+        stepper = sf.Stepper(returns_to_its_anchor, [np.zeros(1)])
+        for every in (first, 3, 3):
+            stepper.step([np.ones(1)], every=every)
+        return stepper.params[0].item()
+
+    assert both_ways(monkeypatch, run) == [end, end]

@@ -5,6 +5,7 @@ Nothing is traced or compiled, so `print` and pdb show numbers, and the result i
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -133,8 +134,17 @@ class _Member:
         token = plain_functions.set(functions)
         try:
             self.result = self.group.rule(param, grad, self.state, **self.group.hypers, **inputs)
+            if functions.has_branched:
+                self._start_unread_state()
         finally:
             plain_functions.reset(token)
+
+    def _start_unread_state(self) -> None:
+        """State that only a later step's branch reads must still start from this step's weights."""
+        for name, spec in self.group.rule._state.items():
+            if callable(spec.start) and self.state.fresh(name):
+                with contextlib.suppress(IndexError):  # it is for parameters with more axes
+                    self.state[name]
 
     def store(self, shared: Mapping[str, Any]) -> None:
         adapter, buffer, param = self.step.adapter, self.param, self.step.params[self.position]

@@ -16,6 +16,7 @@ from stepfuse.lang import random
 from stepfuse.lang.dtypes import compute_dtype, dtype_name
 from stepfuse.lang.graph import Callee
 from stepfuse.lang.interpreter import Interpreter
+from stepfuse.lang.plain import plain_functions
 from stepfuse.lang.reductions import Axis, from_the_end
 from stepfuse.lang.state import STEP
 from stepfuse.runtime.adapter import Adapter
@@ -42,7 +43,7 @@ class _Size(int):
 
 
 @functools.cache
-def _as_in_a_rule(base: type) -> type:
+def _as_in_a_rule(base: Any) -> type:
     """The library's array, except that conditions count as 0 or 1, and that `size` is a number."""
 
     def counting(name: str) -> Callable[..., Any]:
@@ -57,10 +58,15 @@ def _as_in_a_rule(base: type) -> type:
         number.shape = array.shape
         return number
 
+    def truth(array: Any) -> bool:
+        if (functions := plain_functions.get()) is not None:
+            functions.has_branched = True
+        return base.__bool__(array)
+
     members: dict[str, Any] = {
         f"__{name}__": counting(f"__{name}__") for name in ("add", "sub", "rsub", "neg")
     }
-    return type(base.__name__, (base,), {**members, "size": property(size)})
+    return type(base.__name__, (base,), {**members, "size": property(size), "__bool__": truth})
 
 
 class PlainFunctions:
@@ -75,6 +81,7 @@ class PlainFunctions:
     def begin(self, totals: Sequence[float], group_norm: float) -> None:
         """Readies them for one run of the rule, with the totals that are known so far."""
         self._totals, self._group_norm, self._streams = iter(totals), group_norm, itertools.count()
+        self.has_branched = False  # on an array, such as `state.step`, so that later steps may go another way
 
     def _viewed(self, array: Any, kind: type) -> Any:
         return array.as_subclass(kind) if hasattr(array, "as_subclass") else array.view(kind)
