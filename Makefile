@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 TORCHRUN := $(BIN)/torchrun --master-addr 127.0.0.1 --nproc-per-node
-SUITES := dense,mixed,small,changes,startup,compat,sparse,layers,matrix,scaling,training
+SUITES := dense,mixed,small,changes,startup,compat,sparse,layers,matrix,published,scaling,training
 
 .PHONY: test lint test-slow test-install test-resolve gpu-check demo examples frameworks figures docs
 .PHONY: bench bench-peers bench-adasum
@@ -58,6 +58,7 @@ bench-adasum: .venv/ready
 
 figures: .venv/ready
 	$(BIN)/python scripts/plot_storage.py
+	$(BIN)/python scripts/plot_race.py
 	$(TORCHRUN) 4 scripts/plot_adasum.py
 
 docs: .venv/ready

@@ -78,7 +78,10 @@ def test_the_limit_is_bytes_over_bandwidth(dtype, moved):
 
 
 def test_every_rule_has_an_optimizer_in_the_benchmark():
-    timed = {catalog.rule_of(name) for name in (*catalog.DENSE, "SparseAdam", "Adafactor")}
+    timed = {
+        catalog.rule_of(name)
+        for name in (*catalog.DENSE, *catalog.PUBLISHED_RULES, "SparseAdam", "Adafactor")
+    }
     assert timed == {catalog.adabelief, *(getattr(sf.rules, name) for name in sf.rules.__all__)}
 
 

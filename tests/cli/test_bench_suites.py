@@ -32,7 +32,7 @@ def test_names_pick_optimizers_and_their_suites(bench, project):
     tables = bench("rmsPROP", *options, "my_rules:heavy_ball", "MUON", "RMSprop")
     assert {key: list(rows) for key, rows in tables.items()} == {
         "dense": ["RMSprop", "my_rules:heavy_ball"],
-        "matrix": ["Muon, width 1"],
+        "matrix": ["Muon, 48 matrices of 1 x 1", "Muon, width 1"],
     }
     assert tables["dense"]["my_rules:heavy_ball"]["bytes_per_element"] == 10
     assert torch.get_num_threads() == threads
@@ -67,7 +67,9 @@ def test_mixed_precision_counts_the_bytes_held(bench):
         ("compat", "compat", 11, "paddle.LarsMomentum", [1.2]),
         ("sparse", "sparse", 2, "lazy Adam step", [0.33]),
         ("layers", "layers", 15, "Mish", [0.4]),
-        ("matrix", "matrix", 2, "Adafactor", [0.5]),
+        ("matrix", "matrix", 3, "Adafactor", [0.5]),
+        ("published", "published", 6, "SOAP, 3 blocks of width 192", [0.8]),
+        ("published", "published_limit", 4, "Prodigy", [1.3]),
         ("training", "training", 2, "128 tokens", []),
     ],
 )

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from support import processes
 from support.adasum import assert_identical, drawn, oracle
+from support.optimizers import ready
 
 import stepfuse as sf
 from stepfuse.distributed import AdaSum
@@ -174,9 +175,9 @@ def test_sparse_gradients(mode):
 
 def every_optimizer(mode):
     weights = {}
-    for name in sorted(set(sf.optim.__all__) - {"from_rule", "SparseAdam"}):
+    for name in sorted(set(sf.optim.__all__) - {"from_rule", "muon_groups", "SparseAdam"}):
         params = start()[:1]
-        optimizer = AdaSum(getattr(sf.optim, name)(params), mode)
+        optimizer = AdaSum(ready(getattr(sf.optim, name)(params, lr=0.1)), mode)
         for step in range(2):
             params[0].grad = gradients(dist.get_rank(), step, torch.float32)[0]
             optimizer.step()

@@ -57,6 +57,8 @@ NEED_WHOLE_TENSORS = [
     sf.optim.LAMB,
     sf.optim.LARS,
     sf.optim.Adafactor,
+    sf.optim.SOAP,
+    lambda params: sf.optim.CAME(params, lr=0.1),
     lambda params: paddle.Adam(parameters=params, grad_clip=paddle.ClipGradByNorm(1.0)),
     lambda params: paddle.Adam(parameters=params, grad_clip=paddle.ClipGradByGlobalNorm(1.0)),
     lambda params: mindspore.Adam([{"params": list(params), "grad_centralization": True}]),

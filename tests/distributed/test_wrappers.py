@@ -145,7 +145,8 @@ def compare_zero(cases, **extra):
 
 
 def test_zero_with_every_optimizer():
-    processes.run(2, compare_zero, [(name, "clipped") for name in (*ELEMENTWISE, *WHOLE_TENSOR)])
+    names = {*ELEMENTWISE, *WHOLE_TENSOR} - {"AdamWScheduleFree"}  # ZeRO has no train() and eval()
+    processes.run(2, compare_zero, [(name, "clipped") for name in sorted(names)])
 
 
 @pytest.mark.parametrize("extra", [{}, {"parameters_as_bucket_view": True}, {"offload": "cpu"}], ids=str)

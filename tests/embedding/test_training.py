@@ -14,8 +14,8 @@ SETTINGS = {
     "Adam": {"amsgrad": True},
     "ASGD": {"t0": 1},
 }
-WHOLE_MATRIX = ("Adafactor", "Muon")
-OPTIMIZERS = [name for name in sf.optim.__all__ if name[0].isupper() and name not in WHOLE_MATRIX]
+REFUSED = ("AdamWScheduleFree", "CAME", "Muon", "Prodigy", "SOAP")
+OPTIMIZERS = [name for name in sf.optim.__all__ if name[0].isupper() and name not in ("Adafactor", *REFUSED)]
 STORAGE = [
     (torch.float32, {"state_dtype": torch.int8}),
     (torch.float32, {"state_dtype": torch.bfloat16}),

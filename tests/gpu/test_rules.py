@@ -24,7 +24,8 @@ AS_TORCH = {
 }
 OTHERS = {"Lion": DECAYED, "LAMB": DECAYED, "LARS": {"lr": 5.0}, "PowerSign": {"lr": 0.05}}
 OTHERS |= {"RowwiseAdagrad": DECAYED, "Adafactor": DECAYED}
-WITH_MATRICES = ["Muon"]
+OTHERS |= {"AdamWScheduleFree": DECAYED, "AdEMAMix": DECAYED, "CAME": DECAYED, "Prodigy": {"d0": 0.05}}
+WITH_MATRICES = ["Muon", "SOAP"]
 STORAGE = {
     "bfloat16": (torch.bfloat16, {}),
     "float16": (torch.float16, {"eps": 1e-3}),
@@ -38,7 +39,12 @@ STORAGE = {
 
 
 def test_the_tables_cover_every_optimizer():
-    elsewhere = {"SparseAdam", "MuonAdamW", "from_rule"}  # test_layouts.py; two rules above; not a class
+    elsewhere = {
+        "SparseAdam",
+        "MuonAdamW",
+        "from_rule",
+        "muon_groups",
+    }  # test_layouts.py; two rules; no classes
     assert {*AS_TORCH, *OTHERS, *WITH_MATRICES, *elsewhere} == set(sf.optim.__all__)
 
 
@@ -59,6 +65,8 @@ def test_has_the_bits_of_the_cpu_back_end(device, name):
 @pytest.mark.parametrize("name", WITH_MATRICES)
 def test_rules_that_call_torch_between_kernels(device, name):
     options = {"shapes": [(40, 70), (9, 5)], "lr": 0.05}
+    if name == "SOAP":  # only the short sides, whose Gram matrices have full rank
+        options |= {"shapes": [(4, 70), (9, 5)], "max_precondition_dim": 5}
     found = train(name, device, **options)
     with on_llvm():
         expected = train(name, "cpu", **options)

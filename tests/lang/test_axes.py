@@ -253,6 +253,6 @@ def test_explain_shows_every_stage():
         assert part in text
     assert "variance (float32 per element)" in sf.explain(sf.rules.adafactor, ndim=1)
     assert sf.explain(sf.rules.rowwise_adagrad).startswith("rowwise_adagrad on float32: 1 pass, 12 bytes")
-    assert "call _orthogonalized" in sf.explain(
+    assert "call orthogonalized" in sf.explain(
         sf.optim.Muon._rule, **sf.optim.Muon([torch.ones(2, 2)]).defaults
     )

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support.optimizers import parameters, set_grads
+from support.optimizers import parameters, ready, set_grads
 
 import stepfuse as sf
 
@@ -26,7 +26,8 @@ KEYWORDS = {
 # The optimizer, its options and the parameter's dtype.
 SUBJECTS = {
     **{name: ("AdamW", options, torch.bfloat16) for name, options in KEYWORDS.items()},
-    **{name: (name, {}, torch.bfloat16) for name in sf.optim.__all__ if name != "from_rule"},
+    **{name: (name, {}, torch.bfloat16) for name in sf.optim.__all__ if name[0].isupper()},
+    "CAME": ("CAME", {"lr": 1e-3}, torch.bfloat16),
     "centered": ("RMSprop", {"centered": True}, torch.bfloat16),
     "complex": ("AdamW", {}, torch.complex64),
     "differentiable": ("AdamW", {"differentiable": True}, torch.bfloat16),
@@ -46,7 +47,7 @@ def documented():
 def movement(name, options, dtype):
     (param,) = parameters([(4, 70)], dtype)
     start = param.detach().zero_().clone()
-    optimizer = getattr(sf.optim, name)([param], **options)
+    optimizer = ready(getattr(sf.optim, name)([param], **options))
     for step in range(2):
         set_grads([param], step)
         param.grad = param.grad * options.get("loss_scale", 1)

@@ -147,7 +147,8 @@ def test_weight_decay_does_not_keep_other_state_wide(case):
     params = parameters([(4, 70)])
     train(optimizer := case.ours(params, state_dtype=torch.int8), params, 1)
     wide = [name for name, value in optimizer.state[params[0]].items() if value.shape == (4, 70)]
-    assert [name for name in wide if not name.endswith("_codes")] == ["ax"] * (case.name == "ASGD")
+    holds_weights = {"ASGD": ["ax"], "AdamWScheduleFree": ["z"], "Prodigy": ["p0"]}
+    assert [name for name in wide if not name.endswith("_codes")] == holds_weights.get(case.name, [])
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -29,10 +29,11 @@ def _small_buckets(monkeypatch):
     monkeypatch.setattr(offload, "BUCKET", CHUNK + 100)
 
 
-@each(FUSED)
+@each()
 def test_offloading_changes_no_bit(case):
+    shapes = SHAPES if case in FUSED else case.shapes
     assert_same(
-        *(trained(case.ours, SHAPES, 3, max_grad_norm=50.0, offload=where) for where in ("cpu", None))
+        *(trained(case.ours, shapes, 5, max_grad_norm=50.0, offload=where) for where in ("cpu", None))
     )
 
 

@@ -20,7 +20,7 @@ def ours(info):
 
 
 def test_the_table_of_cases_misses_no_export():
-    assert {case.name for case in CASES} | {"SparseAdam", "MuonAdamW"} == set(sf.optim.__all__)
+    assert {case.name for case in CASES} | {"SparseAdam", "MuonAdamW", "muon_groups"} == set(sf.optim.__all__)
 
 
 @each_info

@@ -6,6 +6,7 @@ from support.optimizers import (
     ADAMW,
     BY_NAME,
     CASES,
+    NEED_ALL_ROWS,
     assert_near,
     assert_same,
     each,
@@ -43,7 +44,9 @@ def run(make, shape, dtype=torch.float32, dense=False, steps=ROWS, **keywords):
 @pytest.mark.parametrize("backend", ["llvm", "eager"])
 def test_the_default_is_the_dense_result(case, backend, monkeypatch):
     monkeypatch.setenv("STEPFUSE_BACKEND", backend)
-    assert_near(run(case.ours, (9, 70))[0], run(case.oracle, (9, 70), torch.float64, dense=True)[0])
+    # A few rows leave most of SOAP's bases to rounding errors, so its oracle must round as it does.
+    dtype = torch.float32 if case.name == "SOAP" else torch.float64
+    assert_near(run(case.ours, (9, 70))[0], run(case.oracle, (9, 70), dtype, dense=True)[0])
 
 
 @each_storage
@@ -57,7 +60,7 @@ def test_the_default_is_the_dense_result_in_any_storage(storage, shape):
     assert_same(*(snapshot(optimizer) for _, optimizer in sides))
 
 
-@each([case for case in CASES if case.name not in ("Adafactor", "Muon")])
+@each([case for case in CASES if case.name not in NEED_ALL_ROWS])
 @pytest.mark.parametrize("backend", ["llvm", "eager"])
 def test_lazy_is_the_rule_on_the_named_rows_alone(case, backend, monkeypatch):
     monkeypatch.setenv("STEPFUSE_BACKEND", backend)

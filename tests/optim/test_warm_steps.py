@@ -196,8 +196,8 @@ def counts(monkeypatch):
 @pytest.mark.parametrize("offload", [None, "cpu"])
 def test_a_warm_step_builds_and_checks_nothing(case, offload, counts):
     params = parameters(case.shapes)
-    optimizer = case.ours(params, max_grad_norm=1.0, offload=None if case.name == "Muon" else offload)
-    train(optimizer, params, 2)
+    optimizer = case.ours(params, max_grad_norm=1.0, offload=offload)
+    train(optimizer, params, 5 if case.name == "SOAP" else 2)  # past its first refresh
     counts.update(jobs=0, bindings=0)
     params[0].data = params[0].data.clone()
     train(optimizer, params, 2)

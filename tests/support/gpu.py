@@ -6,6 +6,7 @@ from unittest import mock
 import torch
 
 import stepfuse as sf
+from support.optimizers import ready
 
 # More than a chunk with a ragged end, rows that are not whole blocks, one element and none.
 SHAPES = [(9300,), (5, 70), (), (0, 4)]
@@ -39,7 +40,7 @@ def snapshot(optimizer):
 
 def train(name, device, dtype=torch.float32, shapes=SHAPES, steps=3, module=sf.optim, **options):
     params = tensors(shapes, 0, dtype, device)
-    optimizer = getattr(module, name)(params, **options)
+    optimizer = ready(getattr(module, name)(params, **options))
     for step in range(steps):
         give_gradients(params, step)
         optimizer.step()

@@ -1,5 +1,6 @@
 """The one table of optimizers that drives the tests, and ways to run them."""
 
+import importlib
 import io
 from typing import NamedTuple
 
@@ -17,6 +18,22 @@ def home_made(param, grad, state, *, lr=0.05, decay=0.7):
     return param - lr * state.trace / state.peak
 
 
+PACKAGES = {"AdamWScheduleFree": "schedulefree", "CAME": "came_pytorch", "Prodigy": "prodigyopt"}
+PACKAGES |= dict.fromkeys(("AdEMAMix", "SOAP"), "pytorch_optimizer")
+
+
+def package(name):
+    """The published class that ours follows."""
+    return getattr(importlib.import_module(PACKAGES[name]), name)
+
+
+def ready(optimizer):
+    """The optimizer in training mode, if it has modes."""
+    if hasattr(optimizer, "train"):
+        optimizer.train()
+    return optimizer
+
+
 class Case(NamedTuple):
     name: str
     options: dict
@@ -24,10 +41,12 @@ class Case(NamedTuple):
 
     def ours(self, params, **keywords):
         make = sf.optim.from_rule(home_made) if self.name == "from_rule" else getattr(sf.optim, self.name)
-        return make(params, **{**self.options, **keywords})
+        return ready(make(params, **{**self.options, **keywords}))
 
     def oracle(self, params):
-        """torch's for-loop optimizer, or else the formula written out in torch operators."""
+        """torch's for-loop optimizer, the published package, or the formula in torch operators."""
+        if self.name in PACKAGES:
+            return ready(package(self.name)(params, **self.options))
         if hasattr(formulas, self.name):
             return formulas.Optimizer(getattr(formulas, self.name), params, self.options)
         loop = {} if self.name == "Muon" else {"foreach": False}
@@ -35,6 +54,8 @@ class Case(NamedTuple):
 
     @property
     def shapes(self):
+        if self.name == "SOAP":  # where a Gram matrix lacks full rank, rounding errors choose its basis
+            return [(4, 4), (67,), (2, 3, 4)]
         return [(5, 7), (67, 3), (2, 130)] if self.name == "Muon" else [(5, 7), (67,), (2, 3, 43)]
 
 
@@ -63,12 +84,23 @@ CASES = [
     Case("RowwiseAdagrad", {"lr": 0.1, "eps": 0.3, "weight_decay": 0.1}, elementwise=False),
     Case("Adafactor", {"lr": 0.05, "weight_decay": 0.1}, elementwise=False),
     Case("Muon", {"lr": 0.05, "momentum": 0.8}, elementwise=False),
+    Case("AdamWScheduleFree", {**_ADAM, "warmup_steps": 3, "r": 0.5, "weight_lr_power": 1.5}),
+    Case("AdEMAMix", {**_ADAM, "betas": (0.7, 0.8, 0.95), "alpha": 2.0, "t_alpha_beta3": 5}),
+    Case("Prodigy", {**_ADAM, "lr": 0.8, "d0": 0.05}, elementwise=False),
+    Case(
+        "CAME",
+        {**_ADAM, "betas": (0.7, 0.8, 0.6), "eps": (0.05, 0.1), "clip_threshold": 0.9},
+        elementwise=False,
+    ),
+    Case("SOAP", {**_ADAM, "shampoo_beta": 0.6, "precondition_frequency": 3}, elementwise=False),
     Case("from_rule", {"lr": 0.05, "decay": 0.6}, elementwise=False),
 ]
 BY_NAME = {case.name: case for case in CASES}
 ADAMW = BY_NAME["AdamW"]
 # Those that run as kernels alone, with no torch call between them.
-FUSED = [case for case in CASES if case.name != "Muon"]
+FUSED = [case for case in CASES if case.name not in ("Muon", "SOAP")]
+# Those that refuse a lazy step.
+NEED_ALL_ROWS = ("Adafactor", "CAME", "Muon", "Prodigy", "SOAP")
 STORAGE = {
     "plain": {},
     "ema": {"ema_decay": 0.8},

@@ -9,13 +9,18 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 
 import stepfuse as sf
+from support.optimizers import ready
 
 # Over 3 ranks: uneven shards, empty shards, and rows that end in part of an int8 block.
 SHAPES = [(1601, 8), (1, 8), (5, 70)]
-WHOLE_TENSOR = ("Muon", "MuonAdamW")
-ELEMENTWISE = sorted(set(sf.optim.__all__) - {"from_rule", "SparseAdam", *WHOLE_TENSOR})
+WHOLE_TENSOR = ("Muon", "MuonAdamW", "SOAP")
+ELEMENTWISE = sorted(set(sf.optim.__all__) - {"from_rule", "muon_groups", "SparseAdam", *WHOLE_TENSOR})
 # Options that make each optimizer keep state, and move weights by far more than a test's tolerance.
 HYPERS = {"SGD": {"momentum": 0.9}, "LARS": {"lars_coeff": 0.5}, "Adadelta": {"lr": 1.0}}
+HYPERS |= {
+    "Prodigy": {"lr": 1.0, "d0": 0.05},
+    "SOAP": {"precondition_frequency": 2, "max_precondition_dim": 99},
+}
 STORAGE = {
     "plain": (torch.float32, {}),
     "clipped": (torch.float32, {"max_grad_norm": 0.5, "loss_scale": 8.0, "skip_nonfinite": True}),
@@ -34,7 +39,7 @@ def options(name, storage):
 
 
 def optimizer_for(name, storage, params):
-    return getattr(sf.optim, name)(params, **options(name, storage))
+    return ready(getattr(sf.optim, name)(params, **options(name, storage)))
 
 
 def drawn(shapes, dtype, seed):
@@ -73,8 +78,9 @@ def snapshot(params, optimizer):
 
 def assert_same(found, expected, name, storage):
     """Bit for bit, unless a norm is summed in another order, which changes its last float64 bits."""
-    exact = name not in ("LARS", "LAMB", "Adafactor", "RowwiseAdagrad") and storage != "clipped"
+    reduces = ("LARS", "LAMB", "Adafactor", "RowwiseAdagrad", "CAME", "Prodigy")
+    exact = name not in reduces and storage != "clipped"
     tolerances = {"rtol": 0, "atol": 0} if exact else {}
     # An average over the rows of an empty matrix is NaN, as in torch.
-    tolerances["equal_nan"] = name == "Adafactor"
+    tolerances["equal_nan"] = name in ("Adafactor", "CAME")
     torch.testing.assert_close(found, expected, **tolerances, msg=lambda text: f"{name}, {storage}: {text}")

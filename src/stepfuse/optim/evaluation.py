@@ -15,7 +15,6 @@ from stepfuse.lang.dtypes import integer_dtype
 from stepfuse.lang.state import EVALUATION_CHECKSUM, TRAINING_WEIGHTS
 from stepfuse.optim import averaging
 from stepfuse.optim.base import FusedOptimizer
-from stepfuse.optim.graph import Given
 from stepfuse.runtime.evaluation import evaluation_weights
 from stepfuse.runtime.request import TracedGroup
 
@@ -31,14 +30,22 @@ def _checksum(tensor: Tensor) -> Tensor:
 class EvaluatingOptimizer(FusedOptimizer):
     """Each group's `"train_mode"` says which weights its parameters hold."""
 
-    def _update(self, given: Given | None = None) -> None:
+    def _check_group(self, group: dict[str, Any]) -> None:
+        super()._check_group(group)
+        if any(TORCH.table(param) is not None for param in group["params"]):
+            raise ValueError(
+                f"{type(self).__name__} cannot be combined with a hashed table, whose rows may change owner "
+                "while it holds evaluation weights. Give the table another optimizer, such as Adagrad."
+            )
+
+    def _check_gradients(self, params: list[Tensor], grads: list[Tensor | None]) -> None:
+        super()._check_gradients(params, grads)
         is_training = all(group["train_mode"] for group in self.param_groups)
         if not (is_training or (not self.state and private.in_checkpoint_helper())):
             raise RuntimeError(
                 f"{type(self).__name__} is in evaluation mode, so the gradients are not at its training "
                 "weights. Call optimizer.train() before the forward pass, and optimizer.eval() to evaluate."
             )
-        super()._update(given)
 
     @contextlib.contextmanager
     def _entering(self, training: bool) -> Iterator[list[tuple[int, TracedGroup, Tensor]]]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor
 
@@ -14,6 +14,7 @@ class MatrixOptimizer(FusedOptimizer):
     """An optimizer whose rule looks at all the rows of each matrix."""
 
     _torch_scalars = True
+    _calls_library: ClassVar[bool] = False
 
     def _is_matrix(self, group: dict[str, Any], param: Tensor) -> bool:
         """Whether the rule treats the parameter as a matrix. A hashed table's rows are not one."""
@@ -21,7 +22,11 @@ class MatrixOptimizer(FusedOptimizer):
 
     def _conflicts(self, group: dict[str, Any], matrices: list[Tensor]) -> dict[str, Any]:
         """The options that cannot apply, each with whether the group has it."""
-        return {"lazy=True": self._keywords_of(group).lazy and matrices}
+        return {
+            "lazy=True": self._keywords_of(group).lazy and matrices,
+            "a hashed table": any(TORCH.table(param) is not None for param in matrices),
+            "differentiable=True": self._calls_library and group.get("differentiable"),
+        }
 
     def _check_group(self, group: dict[str, Any]) -> None:
         super()._check_group(group)
@@ -34,6 +39,7 @@ class MatrixOptimizer(FusedOptimizer):
                 )
 
     def _check_gradients(self, params: list[Tensor], grads: list[Tensor | None]) -> None:
+        super()._check_gradients(params, grads)
         for position, (param, grad) in enumerate(zip(params, grads)):
             if grad is not None and param.is_complex():
                 raise RuntimeError(

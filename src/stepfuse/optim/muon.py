@@ -11,12 +11,16 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from stepfuse import rules
-from stepfuse.bridge.tensors.adapter import TORCH
+from stepfuse.lang.calls import call
+from stepfuse.lang.expr import Expr, Value
+from stepfuse.lang.functions import maximum, sqrt
+from stepfuse.lang.rule import rule
 from stepfuse.optim import ranges
 from stepfuse.optim.base import own_arguments
 from stepfuse.optim.matrices import MatrixOptimizer
+from stepfuse.optim.newton_schulz import orthogonalized
 from stepfuse.optim.ranges import ANY, COMMON, Range, Ranges
-from stepfuse.rules.matrices import muon
+from stepfuse.rules.steps import shrink, toward
 from stepfuse.runtime.request import Group
 
 _COEFFICIENTS = (3.4445, -4.775, 2.0315)
@@ -25,6 +29,36 @@ _ITERATION: Ranges = {
     "ns_coefficients": [ANY, ANY, ANY],
     "ns_steps": Range(0, 100, "[)", "Number of steps must be less than 100, but ns_steps is"),
 }
+
+
+@rule(state=("momentum_buffer",), count_steps=False)
+def muon(
+    param: Expr,
+    grad: Expr,
+    state: Any,
+    *,
+    lr: Value,
+    weight_decay: Value,
+    momentum: Value,
+    nesterov: bool,
+    ns_coefficients: tuple[Value, Value, Value],
+    eps: Value,
+    ns_steps: Value,
+    adjust_lr_fn: str | None,
+) -> Expr:
+    """Muon (Jordan et al., 2024), with the rate scaled by shape as there or as in Liu et al. (2025)."""
+    update = state.momentum_buffer = toward(state.momentum_buffer, grad, 1 - momentum)
+    if nesterov:
+        update = toward(update, grad, 1 - momentum)
+    direction = call(orthogonalized, update, *ns_coefficients, ns_steps, eps, batched=True, dtype="bfloat16")
+    rows, columns = param.shape[0], param.size / param.shape[0]
+    if adjust_lr_fn == "match_rms_adamw":
+        scale = 0.2 * sqrt(maximum(rows, columns))
+    elif adjust_lr_fn == "spectral_unclamped":
+        scale = sqrt(rows / columns)
+    else:
+        scale = sqrt(maximum(1, rows / columns))
+    return shrink(param, lr, weight_decay) - lr * scale * direction
 
 
 def _check_iteration(group: dict[str, Any]) -> None:
@@ -36,16 +70,7 @@ def _check_iteration(group: dict[str, Any]) -> None:
         )
 
 
-class _Orthogonalizing(MatrixOptimizer):
-    def _conflicts(self, group: dict[str, Any], matrices: list[Tensor]) -> dict[str, Any]:
-        return {
-            **super()._conflicts(group, matrices),
-            "differentiable=True": group.get("differentiable"),
-            "a hashed table": any(TORCH.table(param) is not None for param in matrices),
-        }
-
-
-class Muon(_Orthogonalizing):
+class Muon(MatrixOptimizer):
     """Muon (Jordan et al., 2024): momentum, orthogonalized by a Newton-Schulz iteration in bfloat16.
 
     `m = momentum * m + (1 - momentum) * g`; `w = w * (1 - lr * weight_decay) - lr * scale * orthogonal(m)`.
@@ -56,6 +81,7 @@ class Muon(_Orthogonalizing):
     """
 
     _rule = muon
+    _calls_library = True
     _ranges: ClassVar[Ranges] = {
         "lr": Range(complaint="Learning rate should be >= 0 but is"),
         "momentum": Range(complaint="momentum should be >= 0 but is"),
@@ -93,12 +119,13 @@ class Muon(_Orthogonalizing):
         super()._check_group(group)
 
 
-class MuonAdamW(_Orthogonalizing):
+class MuonAdamW(MatrixOptimizer):
     """Muon on the matrices and AdamW on the rest, as one optimizer with one global clip.
 
     The default scaling matches the size of Muon's steps to AdamW's (Liu et al., 2025), so one rate and one
-    decay serve both. Embeddings and the output layer usually train better with AdamW: give them a group with
-    `"use_muon": False`.
+    decay serve both. Embeddings and the output layer usually train better with AdamW: `muon_groups(model)`
+    puts them in a group with `"use_muon": False`. In a group with `"flatten_filters": True`, a parameter with
+    more than two axes is a matrix too, with a row for each index of the first.
 
     Args:
         momentum, nesterov, ns_coefficients, ns_steps, adjust_lr_fn: Muon's. `ns_eps` is its `eps`.
@@ -109,6 +136,7 @@ class MuonAdamW(_Orthogonalizing):
     """
 
     _rule = muon
+    _calls_library = True
     _ranges: ClassVar[Ranges] = {**COMMON, "ns_eps": ANY}
     _warned = False
 
@@ -133,7 +161,8 @@ class MuonAdamW(_Orthogonalizing):
         super().__init__(params, defaults, keywords)
 
     def _is_matrix(self, group: dict[str, Any], param: Tensor) -> bool:
-        return bool(group["use_muon"]) and param.ndim == 2 and super()._is_matrix(group, param)
+        has_shape = param.ndim == 2 or bool(group.get("flatten_filters"))
+        return bool(group["use_muon"]) and has_shape and super()._is_matrix(group, param)
 
     def _check_group(self, group: dict[str, Any]) -> None:
         _check_iteration(group)

@@ -1,11 +1,13 @@
-"""Runs a rule at another step count than its parameter's own."""
+"""Runs a rule at another step count than its parameter's own, or on other numbers that its caller keeps."""
 
 from __future__ import annotations
 
+import inspect
 import math
 from typing import Any
 
 from stepfuse.lang.expr import Expr, Value
+from stepfuse.lang.rule import Rule
 from stepfuse.rules.moments import Betas, adam
 
 
@@ -20,6 +22,24 @@ class AtStep:
 
     def __setattr__(self, name: str, value: Value) -> None:
         setattr(self._state, name, value)
+
+
+def taking(base: Rule, *names: str) -> Rule:
+    """The same rule, with its `step` or the old values of some shared state as more hyper-parameters."""
+
+    def function(param: Expr, grad: Expr, state: Any, **hypers: Any) -> Expr:
+        for name in names:
+            if name == "step":
+                state = AtStep(state, hypers.pop(name))
+            else:
+                setattr(state, name, hypers.pop(name))
+        return base(param, grad, state, **hypers)
+
+    own = inspect.signature(base._function)
+    added = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in names]
+    vars(function)["__signature__"] = own.replace(parameters=[*own.parameters.values(), *added])
+    function.__name__ = base.__name__
+    return Rule(function, base._state, count_steps=False)
 
 
 def uncorrected_adam(

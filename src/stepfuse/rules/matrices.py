@@ -1,22 +1,17 @@
-"""Rules that treat a parameter as a matrix: Adafactor and Muon."""
+"""Rules that treat a parameter as a matrix: Adafactor and CAME."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from stepfuse.lang.calls import call
 from stepfuse.lang.expr import Expr, Value
-from stepfuse.lang.functions import maximum, minimum, sqrt
+from stepfuse.lang.functions import maximum, minimum, rsqrt, sqrt
 from stepfuse.lang.reductions import mean, norm
 from stepfuse.lang.rule import rule
 from stepfuse.lang.state import State
-from stepfuse.rules.steps import objective_grad, shrink
+from stepfuse.rules.steps import average, objective_grad, shrink, toward
 
 _TINY = 2.0**-126  # a smaller floor would be zero in float32, and a zero gradient would give 0 / 0
-
-
-def _toward(old: Expr, new: Expr, share: Value) -> Expr:
-    return old + share * (new - old)
 
 
 def _rms(x: Expr) -> Expr:
@@ -41,52 +36,50 @@ def adafactor(
     grad = objective_grad(param, grad, maximize=maximize)
     share = state.step**beta2_decay
     if factored and param.ndim > 1:
-        state.row_var = _toward(state.row_var, mean(grad * grad, axis=-1), share)
-        state.col_var = _toward(state.col_var, mean(grad * grad, axis=-2), share)
+        state.row_var = toward(state.row_var, mean(grad * grad, axis=-1), share)
+        state.col_var = toward(state.col_var, mean(grad * grad, axis=-2), share)
         variance = state.row_var / maximum(mean(state.row_var, axis=-2), eps[0]) * state.col_var
     else:
-        variance = state.variance = _toward(state.variance, grad * grad, share)
+        variance = state.variance = toward(state.variance, grad * grad, share)
     update = grad / sqrt(maximum(variance, maximum(eps[0] * eps[0], _TINY)))
     rate = maximum(eps[1], _rms(param)) * minimum(lr, 1 / sqrt(state.step))
     return shrink(param, lr, weight_decay) - rate / maximum(1, _rms(update) / d) * update
 
 
-def _orthogonalized(matrices: Any, a: float, b: float, c: float, steps: int, eps: float) -> Any:
-    """The quintic Newton-Schulz iteration on a stack, on whichever side has the smaller Gram matrix."""
-    tall = matrices.shape[1] > matrices.shape[2]
-    x = matrices.mT if tall else matrices
-    x /= x.norm(dim=(1, 2), keepdim=True).clamp(min=eps)
-    for _ in range(int(steps)):
-        gram = x @ x.mT
-        x = x.baddbmm(gram.baddbmm(gram, gram, beta=b, alpha=c), x, beta=a)
-    return x.mT if tall else x
+def _factored_rsqrt(state: Any, name: str, squares: Expr, beta: Value, eps: Value) -> Expr:
+    """Averages `squares + eps` by rows and by columns, and gives the inverse root of their outer product."""
+    row, col = f"{name}_row", f"{name}_col"
+    state[row] = average(state[row], mean(squares, axis=-1) + eps, beta)
+    state[col] = average(state[col], mean(squares, axis=-2) + eps, beta)
+    return rsqrt(state[row] / mean(state[row], axis=-2)) * rsqrt(state[col])
 
 
-@rule(state=("momentum_buffer",), count_steps=False)
-def muon(
+@rule(
+    state={
+        **dict.fromkeys(("exp_avg", "exp_avg_sq"), State()),
+        **dict.fromkeys(("exp_avg_sq_row", "exp_avg_res_row"), State(axis=-1)),
+        **dict.fromkeys(("exp_avg_sq_col", "exp_avg_res_col"), State(axis=-2)),
+    }
+)
+def came(
     param: Expr,
     grad: Expr,
     state: Any,
     *,
-    lr: Value,
-    weight_decay: Value,
-    momentum: Value,
-    nesterov: bool,
-    ns_coefficients: tuple[Value, Value, Value],
-    eps: Value,
-    ns_steps: Value,
-    adjust_lr_fn: str | None,
+    lr: Value = 2e-4,
+    eps: tuple[Value, Value] = (1e-30, 1e-16),
+    clip_threshold: Value = 1.0,
+    betas: tuple[Value, Value, Value] = (0.9, 0.999, 0.9999),
+    weight_decay: Value = 0.0,
 ) -> Expr:
-    """Muon (Jordan et al., 2024), with the rate scaled by shape as there or as in Liu et al. (2025)."""
-    update = state.momentum_buffer = _toward(state.momentum_buffer, grad, 1 - momentum)
-    if nesterov:
-        update = _toward(update, grad, 1 - momentum)
-    direction = call(_orthogonalized, update, *ns_coefficients, ns_steps, eps, batched=True, dtype="bfloat16")
-    rows, columns = param.shape
-    if adjust_lr_fn == "match_rms_adamw":
-        scale = 0.2 * sqrt(maximum(rows, columns))
-    elif adjust_lr_fn == "spectral_unclamped":
-        scale = sqrt(rows / columns)
+    """CAME (Luo et al., 2023): Adafactor's momentum, divided by how far the updates stray from it."""
+    if param.ndim > 1:
+        update = grad * _factored_rsqrt(state, "exp_avg_sq", grad * grad, betas[1], eps[0])
     else:
-        scale = sqrt(maximum(1, rows / columns))
-    return shrink(param, lr, weight_decay) - lr * scale * direction
+        state.exp_avg_sq = average(state.exp_avg_sq, grad * grad + eps[0], betas[1])
+        update = grad / sqrt(state.exp_avg_sq)
+    update = update * (1 / maximum(1, _rms(update) / clip_threshold))
+    step = state.exp_avg = average(state.exp_avg, update, betas[0])
+    if param.ndim > 1:
+        step = step * _factored_rsqrt(state, "exp_avg_res", (update - step) ** 2, betas[2], eps[1])
+    return shrink(param, lr, weight_decay) - lr * step

@@ -49,3 +49,8 @@ def update_moments(state: Any, grad: Expr, betas: tuple[Value, Value]) -> None:
 def bias_corrections(state: Any, betas: tuple[Value, Value]) -> tuple[Expr, Expr]:
     """What each moment is divided by, to make up for starting at zero."""
     return 1 - betas[0] ** state.step, 1 - betas[1] ** state.step
+
+
+def toward(old: Expr, new: Expr, share: Value) -> Expr:
+    """A moving average, by the new value's share of it."""
+    return old + share * (new - old)

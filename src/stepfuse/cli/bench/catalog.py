@@ -39,7 +39,9 @@ DENSE = (
     *("Lion", "LAMB", "LARS", "PowerSign", "RowwiseAdagrad", CUSTOM),
 )
 MATRIX = ("Adafactor", "Muon")
-NOT_DENSE = (*MATRIX, "SparseAdam")
+PUBLISHED_RULES = ("AdamWScheduleFree", "AdEMAMix", "Prodigy", "CAME")
+PUBLISHED = (*PUBLISHED_RULES, "SOAP")
+NOT_DENSE = (*MATRIX, *PUBLISHED, "SparseAdam")
 PEERS = ("torch.compile", "deepspeed", "heavyball", "torchao", "pytorch-optimizer")
 
 
@@ -64,6 +66,7 @@ SUITES = {
     "sparse": Suite("lazy Adam and HashEmbedding", lambda name: name == "SparseAdam"),
     "layers": Suite("the compiled activations and losses, forward and backward"),
     "matrix": Suite("Adafactor and Muon", lambda name: name in MATRIX),
+    "published": Suite(f"{', '.join(PUBLISHED)} against their packages", lambda name: name in PUBLISHED),
     "peers": Suite(", ".join(PEERS)),
     "scaling": Suite("one thread and two, a tenth of the size, ten times the tensors", _is_dense),
     "training": Suite("the share of a whole training step that is saved"),
@@ -77,7 +80,7 @@ def rule_of(name: str) -> Rule:
 
 def hypers_of(name: str) -> dict[str, Any]:
     """The arguments that an optimizer is timed with, besides its defaults."""
-    return {"momentum": 0.9} if name == "SGD" else {}
+    return {"SGD": {"momentum": 0.9}, "CAME": {"lr": 2e-4}}.get(name, {})
 
 
 def bytes_per_element(name: str, dtype: str) -> float:

@@ -10,7 +10,7 @@ from stepfuse.cli.bench.settings import Settings
 from stepfuse.cli.bench.shapes import gpt2_matrices
 from stepfuse.cli.bench.timing import medians, progress
 
-# A CPU without instructions for bfloat16 products would take minutes over Muon at full width.
+# On a CPU without instructions for bfloat16 products, torch's Muon would take minutes at full width.
 _WIDTHS = (256, 768)
 _MOST_MILLISECONDS_TO_GO_ON = 100
 
@@ -40,10 +40,14 @@ def run(settings: Settings) -> list[Table]:
         limit.notes.append(columns.limit_note(limit, bandwidth.name))
         table.notes.append(f"Adafactor runs on {workload.subject(settings)}.")
     if "Muon" in names:
-        table.notes.append("Muon runs on the four matrices of a GPT-2 block.")
+        table.notes.append("At each width, Muon runs on the four matrices of a GPT-2 block.")
+        small = (settings.scaled(64), settings.scaled(256))
+        table.add(
+            f"Muon, 48 matrices of {small[0]} x {small[1]}", [0.6], **_compare("Muon", 48 * [small], settings)
+        )
         for width in map(settings.scaled, _WIDTHS):
             row = _compare("Muon", gpt2_matrices(width), settings)
-            table.add(f"Muon, width {width}", columns.NO_SLOWER, **row)
-            if row[columns.STEPFUSE.key] > _MOST_MILLISECONDS_TO_GO_ON:
+            table.add(f"Muon, width {width}", [0.9], **row)
+            if row["torch_fastest_ms"] > _MOST_MILLISECONDS_TO_GO_ON:
                 break
     return [table, limit] if limit.rows else [table]

@@ -1,0 +1,49 @@
+"""Muon's library call: the Newton-Schulz iteration, on a stack of matrices in bfloat16."""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+from torch import Tensor
+
+from stepfuse.backends.llvm import jit
+
+# With fewer multiplications in a matrix's product, converting it would save little.
+_FEWEST_TO_WIDEN = 1 << 16
+# A part of the stack of this many elements stays in the cache through all its iterations.
+_ELEMENTS_AT_ONCE = 1 << 19
+
+
+@functools.cache
+def _has_bfloat16_instructions() -> bool:
+    """Without them, torch's bfloat16 products take 10 to 100 times as long as float32 ones."""
+    return not {"+avx512bf16", "+amx-bf16", "+bf16"}.isdisjoint(jit.host().features.split(","))
+
+
+def _iterated(x: Tensor, a: float, b: float, c: float, steps: int) -> Tensor:
+    def rounded(product: Tensor) -> Tensor:
+        return product if product.dtype is torch.bfloat16 else product.copy_(product.bfloat16())
+
+    for _ in range(steps):
+        gram = rounded(x @ x.mT)
+        x = rounded(x.baddbmm(rounded(gram.baddbmm(gram, gram, beta=b, alpha=c)), x, beta=a))
+    return x
+
+
+def orthogonalized(stack: Tensor, a: float, b: float, c: float, steps: int, eps: float) -> Tensor:
+    """The quintic iteration, on whichever side has the smaller Gram matrix. Later axes count as columns.
+
+    A bfloat16 product is added up in float32 and then rounded, so a rounded float32 product stands in for it.
+    """
+    matrices = stack.flatten(2)
+    tall = matrices.shape[1] > matrices.shape[2]
+    x = matrices.mT if tall else matrices
+    x /= x.norm(dim=(1, 2), keepdim=True).clamp(min=eps)
+    rows, columns = x.shape[1:]
+    if x.is_cpu and rows * rows * columns >= _FEWEST_TO_WIDEN and not _has_bfloat16_instructions():
+        for part in x.split(max(1, _ELEMENTS_AT_ONCE // (rows * columns))):
+            part.copy_(_iterated(part.float(), a, b, c, int(steps)))
+    else:
+        x = _iterated(x, a, b, c, int(steps))
+    return (x.mT if tall else x).reshape(stack.shape)
