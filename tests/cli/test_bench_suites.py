@@ -65,7 +65,7 @@ def test_mixed_precision_counts_the_bytes_held(bench):
         ("changes", "changes", 2, "a branch flipped", [1.0]),
         ("matrix", "matrix_limit", 1, "Adafactor", [1.5]),
         ("compat", "compat", 11, "paddle.LarsMomentum", [1.2]),
-        ("sparse", "sparse", 2, "lazy Adam step", [0.33]),
+        ("sparse", "sparse", 3, "lazy Adam step", [0.33]),
         ("layers", "layers", 15, "Mish", [0.4]),
         ("matrix", "matrix", 3, "Adafactor", [0.5]),
         ("published", "published", 6, "SOAP, 3 blocks of width 192", [0.8]),

@@ -2,7 +2,14 @@
 
 import pytest
 import torch
-from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
+from transformers import (
+    GPT2Config,
+    GPT2ForSequenceClassification,
+    GPT2LMHeadModel,
+    GPT2Model,
+    Trainer,
+    TrainingArguments,
+)
 
 import stepfuse as sf
 
@@ -88,3 +95,33 @@ def test_the_three_caveats_in_the_manual_hold(tmp_path):
     assert free.grad_norm.item() > 1.1
     assert [group["initial_lr"] for group in free.param_groups] == [RATE, RATE]
     assert [group["weight_decay"] for group in free.param_groups] == [0.125, 0.0]
+
+
+def names_for_muon(model):
+    hidden = set(sf.optim.muon_groups(model)[0]["params"])
+    return {name for name, param in model.named_parameters() if param in hidden}
+
+
+@pytest.mark.parametrize("kind", [GPT2LMHeadModel, GPT2ForSequenceClassification, GPT2Model])
+def test_muon_groups_are_the_blocks_matrices(kind):
+    config = tiny_gpt2(torch.float32).config
+    config.tie_word_embeddings = False
+    model = kind(config)
+    expected = {name for name, param in model.named_parameters() if "h.0." in name and param.ndim == 2}
+    assert names_for_muon(model) == expected
+    assert len(expected) == 4
+
+
+@pytest.mark.parametrize("name", ["MuonAdamW", "SOAP", "AdamWScheduleFree", "Prodigy"])
+def test_other_optimizers_resume_bit_for_bit(tmp_path, name):
+    def run(folder, resume=None):
+        keywords = {"SOAP": {"precondition_frequency": 2}, "Prodigy": {"lr": 1.0}}.get(name, {})
+        trainer = make_trainer(folder, getattr(sf.optim, name), keywords, save_strategy="steps", save_steps=3)
+        if name == "MuonAdamW":
+            trainer.optimizer_cls_and_kwargs[1]["params"] = sf.optim.muon_groups(trainer.model)
+        trainer.train(resume_from_checkpoint=resume)
+        return trainer.model.state_dict()
+
+    whole, resumed = run(tmp_path / "a"), run(tmp_path / "b", str(tmp_path / "a" / "checkpoint-3"))
+    assert not torch.equal(whole["lm_head.weight"], tiny_gpt2(torch.float32).lm_head.weight)
+    torch.testing.assert_close(resumed, whole, rtol=0, atol=0)

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from stepfuse.backends.llvm import jit
 
-# With fewer multiplications in a matrix's product, converting it would save little.
-_FEWEST_TO_WIDEN = 1 << 16
+# With fewer multiplications in a product, a matrix is quick either way, and keeps torch's own bits.
+_FEWEST_TO_WIDEN = 1 << 19
 # A part of the stack of this many elements stays in the cache through all its iterations.
 _ELEMENTS_AT_ONCE = 1 << 19
 

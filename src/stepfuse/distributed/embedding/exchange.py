@@ -116,8 +116,9 @@ class Route:
         name: Tells this call from all others, and is the same on every rank.
     """
 
-    def __init__(self, peers: Peers, call: str, keys: np.ndarray) -> None:
-        distinct, which, repeats = np.unique(keys, return_inverse=True, return_counts=True)
+    def __init__(self, peers: Peers, call: str, keys: np.ndarray, counts: np.ndarray | None = None) -> None:
+        distinct, which = np.unique(keys, return_inverse=True)
+        repeats = np.bincount(which, counts, len(distinct)).astype(np.int64)
         owners = peers.owners(distinct)
         order = np.argsort(owners, kind="stable")
         self.peers, self.places = peers, torch.from_numpy(np.argsort(order)[which])

@@ -84,7 +84,7 @@ class ShardedEmbedding(HashEmbedding):
         # A step that only some ranks took has parted the replicas of the model beside the table.
         stepped, self._last_lookup = self._store.clock != self._last_lookup, self._store.clock
         call = f"a lookup (inserting: {insert}, with gradient: {tracked}, after a step: {stepped})"
-        route = Route(self._peers, f"{call} on {self._label}", keys)
+        route = Route(self._peers, f"{call} on {self._label}", keys, repeats)
         return Fetch.apply(super()._lookup(route.keys, insert, route.repeats), route)
 
     @property

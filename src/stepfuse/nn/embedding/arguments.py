@@ -40,12 +40,12 @@ def _tensor(name: str, value: Any, dtype: torch.dtype | None, remedy: str) -> to
     return tensor.detach().resolve_neg()
 
 
-def flat_keys(keys: Any) -> tuple[np.ndarray, tuple[int, ...]]:
+def flat_keys(keys: Any, name: str = "keys") -> tuple[np.ndarray, tuple[int, ...]]:
     """A private copy of the keys as one run of int64 on the host, and their shape."""
     remedy = "Give integers in [-2**63, 2**63), such as an int64 tensor."
-    tensor = _tensor("keys", keys, None, remedy)
+    tensor = _tensor(name, keys, None, remedy)
     if tensor.dtype not in _INTEGERS and (isinstance(keys, torch.Tensor) or tensor.numel()):
-        raise TypeError(f"keys has dtype {tensor.dtype}. {remedy}")
+        raise TypeError(f"{name} has dtype {tensor.dtype}. {remedy}")
     copy = tensor.to("cpu", torch.int64, copy=True, memory_format=torch.contiguous_format)
     return copy.numpy().reshape(-1), tuple(tensor.shape)
 

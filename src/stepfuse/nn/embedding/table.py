@@ -9,7 +9,7 @@ from typing import Any, cast
 import numpy as np
 import torch
 
-from stepfuse.nn.embedding import edits, exports, lookup
+from stepfuse.nn.embedding import bags, edits, exports, lookup
 from stepfuse.nn.embedding.arguments import FLOATS, flat_keys, flat_rows, whole_number
 from stepfuse.nn.embedding.hook import TableHook
 from stepfuse.nn.embedding.index import MIN_CAPACITY
@@ -92,6 +92,40 @@ class HashEmbedding(TableModule):
         flat, shape = flat_keys(keys)
         self._refuse_ddp()
         return self._lookup(flat, self.training).view(*shape, self.embedding_dim)
+
+    @torch._disable_dynamo
+    def bag(
+        self,
+        keys: Any,
+        offsets: Any = None,
+        mode: str = "mean",
+        per_sample_weights: torch.Tensor | None = None,
+        *,
+        include_last_offset: bool = False,
+    ) -> torch.Tensor:
+        """One row for each bag of keys, as `torch.nn.functional.embedding_bag` gives. An empty bag is zero.
+
+        Keys are inserted and counted as in any lookup.
+
+        Args:
+            keys: A vector that `offsets` cuts into bags, or a matrix with a bag in each row.
+            offsets: Where each bag starts. The first is 0.
+            mode: `"sum"`, `"mean"` or `"max"`.
+            per_sample_weights: A factor for each key, with `mode="sum"`. It may require a gradient.
+            include_last_offset: `offsets` ends with the number of keys.
+
+        Example:
+            >>> table = HashEmbedding(2, initializer="ones")
+            >>> table.bag([7, 2**40, 7], [0, 2], mode="sum").tolist()
+            [[2.0, 2.0], [1.0, 1.0]]
+        """
+        flat, shape = flat_keys(keys)
+        starts = bags.starts(offsets, shape, include_last_offset)
+        weights = bags.checked_weights(per_sample_weights, mode, shape, self.weight)
+        self._refuse_ddp()
+        distinct = bags.Distinct(flat)
+        rows = self._lookup(distinct.keys, self.training, distinct.repeats)
+        return bags.pooled(rows, distinct, starts, mode, weights)
 
     def _lookup(self, keys: np.ndarray, insert: bool, repeats: np.ndarray | None = None) -> torch.Tensor:
         return lookup.Lookup.apply(self._checked_weight(), self._store, keys, insert, repeats)

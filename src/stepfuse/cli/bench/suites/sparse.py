@@ -5,7 +5,8 @@ from __future__ import annotations
 import gc
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,7 @@ from stepfuse.cli.bench.settings import Settings
 from stepfuse.cli.bench.timing import Work, medians, progress
 
 _IDS, _ROWS, _WIDTH = 65_536, 2_000_000, 64
+_BAG = 16  # ids
 _EXPONENT = 1.1
 # Steps take turns with this many batches, so that a step's rows are not still in the cache.
 _BATCHES = 8
@@ -90,8 +92,10 @@ def _growth(rows: int, settings: Settings) -> Table:
     return table
 
 
-def _training_step(layer: torch.nn.Module, optimizer: torch.optim.Optimizer, settings: Settings) -> Work:
-    batches, upstream = _batches(settings.scaled(_ROWS), settings), _upstream(settings)
+def _training_step(
+    layer: Callable[[Tensor], Tensor], optimizer: torch.optim.Optimizer, settings: Settings, bag: int = 1
+) -> Work:
+    batches, upstream = _batches(settings.scaled(_ROWS), settings), _upstream(settings)[::bag].contiguous()
 
     def step() -> None:
         optimizer.zero_grad()
@@ -115,10 +119,28 @@ def _hashed(rows: int, settings: Settings) -> tuple[dict[str, float], dict[str, 
     return columns.pair(times["ours"], times["torch"]), index
 
 
+def _bags(rows: int, settings: Settings) -> dict[str, float]:
+    """The times of a training step on the means of bags, with every key already in the table."""
+    plain = torch.nn.EmbeddingBag(rows, _WIDTH, sparse=True, device=settings.device)
+    hashed = nn.HashEmbedding(_WIDTH, device=settings.device)
+    hashed.put(torch.arange(rows, device=settings.device), plain.weight.detach())
+    offsets = torch.arange(0, settings.scaled(_IDS), _BAG, device=settings.device)
+    sides: dict[str, tuple[Callable[..., Tensor], torch.optim.Optimizer]] = {
+        "ours": (hashed.bag, optim.SparseAdam(hashed.parameters())),
+        "torch": (plain, torch.optim.SparseAdam(plain.parameters())),
+    }
+    steps = {
+        name: _training_step(partial(layer, offsets=offsets), optimizer, settings, _BAG)
+        for name, (layer, optimizer) in sides.items()
+    }
+    times = medians(steps, settings)
+    return columns.pair(times["ours"], times["torch"])
+
+
 def run(settings: Settings) -> list[Table]:
     rows = settings.scaled(_ROWS)
     title = f"Milliseconds a step: {settings.scaled(_IDS):,} Zipf ids into {rows:,} x {_WIDTH}, float32"
-    note = "torch's side is SparseAdam, and Embedding(sparse=True) with SparseAdam."
+    note = "torch's side is SparseAdam, with Embedding(sparse=True) or EmbeddingBag(sparse=True)."
     speed = Table("sparse", title, columns.PAIR, [note])
     sizes = [Column("keys", "keys", ","), Column("bytes_per_key", "bytes a key", ".1f")]
     index = Table("hash_index", "The memory of HashEmbedding's index", sizes)
@@ -129,5 +151,8 @@ def run(settings: Settings) -> list[Table]:
     times, size = _hashed(rows, settings)
     speed.add("HashEmbedding forward, backward and step", [1.0], **times)
     index.add("index", [48], **size)
+    progress("  bags")
+    gc.collect()
+    speed.add(f"the same in bags of {_BAG}", [1.0], **_bags(rows, settings))
     progress("  ten times the rows")
     return [speed, _growth(rows, settings), index]
