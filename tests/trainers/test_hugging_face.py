@@ -2,7 +2,14 @@
 
 import pytest
 import torch
-from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
+from transformers import (
+    GPT2Config,
+    GPT2ForSequenceClassification,
+    GPT2LMHeadModel,
+    GPT2Model,
+    Trainer,
+    TrainingArguments,
+)
 
 import stepfuse as sf
 from stepfuse.callbacks.transformers import StepfuseCallback
@@ -145,3 +152,33 @@ def test_after_loading_the_best_model_the_average_is_that_models(tmp_path):
     best = GPT2LMHeadModel.from_pretrained(trainer.state.best_model_checkpoint).state_dict()
     assert_same_weights(trainer.model.state_dict(), best)
     assert_same_weights(trainer.optimizer.averaged_state_dict(trainer.model), best)
+
+
+def names_for_muon(model):
+    hidden = set(sf.optim.muon_groups(model)[0]["params"])
+    return {name for name, param in model.named_parameters() if param in hidden}
+
+
+@pytest.mark.parametrize("kind", [GPT2LMHeadModel, GPT2ForSequenceClassification, GPT2Model])
+def test_muon_groups_are_the_blocks_matrices(kind):
+    config = tiny_gpt2(torch.float32).config
+    config.tie_word_embeddings = False
+    model = kind(config)
+    expected = {name for name, param in model.named_parameters() if "h.0." in name and param.ndim == 2}
+    assert names_for_muon(model) == expected
+    assert len(expected) == 4
+
+
+@pytest.mark.parametrize("name", ["MuonAdamW", "SOAP", "AdamWScheduleFree", "Prodigy"])
+def test_other_optimizers_resume_bit_for_bit(tmp_path, name):
+    def run(folder, resume=None):
+        keywords = {"SOAP": {"precondition_frequency": 2}, "Prodigy": {"lr": 1.0}}.get(name, {})
+        trainer = make_trainer(folder, getattr(sf.optim, name), keywords, save_strategy="steps", save_steps=3)
+        if name == "MuonAdamW":
+            trainer.optimizer_cls_and_kwargs[1]["params"] = sf.optim.muon_groups(trainer.model)
+        trainer.train(resume_from_checkpoint=resume)
+        return trainer.model.state_dict()
+
+    whole, resumed = run(tmp_path / "a"), run(tmp_path / "b", str(tmp_path / "a" / "checkpoint-3"))
+    assert not torch.equal(whole["lm_head.weight"], tiny_gpt2(torch.float32).lm_head.weight)
+    torch.testing.assert_close(resumed, whole, rtol=0, atol=0)
