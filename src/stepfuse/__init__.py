@@ -39,7 +39,7 @@ from stepfuse.lang.state import State
 from stepfuse.lang.totals import total
 from stepfuse.stepper import Stepper
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Rule",
     "State",

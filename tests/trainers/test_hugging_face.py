@@ -146,7 +146,7 @@ def test_the_callback_evaluates_and_saves_the_evaluation_weights(tmp_path, name,
 
 def test_after_loading_the_best_model_the_average_is_that_models(tmp_path):
     arguments = {"load_best_model_at_end": True, "metric_for_best_model": "loss", **EVERY_2}
-    keywords = {"ema_decay": 0.5, "lr": 0.3}
+    keywords, arguments["greater_is_better"] = {"ema_decay": 0.5}, True  # so that the last is not the best
     trainer = trained(tmp_path, sf.optim.AdamW, keywords, callbacks=[StepfuseCallback()], **arguments)
     assert not trainer.state.best_model_checkpoint.endswith("6")
     best = GPT2LMHeadModel.from_pretrained(trainer.state.best_model_checkpoint).state_dict()

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import itertools
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
 from stepfuse.bridge.tensors.adapter import TORCH
 from stepfuse.optim import ranges
 from stepfuse.optim.base import own_arguments
 from stepfuse.optim.matrices import MatrixOptimizer
 from stepfuse.optim.ranges import Range, Ranges
+from stepfuse.optim.step_keywords import StepKeywords
 from stepfuse.rules.matrices import adafactor
 from stepfuse.runtime.request import Group
 
@@ -50,7 +52,7 @@ class Adafactor(MatrixOptimizer):
         *,
         foreach: bool | None = None,
         maximize: bool = False,
-        **keywords: Any,
+        **keywords: Unpack[StepKeywords],
     ) -> None:
         defaults = own_arguments(locals())
         ranges.check({"epsilon1": eps[0] or 0.0, "epsilon2": eps[1]}, _EPSILONS)

@@ -8,12 +8,14 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
 from stepfuse import rules
 from stepfuse.bridge.tensors.adapter import TORCH
 from stepfuse.bridge.tensors.private import untraced
 from stepfuse.optim.base import FusedOptimizer, own_arguments
 from stepfuse.optim.ranges import COMMON, Range, Ranges
+from stepfuse.optim.step_keywords import StepKeywords
 from stepfuse.runtime.checkpoints import initial_state
 
 
@@ -51,7 +53,7 @@ class Adagrad(FusedOptimizer):
         maximize: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
-        **keywords: Any,
+        **keywords: Unpack[StepKeywords],
     ) -> None:
         defaults = own_arguments(locals())
         super().__init__(params, defaults, keywords)
@@ -141,7 +143,7 @@ class RowwiseAdagrad(FusedOptimizer):
         weight_decay: float = 0.0,
         *,
         maximize: bool = False,
-        **keywords: Any,
+        **keywords: Unpack[StepKeywords],
     ) -> None:
         defaults = own_arguments(locals())
         super().__init__(params, defaults, keywords)
@@ -174,7 +176,7 @@ class Adadelta(FusedOptimizer):
         capturable: bool = False,
         maximize: bool = False,
         differentiable: bool = False,
-        **keywords: Any,
+        **keywords: Unpack[StepKeywords],
     ) -> None:
         defaults = own_arguments(locals())
         super().__init__(params, defaults, keywords)
@@ -208,7 +210,7 @@ class RMSprop(FusedOptimizer):
         foreach: bool | None = None,
         maximize: bool = False,
         differentiable: bool = False,
-        **keywords: Any,
+        **keywords: Unpack[StepKeywords],
     ) -> None:
         defaults = own_arguments(locals())
         super().__init__(params, defaults, keywords)

@@ -6,11 +6,13 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
 from stepfuse import rules
 from stepfuse.optim.base import own_arguments
 from stepfuse.optim.published import CountingOptimizer, check_optional
 from stepfuse.optim.ranges import BETAS, COMMON, Range, Ranges
+from stepfuse.optim.step_keywords import StepKeywords
 from stepfuse.rules.counting import taking
 
 
@@ -56,7 +58,7 @@ class AdEMAMix(CountingOptimizer):
         *,
         cautious: bool = False,
         stable_adamw: bool = False,
-        **keywords: Any,
+        **keywords: Unpack[StepKeywords],
     ) -> None:
         defaults = own_arguments(locals())
         super().__init__(params, {**defaults, "step": 0}, keywords)

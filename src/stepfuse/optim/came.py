@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
 from stepfuse import rules
 from stepfuse.lang.storage import Storage
@@ -15,6 +16,7 @@ from stepfuse.optim.base import own_arguments
 from stepfuse.optim.matrices import MatrixOptimizer
 from stepfuse.optim.published import PublishedOptimizer
 from stepfuse.optim.ranges import COMMON, EPSILON, Range, Ranges
+from stepfuse.optim.step_keywords import StepKeywords
 from stepfuse.runtime.request import Group
 
 
@@ -50,7 +52,7 @@ class CAME(MatrixOptimizer, PublishedOptimizer):
         clip_threshold: float = 1.0,
         betas: tuple[float, float, float] = (0.9, 0.999, 0.9999),
         weight_decay: float = 0.0,
-        **keywords: Any,
+        **keywords: Unpack[StepKeywords],
     ) -> None:
         defaults = own_arguments(locals())
         super().__init__(params, defaults, keywords)

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
 from stepfuse.bridge.tensors import private
 from stepfuse.bridge.tensors.adapter import TORCH
@@ -17,6 +18,7 @@ from stepfuse.optim import ranges
 from stepfuse.optim.base import FusedOptimizer
 from stepfuse.optim.evaluation import EvaluatingOptimizer
 from stepfuse.optim.graph import Given
+from stepfuse.optim.step_keywords import StepKeywords
 from stepfuse.runtime.request import check_rule
 
 
@@ -62,7 +64,9 @@ def _optimizer_class(rule: Rule) -> type[FusedOptimizer]:
     parameters += [
         inspect.Parameter(n, inspect.Parameter.KEYWORD_ONLY, default=d) for n, d in rule._defaults.items()
     ]
-    parameters.append(inspect.Parameter("keywords", inspect.Parameter.VAR_KEYWORD))
+    parameters.append(
+        inspect.Parameter("keywords", inspect.Parameter.VAR_KEYWORD, annotation=Unpack[StepKeywords])
+    )
     has_rate = isinstance(rule._defaults.get("lr"), (int, float))
     members = {
         "_rule": rule,

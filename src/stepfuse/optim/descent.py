@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
 from stepfuse import rules
 from stepfuse.optim.base import FusedOptimizer, own_arguments
 from stepfuse.optim.ranges import ANY, COMMON, Ranges
+from stepfuse.optim.step_keywords import StepKeywords
 
 
 class SGD(FusedOptimizer):
@@ -40,7 +42,7 @@ class SGD(FusedOptimizer):
         foreach: bool | None = None,
         differentiable: bool = False,
         fused: bool | None = None,
-        **keywords: Any,
+        **keywords: Unpack[StepKeywords],
     ) -> None:
         if nesterov and (momentum <= 0 or dampening != 0):
             raise ValueError(
@@ -78,7 +80,7 @@ class ASGD(FusedOptimizer):
         maximize: bool = False,
         differentiable: bool = False,
         capturable: bool = False,
-        **keywords: Any,
+        **keywords: Unpack[StepKeywords],
     ) -> None:
         defaults = own_arguments(locals())
         super().__init__(params, defaults, keywords)

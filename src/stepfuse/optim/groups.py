@@ -57,6 +57,7 @@ class GroupedOptimizer(KeywordAttributes, Wrappable):
             # Only on request, as in torch: Lightning refuses to clip for optimizers that declare this.
             setattr(self, private.UNSCALES_ITSELF, True)
         self._origin = flat.Origin()
+        self._copied_keywords: set[str] = set()  # the step-wide ones that groups came with
         super().__init__(params, defaults)
         self._check_params()
 
@@ -66,6 +67,9 @@ class GroupedOptimizer(KeywordAttributes, Wrappable):
         self.param_groups = vars(self)["param_groups"]  # torch has gone round the setter
         vars(self).setdefault("_first_keywords", self._keywords)  # version 0.1.0 did not pickle them
         if "_origin" not in vars(self):
+            self._copied_keywords = {
+                name for group in self.param_groups for name in _STEP_WIDE & group.keys()
+            }
             self._origin = flat.Origin()
             for group in self.param_groups:
                 self._origin.add(group["params"])
@@ -84,6 +88,7 @@ class GroupedOptimizer(KeywordAttributes, Wrappable):
     @private.untraced
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
+        self._copied_keywords.update(_STEP_WIDE.intersection(param_group))
         try:
             self._check_group(self.param_groups[-1])
         except BaseException:
@@ -130,6 +135,10 @@ class GroupedOptimizer(KeywordAttributes, Wrappable):
     def _keywords_of(self, group: Mapping[str, Any]) -> Keywords:
         rule = self._rule_of(group)
         for name in _STEP_WIDE.intersection(group).difference(rule._defaults):
+            if name not in group:  # it has been taken along with another
+                continue
+            if name not in self._copied_keywords and self._take_from_groups(name):
+                continue
             # ZeRO copies the constructor's keywords into the groups before every step.
             copies = (None, getattr(self._keywords, name), getattr(self._first_keywords, name))
             if not any(group[name] is copy for copy in copies) and group[name] not in copies[1:]:
@@ -138,6 +147,20 @@ class GroupedOptimizer(KeywordAttributes, Wrappable):
                     "Pass it to the constructor."
                 )
         return self._keywords.for_group(rule, group)
+
+    def _take_from_groups(self, name: str) -> bool:
+        """Treats one value, written to every group, as an assignment. That is how skorch sets options."""
+        groups = self.param_groups
+        if not all(name in group and group[name] is groups[0][name] for group in groups):
+            return False
+        values = [group.pop(name) for group in groups]
+        try:
+            self._set_keyword(name, values[0])
+        except BaseException:
+            for group in groups:
+                group[name] = values[0]
+            raise
+        return True
 
     def _set_keyword(self, name: str, value: Any) -> None:
         before, after = self._keywords, self._keywords.assigned(self._rule, name, value)

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
 from stepfuse import rules
 from stepfuse.optim.base import FusedOptimizer, own_arguments
 from stepfuse.optim.ranges import ANY, COMMON, Range, Ranges
+from stepfuse.optim.step_keywords import StepKeywords
 
 
 class LARS(FusedOptimizer):
@@ -37,7 +39,7 @@ class LARS(FusedOptimizer):
         rescale_grad: float = 1.0,
         *,
         maximize: bool = False,
-        **keywords: Any,
+        **keywords: Unpack[StepKeywords],
     ) -> None:
         defaults = own_arguments(locals())
         super().__init__(params, defaults, keywords)
@@ -64,7 +66,7 @@ class LAMB(FusedOptimizer):
         weight_decay: float = 0.01,
         *,
         maximize: bool = False,
-        **keywords: Any,
+        **keywords: Unpack[StepKeywords],
     ) -> None:
         defaults = own_arguments(locals())
         super().__init__(params, defaults, keywords)

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
 from stepfuse import rules
 from stepfuse.lang.calls import call
@@ -20,6 +21,7 @@ from stepfuse.optim.base import own_arguments
 from stepfuse.optim.matrices import MatrixOptimizer
 from stepfuse.optim.newton_schulz import orthogonalized
 from stepfuse.optim.ranges import ANY, COMMON, Range, Ranges
+from stepfuse.optim.step_keywords import StepKeywords
 from stepfuse.rules.steps import shrink, toward
 from stepfuse.runtime.request import Group
 
@@ -100,7 +102,7 @@ class Muon(MatrixOptimizer):
         eps: float = 1e-7,
         ns_steps: int = 5,
         adjust_lr_fn: str | None = None,
-        **keywords: Any,
+        **keywords: Unpack[StepKeywords],
     ) -> None:
         defaults = own_arguments(locals())
         super().__init__(params, defaults, keywords)
@@ -155,7 +157,7 @@ class MuonAdamW(MatrixOptimizer):
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         use_muon: bool = True,
-        **keywords: Any,
+        **keywords: Unpack[StepKeywords],
     ) -> None:
         defaults = own_arguments(locals())
         super().__init__(params, defaults, keywords)

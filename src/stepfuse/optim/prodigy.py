@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
 from stepfuse import rules
 from stepfuse.bridge.tensors import shards
@@ -15,6 +16,7 @@ from stepfuse.bridge.tensors.adapter import TORCH
 from stepfuse.optim.base import own_arguments
 from stepfuse.optim.published import CountingOptimizer, check_counts, check_optional
 from stepfuse.optim.ranges import ANY, COMMON, EPSILON, Range, Ranges
+from stepfuse.optim.step_keywords import StepKeywords
 from stepfuse.rules.counting import taking
 
 # The first group holds these between steps. The rule leaves their new values in its shared state.
@@ -69,7 +71,7 @@ class Prodigy(CountingOptimizer):
         growth_rate: float = math.inf,
         fsdp_in_use: bool = False,
         slice_p: int = 1,
-        **keywords: Any,
+        **keywords: Unpack[StepKeywords],
     ) -> None:
         defaults = own_arguments(locals())
         start = {"d": d0, "d_max": d0, "d_hat": d0, "d_numerator": 0.0, "d_denom": 0.0, "k": 0}

@@ -7,12 +7,14 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
 from stepfuse.optim import ranges
 from stepfuse.optim.base import own_arguments
 from stepfuse.optim.evaluation import EvaluatingOptimizer
 from stepfuse.optim.published import CountingOptimizer
 from stepfuse.optim.ranges import ANY, BETAS, COMMON, Range, Ranges
+from stepfuse.optim.step_keywords import StepKeywords
 from stepfuse.rules.schedule_free import Weighting, schedule_free_step, weighting
 
 _START = {"k": 0, "train_mode": False, "weight_sum": 0.0, "lr_max": -1.0, "scheduled_lr": 0.0}
@@ -58,7 +60,7 @@ class AdamWScheduleFree(EvaluatingOptimizer, CountingOptimizer):
         r: float = 0.0,
         weight_lr_power: float = 2.0,
         foreach: bool | None = True,
-        **keywords: Any,
+        **keywords: Unpack[StepKeywords],
     ) -> None:
         defaults = own_arguments(locals())
         super().__init__(params, {**defaults, **_START}, keywords)

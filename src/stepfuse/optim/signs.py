@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
 from stepfuse import rules
 from stepfuse.optim.base import FusedOptimizer, own_arguments
 from stepfuse.optim.ranges import ANY, COMMON, Range, Ranges
+from stepfuse.optim.step_keywords import StepKeywords
 
 _ETAS = "Invalid eta values: {whole[0]}, {whole[1]}"
 
@@ -44,7 +46,7 @@ class Rprop(FusedOptimizer):
         foreach: bool | None = None,
         maximize: bool = False,
         differentiable: bool = False,
-        **keywords: Any,
+        **keywords: Unpack[StepKeywords],
     ) -> None:
         defaults = own_arguments(locals())
         super().__init__(params, defaults, keywords)
@@ -70,7 +72,7 @@ class Lion(FusedOptimizer):
         weight_decay: float = 0.0,
         *,
         maximize: bool = False,
-        **keywords: Any,
+        **keywords: Unpack[StepKeywords],
     ) -> None:
         defaults = own_arguments(locals())
         super().__init__(params, defaults, keywords)
@@ -98,7 +100,7 @@ class PowerSign(FusedOptimizer):
         beta: float = 0.9,
         *,
         maximize: bool = False,
-        **keywords: Any,
+        **keywords: Unpack[StepKeywords],
     ) -> None:
         defaults = own_arguments(locals())
         super().__init__(params, defaults, keywords)

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
 from stepfuse.lang.calls import call
 from stepfuse.lang.expr import Expr, Value
@@ -21,6 +22,7 @@ from stepfuse.optim.eigenbases import Axes, accumulated, eigenbases, refreshed, 
 from stepfuse.optim.matrices import MatrixOptimizer
 from stepfuse.optim.published import CountingOptimizer, check_counts, check_optional
 from stepfuse.optim.ranges import COMMON, Range, Ranges
+from stepfuse.optim.step_keywords import StepKeywords
 from stepfuse.rules.moments import Betas
 from stepfuse.rules.steps import average, average_square, objective_grad, shrink
 
@@ -147,7 +149,7 @@ class SOAP(MatrixOptimizer, CountingOptimizer):
         data_format: str = "channels_first",
         eps: float = 1e-8,
         maximize: bool = False,
-        **keywords: Any,
+        **keywords: Unpack[StepKeywords],
     ) -> None:
         defaults = own_arguments(locals())
         super().__init__(params, {**defaults, "step": 0}, keywords)

@@ -6,10 +6,12 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
 from stepfuse import rules
 from stepfuse.optim.base import FusedOptimizer, own_arguments
 from stepfuse.optim.ranges import COMMON, EPSILON, RATE, Ranges
+from stepfuse.optim.step_keywords import StepKeywords
 
 
 class SparseAdam(FusedOptimizer):
@@ -32,7 +34,7 @@ class SparseAdam(FusedOptimizer):
         betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
         eps: float = 1e-8,
         maximize: bool = False,
-        **keywords: Any,
+        **keywords: Unpack[StepKeywords],
     ) -> None:
         if not keywords.setdefault("lazy", True):
             raise ValueError("lazy=False cannot apply to SparseAdam, which is lazy by definition. Use Adam.")

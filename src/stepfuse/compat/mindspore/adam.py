@@ -5,8 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from typing_extensions import Unpack
+
 from stepfuse.compat.mindspore.arguments import flag, moment_settings
 from stepfuse.compat.mindspore.rows import RowSparseOptimizer
+from stepfuse.optim.step_keywords import KeywordsBesideLossScale
 from stepfuse.rules import mindspore
 from stepfuse.runtime.keywords import NAMES
 from stepfuse.runtime.request import StepOptions
@@ -96,12 +99,12 @@ class _AdamVariant(Adam):
         use_nesterov: bool = False,
         weight_decay: Any = 0.0,
         loss_scale: float = 1.0,
-        **keywords: Any,
+        **keywords: Unpack[KeywordsBesideLossScale],
     ) -> None:
         self._require_step_keywords(keywords)
         arguments = learning_rate, beta1, beta2, eps, use_locking, use_nesterov, weight_decay, loss_scale
-        keywords[self._mode] = True
-        super().__init__(params, *arguments, **keywords)
+        options: dict[str, Any] = {**keywords, self._mode: True}
+        super().__init__(params, *arguments, **options)
 
 
 class LazyAdam(_AdamVariant):

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
+from typing_extensions import Unpack
+
 from stepfuse.compat.mindspore.arguments import NON_NEGATIVE, flag, moment_settings, strict_float
 from stepfuse.compat.mindspore.base import Optimizer
 from stepfuse.optim.ranges import ANY
+from stepfuse.optim.step_keywords import KeywordsBesideLossScale, StepKeywords
 from stepfuse.rules import mindspore
 
 
@@ -30,7 +33,7 @@ class AdamWeightDecay(Optimizer):
         beta2: float = 0.999,
         eps: float = 1e-6,
         weight_decay: Any = 0.0,
-        **keywords: Any,
+        **keywords: Unpack[StepKeywords],
     ) -> None:
         super().__init__(params, learning_rate, weight_decay, moment_settings(beta1, beta2, eps), keywords)
 
@@ -56,10 +59,15 @@ class AdaMax(Optimizer):
         eps: float = 1e-8,
         weight_decay: Any = 0.0,
         loss_scale: float = 1.0,
-        **keywords: Any,
+        **keywords: Unpack[KeywordsBesideLossScale],
     ) -> None:
-        keywords["loss_scale"] = loss_scale
-        super().__init__(params, learning_rate, weight_decay, moment_settings(beta1, beta2, eps), keywords)
+        super().__init__(
+            params,
+            learning_rate,
+            weight_decay,
+            moment_settings(beta1, beta2, eps),
+            {**keywords, "loss_scale": loss_scale},
+        )
 
 
 class ASGD(Optimizer):
@@ -83,7 +91,7 @@ class ASGD(Optimizer):
         alpha: float = 0.75,
         t0: float = 1e6,
         weight_decay: Any = 0.0,
-        **keywords: Any,
+        **keywords: Unpack[StepKeywords],
     ) -> None:
         given = {"lambd": lambd, "alpha": alpha, "t0": t0}
         defaults = {name: strict_float(name, value, ANY) for name, value in given.items()}
@@ -111,11 +119,12 @@ class Momentum(Optimizer):
         weight_decay: Any = 0.0,
         loss_scale: float = 1.0,
         use_nesterov: bool = False,
-        **keywords: Any,
+        **keywords: Unpack[KeywordsBesideLossScale],
     ) -> None:
         defaults = {
             "momentum": strict_float("momentum", momentum, NON_NEGATIVE),
             "use_nesterov": flag("use_nesterov", use_nesterov),
         }
-        keywords["loss_scale"] = loss_scale
-        super().__init__(params, learning_rate, weight_decay, defaults, keywords)
+        super().__init__(
+            params, learning_rate, weight_decay, defaults, {**keywords, "loss_scale": loss_scale}
+        )

@@ -6,12 +6,14 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from typing_extensions import Unpack
 
 from stepfuse.compat.base import Named
 from stepfuse.compat.paddle.arguments import Callback, required_name, settings
 from stepfuse.compat.paddle.base import Optimizer, Trait
 from stepfuse.compat.paddle.clip import ClipGradBase
 from stepfuse.compat.paddle.scheduler import LRScheduler
+from stepfuse.optim.step_keywords import StepKeywords
 from stepfuse.rules import paddle
 
 
@@ -56,7 +58,7 @@ class Adam(_AdamFamily):
         use_multi_tensor: bool = False,
         amsgrad: bool = False,
         name: str | None = None,
-        **keywords: Any,
+        **keywords: Unpack[StepKeywords],
     ) -> None:
         defaults = {"beta1": beta1, "beta2": beta2, "epsilon": epsilon, "weight_decay": weight_decay}
         if lazy_mode:
@@ -111,7 +113,7 @@ class AdamW(_AdamFamily):
         multi_precision: bool = False,
         amsgrad: bool = False,
         name: str | None = None,
-        **keywords: Any,
+        **keywords: Unpack[StepKeywords],
     ) -> None:
         if weight_decay is None:
             raise TypeError("weight_decay=None is not a number or a tensor. Give 0.0 for no decay.")

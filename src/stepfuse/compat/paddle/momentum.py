@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
+from typing_extensions import Unpack
+
 from stepfuse.compat.base import Named
 from stepfuse.compat.paddle.arguments import required_name
 from stepfuse.compat.paddle.base import Optimizer, Trait
 from stepfuse.compat.paddle.clip import ClipGradBase
 from stepfuse.compat.paddle.scheduler import LRScheduler
+from stepfuse.optim.step_keywords import StepKeywords
 from stepfuse.rules import paddle
 
 
@@ -38,7 +41,7 @@ class Momentum(Optimizer):
         rescale_grad: float = 1.0,
         use_multi_tensor: bool = False,
         name: str | None = None,
-        **keywords: Any,
+        **keywords: Unpack[StepKeywords],
     ) -> None:
         if learning_rate is None or momentum is None:
             raise ValueError(f"learning_rate={learning_rate} and momentum={momentum}. Give both, not None.")
@@ -84,7 +87,7 @@ class LarsMomentum(Optimizer):
         epsilon: float = 0,
         multi_precision: bool = False,
         rescale_grad: float = 1.0,
-        **keywords: Any,
+        **keywords: Unpack[StepKeywords],
     ) -> None:
         self._excluded = list(exclude_from_weight_decay or ())
         if isinstance(exclude_from_weight_decay, str) or not all(isinstance(s, str) for s in self._excluded):

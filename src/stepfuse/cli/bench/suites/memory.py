@@ -18,9 +18,12 @@ from stepfuse.cli.bench.settings import Settings
 from stepfuse.cli.bench.timing import Work, medians, progress
 
 _WIDTH, _LAYERS = 2048, 48  # 201M parameters
-_ROUNDED = {"stochastic_rounding": True}
+_ROUNDED: dict[str, Any] = {"stochastic_rounding": True}
 _MASTERS = {"master_weights": True, "max_grad_norm": 1.0}
-_ON_DISK = {"offload": "disk", "offload_dir": "."}  # the temporary directory is often in memory
+_ON_DISK: dict[str, Any] = {
+    "offload": "disk",
+    "offload_dir": ".",
+}  # the temporary directory is often in memory
 _PEAKS: dict[str, tuple[dict[str, Any], tuple[float, ...]]] = {
     "masters, clipping": (_MASTERS, ()),
     "stochastic, int8": ({**_ROUNDED, "state_dtype": "int8"}, ()),
