@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from stepfuse.bridge.tensors import private, shards
+from stepfuse.bridge.tensors import pages, private, shards
 from stepfuse.bridge.tensors.adapter import TORCH
 from stepfuse.lang.gradients import group_grad_norm
 from stepfuse.lang.graph import walk
@@ -26,6 +26,7 @@ from stepfuse.runtime.request import Group, StepOptions, TracedGroup
 if TYPE_CHECKING:
     from stepfuse.optim.base import FusedOptimizer
 
+_MOST_FREED = 8 << 20
 # For each parameter that has our hook, a weak reference to its consumer. The newest optimizer has it.
 _consumers = WeakIdKeyDictionary()
 
@@ -35,6 +36,7 @@ def _hook(param: Tensor) -> None:
     consumer = _consumers[param]() if param in _consumers else None
     if consumer is not None and param.grad is not None:
         consumer.consume(param)
+        consumer.return_memory()
 
 
 def _pinned(value: Any) -> Any:
@@ -84,6 +86,7 @@ class GradientConsumer:
         self._had_gradient: set[int] = set()  # the parameters whose `.grad` would not be None by now
         self._zeroed: set[int] = set()  # those whose `.grad` would be zeros
         self._checked: list[int] = []
+        self._freed = 0  # bytes of gradients since the heap was last trimmed
         self.accumulating = False
         self._close()
 
@@ -138,6 +141,12 @@ class GradientConsumer:
                 self._update(optimizer, param)
             self._had_gradient.add(id(param))
             param.grad = None
+            self._freed += shards.local(grad).nbytes if grad.is_cpu and grad.layout is torch.strided else 0
+
+    def return_memory(self) -> None:
+        if self._freed >= _MOST_FREED:
+            self._freed = 0
+            pages.return_freed()
 
     def _look_around(self, optimizer: FusedOptimizer) -> None:
         """Refuses the trainers and wrappers that need the gradients after backward."""

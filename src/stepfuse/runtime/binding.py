@@ -189,6 +189,8 @@ def bind(
     update = task.entry(chosen.update, adapter, group.differentiable) if chosen.update.stages else None
     sums, measurement = [task.entry(program, adapter) for program in chosen.sums], None
     if chosen.measurement is not None and grad is not None:
+        if state.directory is not None and grad.device == "cpu":  # it may be on disk, so it goes in buckets
+            grad = grad._replace(access=Access.REMOTE)
         alone = Task(grad.shape, {"grad": grad}, group=number, shard=task.shard, position=position)
         measurement = alone.entry(chosen.measurement, adapter)
     read = [] if grad is None else ["grad", *inputs]

@@ -21,8 +21,8 @@ from typing import Any, NamedTuple
 
 from stepfuse import forks
 
-# Linux's numbers for these kinds of advice. An older kernel ignores the last three, and is only slower.
-_DONT_NEED, _PAGE_OUT, _POPULATE_READ, _POPULATE_WRITE = 4, 21, 22, 23
+# Linux's numbers for these kinds of advice. An older kernel ignores all but the first, and is only slower.
+_DONT_NEED, _HUGE_PAGES, _PAGE_OUT, _POPULATE_READ, _POPULATE_WRITE = 4, 14, 21, 22, 23
 _MOST_WHILE_READ = 32 << 20  # bytes that a reader may bring in before they are dropped again
 
 
@@ -78,6 +78,7 @@ def zeros(length: int, directory: str) -> ctypes.Array[ctypes.c_char]:
         ) from None
     memory = (ctypes.c_char * length).from_address(address)
     _mappings[address] = _Mapping(length, os.getpid())
+    _advise(address, _HUGE_PAGES, 0.0, 1.0)  # where the file system has them, they are far cheaper to map
     weakref.finalize(memory, _unmap, address).atexit = False
     return memory
 

@@ -7,7 +7,8 @@ While one bucket is computed, the next is fetched and the previous one is sent b
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from stepfuse.backends import geometry
@@ -96,30 +97,31 @@ class OffloadedJob:
 
     def _stream(self, number: int, memory: Memory) -> None:
         sweep, buckets, table = self._program.sweeps[number], self._buckets[number], self._job.table
-        staged = [slot for slot in self._remote if slot in sweep.operands]
-        devices = [str(getattr(memory.array(0, slot), "device", "cpu")) for slot in staged]
-        stream = self._adapter.copy_stream(next((device for device in devices if device != "cpu"), "cpu"))
-        size = max(bucket.size for bucket in buckets)
+        files = self._files(number, memory)
+        remote = self._staged(number, memory, has_files=bool(files))
+        devices = {str(getattr(array, "device", "cpu")) for array in remote.values()}
+        stream = self._adapter.copy_stream(min(devices - {"cpu"}, default="cpu"))
+        size, slots = max(bucket.size for bucket in buckets), dict.fromkeys(slot for _, slot in remote)
         hosts = [
-            {slot: self._adapter.describe(stream.host_array(size, slot.dtype), "a bucket") for slot in staged}
+            {slot: self._adapter.describe(stream.host_array(size, slot.dtype), "a bucket") for slot in slots}
             for _ in buckets[:2]
         ]
 
-        def pairs(turn: int, slots: Sequence[Slot]) -> Iterator[tuple[Any, Any]]:
+        def staged(turn: int) -> list[tuple[Slot, _Piece]]:
+            return [(slot, p) for slot in slots for p in buckets[turn].pieces if (p.task, slot) in remote]
+
+        def pairs(turn: int, wanted: Collection[Slot]) -> Iterator[tuple[Any, Any]]:
             """Matching (host, remote) views for one bucket."""
-            for slot in filter(slots.__contains__, staged):
-                for task, start, stop, offset in buckets[turn].pieces:
-                    for remote in views(memory.array(task, slot), start, stop):
-                        count = math.prod(remote.shape)
-                        yield (
-                            hosts[turn % 2][slot].array[offset : offset + count].reshape(remote.shape),
-                            remote,
-                        )
-                        offset += count
+            for slot, (task, start, stop, offset) in staged(turn):
+                for view in views(remote[task, slot], start, stop) if slot in wanted else ():
+                    count = math.prod(view.shape)
+                    yield hosts[turn % 2][slot].array[offset : offset + count].reshape(view.shape), view
+                    offset += count
 
         def fetch(turn: int) -> Any:
-            for address, start, stop, slot in self._on_disk(number, buckets[turn], memory):
-                disk.fetch(address, start, stop, write=slot in sweep.stores)
+            for task, start, stop, _ in buckets[turn].pieces:
+                for address, write in files.get(task, ()):
+                    disk.fetch(address, start / self._sizes[task], stop / self._sizes[task], write)
             return stream.send(list(pairs(turn, sweep.reads)))
 
         ticket = fetch(0)
@@ -127,29 +129,38 @@ class OffloadedJob:
             stream.wait(ticket)
             if turn + 1 < len(buckets):
                 ticket = fetch(turn + 1)
-            for slot, host in hosts[turn % 2].items():
-                for task, start, _, offset in bucket.pieces:
-                    address = host.address + (offset - start) * ITEMSIZE[slot.dtype]
-                    table.words[task, table.columns.address[slot]] = address
+            for slot, (task, start, _, offset) in staged(turn):
+                address = hosts[turn % 2][slot].address + (offset - start) * ITEMSIZE[slot.dtype]
+                table.words[task, table.columns.address[slot]] = address
             first, last = bucket.chunks.start, bucket.chunks.stop
             driver.ROUTINES[driver.run_chunks](
                 self._job.address, number, number + 1, first, last, bucket.size
             )
-            stream.send([(remote, host) for host, remote in pairs(turn, list(sweep.stores))])
-            for address, _, stop, _ in self._on_disk(number, bucket, memory):
-                disk.release(address, 0.0, stop)
+            stream.send([(view, host) for host, view in pairs(turn, sweep.stores)])
+            for task, _, stop, _ in bucket.pieces:
+                for address, _ in files.get(task, ()):
+                    disk.release(address, 0.0, stop / self._sizes[task])
         stream.finish()
 
-    def _on_disk(self, number: int, bucket: _Bucket, memory: Memory) -> list[tuple[int, float, float, Slot]]:
-        """The arrays in files that a bucket visits, each with the fraction of it."""
-        operands = self._program.sweeps[number].operands
-        columns = [(column, slot) for column, slot in enumerate(self._program.slots) if slot in operands]
-        return [
-            (address, start / self._sizes[task], stop / self._sizes[task], slot)
-            for task, start, stop, _ in bucket.pieces
-            for column, slot in columns
-            if disk.holds(address := int(memory.addresses[task, column]))
-        ]
+    def _files(self, number: int, memory: Memory) -> dict[int, list[tuple[int, bool]]]:
+        """For each task, the addresses of its arrays on disk, and whether the sweep writes them."""
+        sweep, found = self._program.sweeps[number], defaultdict(list)
+        for task, addresses in enumerate(memory.addresses.tolist()):
+            for slot, address in zip(self._program.slots, addresses):
+                if slot in sweep.operands and disk.holds(address):
+                    found[task].append((address, slot in sweep.stores))
+        return found
+
+    def _staged(self, number: int, memory: Memory, has_files: bool) -> dict[tuple[int, Slot], Any]:
+        """The arrays that pass through buckets. Beside files, those in order on the host need not."""
+        operands, found = self._program.sweeps[number].operands, {}
+        for task in range(len(self._sizes)):
+            for slot in filter(operands.__contains__, self._remote):
+                array = memory.array(task, slot)
+                buffer = self._adapter.describe(array, "", write=False) if has_files else None
+                if not (buffer and buffer.device == "cpu" and geometry.is_flat(buffer.shape, buffer.strides)):
+                    found[task, slot] = array
+        return found
 
 
 def views(array: Any, start: int, stop: int) -> list[Any]:

@@ -6,7 +6,10 @@ A lazy step visits scattered rows, and with small pages spends most of its time 
 from __future__ import annotations
 
 import ctypes
+import functools
 import mmap
+import sys
+from typing import Any
 
 import torch
 
@@ -30,3 +33,17 @@ def zeros_like(layout: torch.Tensor, device: str, directory: str | None) -> torc
         return advise_huge(torch.empty_like(layout, device=device)).zero_()
     storage = torch.frombuffer(disk.zeros(layout.nbytes, directory), dtype=torch.uint8).untyped_storage()
     return torch.empty(0, dtype=layout.dtype, device="cpu").set_(storage, 0, layout.shape, layout.stride())
+
+
+@functools.cache
+def _trim() -> Any:
+    return getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+
+
+def return_freed() -> None:
+    """Gives the heap's holes back to the system.
+
+    Small, lasting allocations split the place of each freed gradient, so glibc cannot use it for the next.
+    """
+    if _trim() is not None:
+        _trim()(0)
