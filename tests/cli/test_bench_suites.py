@@ -68,7 +68,7 @@ def test_mixed_precision_counts_the_bytes_held(bench):
         ("sparse", "sparse", 3, "lazy Adam step", [0.33]),
         ("layers", "layers", 15, "Mish", [0.4]),
         ("matrix", "matrix", 3, "Adafactor", [0.5]),
-        ("published", "published", 6, "SOAP, 3 blocks of width 192", [0.8]),
+        ("published", "published", 7, "SOAP, 3 blocks of width 192", [0.8]),
         ("published", "published_limit", 4, "Prodigy", [1.3]),
         ("training", "training", 2, "128 tokens", []),
     ],

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, TypeVar
 
 from stepfuse.lang.dtypes import FLOATS, dtype_name
 from stepfuse.lang.expr import Expr, library_call
 from stepfuse.lang.graph import Callee, node
 from stepfuse.lang.plain import has_plain_form
 from stepfuse.lang.purity import captured
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+NEVER_WRITES = "_stepfuse_never_writes"
 
 
 def _holds_traced(value: Any) -> bool:
@@ -40,6 +43,12 @@ def _check(function: Any, constants: list[Any], results: Any, dtype: Any) -> Non
         raise ValueError(f"results={results!r} is not a count. Give the number of arrays that are returned.")
     if dtype is not None and dtype_name(dtype) not in FLOATS:
         raise ValueError(f"dtype={dtype!r} is not supported. Give None or one of {FLOATS}.")
+
+
+def never_writes(function: Function) -> Function:
+    """Marks a function that neither writes nor returns its arguments, so that they need not be copied."""
+    vars(function)[NEVER_WRITES] = True
+    return function
 
 
 @has_plain_form

@@ -17,6 +17,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from stepfuse.lang.calls import never_writes
+
 
 class Axes(NamedTuple):
     """Which axes a tensor is preconditioned along."""
@@ -70,6 +72,7 @@ def _squares(packed: Tensor, lengths: Sequence[int], axes: Axes) -> Iterator[Ten
             start += length**2
 
 
+@never_writes
 def rotated(stack: Tensor, bases: Tensor, axes: Axes, back: bool = False) -> Tensor:
     """Tensors in their eigenbases, or back from there."""
     x = _merged(stack, axes)
@@ -79,24 +82,29 @@ def rotated(stack: Tensor, bases: Tensor, axes: Axes, back: bool = False) -> Ten
         x = x.reshape(len(x), lengths[axis], math.prod(lengths[:axis] + lengths[axis + 1 :])).mT
         if basis is not None:
             x = x @ (basis if back else basis.mT)
-    return _unmerged(x, stack, axes)
+    return _unmerged(x if bases.numel() else x.clone(), stack, axes)
 
 
+@never_writes
 def accumulated(grams: Tensor, grads: Tensor, beta: float, axes: Axes) -> Tensor:
     """The moving averages of the Gram matrices, after one more gradient."""
-    grads = _merged(grads, axes)
-    for axis, stack in enumerate(_squares(grams, grads.shape[1:], axes)):
-        others = [other for other in range(grads.ndim - 1) if other != axis]
-        for gram, grad in zip(() if stack is None else stack, grads):
-            gram.lerp_(torch.tensordot(grad, grad, (others, others)), 1 - beta)
-    return grams
+    grads, result = _merged(grads, axes), torch.empty_like(grams)
+    lengths = grads.shape[1:]
+    for axis, (olds, news) in enumerate(zip(_squares(grams, lengths, axes), _squares(result, lengths, axes))):
+        if olds is None or news is None:
+            continue
+        rest = math.prod(lengths[:axis] + lengths[axis + 1 :])
+        lefts = grads.movedim(axis + 1, 1).reshape(len(grads), lengths[axis], rest)
+        rights = grads.movedim(axis + 1, -1).reshape(len(grads), rest, lengths[axis])
+        for old, new, left, right in zip(olds, news, lefts, rights):
+            torch.lerp(old, torch.mm(left, right), 1 - beta, out=new)
+    return result
 
 
 def _eigenvectors(gram: Tensor) -> Tensor:
     """As columns, from the largest eigenvalue down."""
-    if (
-        not gram.isfinite().all()
-    ):  # as in any optimizer, such a gradient spoils the weights and raises nothing
+    # As in any optimizer, such a gradient spoils the weights and raises nothing.
+    if not gram.isfinite().all():
         return torch.full_like(gram, math.nan)
     gram.diagonal().add_(1e-30)
     try:

@@ -11,8 +11,6 @@ from stepfuse.backends.llvm import jit
 
 # With fewer multiplications in a product, a matrix is quick either way, and keeps torch's own bits.
 _FEWEST_TO_WIDEN = 1 << 19
-# A part of the stack of this many elements stays in the cache through all its iterations.
-_ELEMENTS_AT_ONCE = 1 << 19
 
 
 @functools.cache
@@ -42,8 +40,7 @@ def orthogonalized(stack: Tensor, a: float, b: float, c: float, steps: int, eps:
     x /= x.norm(dim=(1, 2), keepdim=True).clamp(min=eps)
     rows, columns = x.shape[1:]
     if x.is_cpu and rows * rows * columns >= _FEWEST_TO_WIDEN and not _has_bfloat16_instructions():
-        for part in x.split(max(1, _ELEMENTS_AT_ONCE // (rows * columns))):
-            part.copy_(_iterated(part.float(), a, b, c, int(steps)))
+        x.copy_(_iterated(x.float(), a, b, c, int(steps)))
     else:
         x = _iterated(x, a, b, c, int(steps))
     return (x.mT if tall else x).reshape(stack.shape)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from stepfuse.lang.calls import NEVER_WRITES
 from stepfuse.lang.extents import ARRAY, TENSOR, Shape, shape_at
 from stepfuse.lang.graph import Callee, Node, Slot, attributes
 from stepfuse.lang.interpreter import Interpreter, evaluate
@@ -16,6 +18,9 @@ from stepfuse.lang.stages import Call
 from stepfuse.runtime.adapter import Adapter
 from stepfuse.runtime.batches import Batch, BatchMemory
 from stepfuse.runtime.owners import Owners, Pieces
+
+# On a CPU a stack has up to this many elements, so that its copy is still in the cache when it is used.
+_CACHED_STACK = 1 << 19
 
 
 @functools.lru_cache(maxsize=1024)
@@ -31,6 +36,20 @@ def _shape(value: Any) -> Shape:
 
 def _broadcasts(shape: Shape, target: Shape) -> bool:
     return len(shape) <= len(target) and all(a in (1, b) for a, b in zip(reversed(shape), reversed(target)))
+
+
+def _stacks(arguments: Mapping[int, list[Any]]) -> Iterator[list[int]]:
+    """The tasks that share each call: their arrays have one shape, and their numbers are equal."""
+    alike: dict[Any, list[int]] = {}
+    for task, args in arguments.items():
+        looks = tuple([(arg.shape, arg.dtype) if hasattr(arg, "shape") else arg for arg in args])
+        alike.setdefault(looks, []).append(task)
+    for tasks in alike.values():
+        args = arguments[tasks[0]]
+        on_cpu = all(str(getattr(arg, "device", "cpu")) == "cpu" for arg in args)
+        size = max([1, *(math.prod(_shape(arg)) for arg in args)])
+        count = max(1, _CACHED_STACK // size) if on_cpu else len(tasks)
+        yield from (tasks[start : start + count] for start in range(0, len(tasks), count))
 
 
 class LibraryCalls:
@@ -131,20 +150,19 @@ class LibraryCalls:
         return self._interpreter.apply(value, *(arg != 0 for arg in args[:conditions]), *args[conditions:])
 
     def _call(self, callee: Callee, arguments: Mapping[int, list[Any]]) -> dict[int, Any]:
-        """Every array is a copy, so that the function may overwrite it."""
-        alike: dict[Any, list[int]] = {}
-        for task, args in arguments.items():
-            looks = tuple([(arg.shape, arg.dtype) if hasattr(arg, "shape") else arg for arg in args])
-            alike.setdefault(looks if callee.batched else task, []).append(task)
+        """Arrays are copied, unless the function is known to leave them alone."""
+        never_writes = getattr(callee.function, NEVER_WRITES, False)
         results = {}
-        for tasks in alike.values():
+        for tasks in _stacks(arguments) if callee.batched else [[task] for task in arguments]:
             args = []
             for column in zip(*(arguments[task] for task in tasks)):
                 if not hasattr(column[0], "shape"):
                     args.append(column[0])
-                else:
-                    stack = self._adapter.xp.stack(column)
-                    args.append(stack if callee.batched else stack[0])
+                    continue
+                stack = (
+                    column[0][None] if never_writes and len(column) == 1 else self._adapter.xp.stack(column)
+                )
+                args.append(stack if callee.batched else stack[0])
             for place, _, constant in callee.constants:
                 args.insert(place, constant)
             parts = checked_results(callee, callee.function(*args), len(tasks))

@@ -44,6 +44,9 @@ def _chunking(program: Program, number: int, layout: Layout) -> tuple[int, int]:
     width = max(1, seen.width)
     lines = (_CACHED_ROWS if len(together) > 1 else driver.CHUNK) // width
     lines = max(lines, _FEWEST_LINES if "across lines" in directions else 1)
+    if "across lines" in directions and all(sweep.extent != head.extent for sweep in together[1:]):
+        # No element is read again, so a chunk may outgrow the cache, and leave fewer partials to add up.
+        lines = max(lines, min(4 * _FEWEST_LINES, seen.lines // 8))
     if program.sweeps[number].extent != head.extent:
         return 1, lines
     if "along lines" not in directions:

@@ -23,7 +23,11 @@ _PACKAGES = {
 _AGAINST_PACKAGE = [columns.STEPFUSE, Column("package_ms", "its package"), columns.RATIO]
 # SOAP refreshes its bases once in this many steps, so a sample takes them all.
 _PERIOD = 10
-_SOAP_MODELS = {"3 blocks of width 192": (3, 192), "12 blocks of width 64": (12, 64)}
+_SOAP_MODELS = {
+    "1 block of width 384": (1, 384),
+    "3 blocks of width 192": (3, 192),
+    "12 blocks of width 64": (12, 64),
+}
 
 
 def _steps(optimizer: Any, count: int) -> Work:
