@@ -38,8 +38,8 @@ class EvaluatingOptimizer(FusedOptimizer):
                 "while it holds evaluation weights. Give the table another optimizer, such as Adagrad."
             )
 
-    def _check_gradients(self, params: list[Tensor], grads: list[Tensor | None]) -> None:
-        super()._check_gradients(params, grads)
+    def _before_step(self) -> None:
+        super()._before_step()
         is_training = all(group["train_mode"] for group in self.param_groups)
         if not (is_training or (not self.state and private.in_checkpoint_helper())):
             raise RuntimeError(
