@@ -13,7 +13,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from stepfuse.lang.expr import Expr, as_node
+from stepfuse.lang.expr import Expr, Value, as_node, tracing
 from stepfuse.lang.functions import cos, exp, log, sign, sin, where
 from stepfuse.lang.graph import Axes, Node, const, node, spread, walk
 
@@ -121,6 +121,9 @@ def _parts(current: Node, grad: _Term, ndim: int) -> list[_Term | None]:
     """What a node's gradient adds to that of each argument."""
     if current.op == "spread":
         return [_gathered(current, grad, ndim)]
+    if current.op == "log_softmax":  # every element of a row has a part, whichever of them are live
+        dense = Expr(spread(grad.settled().node, current.extent))
+        return [_Term(dense - Expr(node("sum", dense.node, attr=current.attr)) * exp(Expr(current)))]
     parts = _RULES[current.op](grad.value, Expr(current), *map(Expr, current.args))
     terms = [_Term(part) if isinstance(part, Expr) else part for part in parts]
     return [None if term is None else _Term(term.value, _both(grad.live, term.live)) for term in terms]
@@ -149,3 +152,9 @@ def gradients(
                     terms[arg].append(part)
     found = [_join(terms[leaf]).settled().node if terms[leaf] else const(0.0) for leaf in leaves]
     return [spread(value, leaf.extent) for leaf, value in zip(leaves, found)]
+
+
+def derivative(value: Expr, x: Expr, seed: Value) -> Expr:
+    """Inside a formula, the gradient that `x` gets when `seed` is the gradient of `value`."""
+    seed_node = spread(as_node(seed), value.node.extent)
+    return Expr(gradients([value.node], [seed_node], [x.node], tracing.get().ndim())[0])

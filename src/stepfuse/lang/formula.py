@@ -10,13 +10,40 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from stepfuse.lang.derivatives import gradients
-from stepfuse.lang.expr import Expr, as_node
+from stepfuse.lang.expr import Expr, as_node, tracing
 from stepfuse.lang.extents import ELEMENT, Extent, Shape, extent_within, shape_at
-from stepfuse.lang.graph import REDUCTIONS, Node, at_full_extent, attributes, source, spread, walk
-from stepfuse.lang.reductions import AxisError
+from stepfuse.lang.functions import exp, log
+from stepfuse.lang.graph import (
+    REDUCTIONS,
+    Axes,
+    Node,
+    at_full_extent,
+    attributes,
+    node,
+    rewrite,
+    source,
+    spread,
+    walk,
+)
+from stepfuse.lang.reductions import AxisError, from_the_end
 from stepfuse.lang.tracing import Arguments, Outputs, Ranks, Tracer
 
 Flags = tuple[bool, ...]
+
+
+def log_softmax(x: Expr, axis: int) -> Expr:
+    """`x - log(sum(exp(x)))` along an axis. It stays one node until it runs, for the sake of its derivative.
+
+    That needs only the result, and owes nothing to the maximum that keeps `exp` from overflowing.
+    """
+    return Expr(node("log_softmax", x.node, attr=Axes(from_the_end(axis, x.ndim), tracing.get().ndim())))
+
+
+def _written_out(current: Node) -> Node:
+    if current.op != "log_softmax":
+        return current
+    shifted = Expr(current.args[0]) - Expr(node("max", *current.args, attr=current.attr))
+    return (shifted - log(Expr(node("sum", exp(shifted).node, attr=current.attr)))).node
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +53,7 @@ class Operator:
     leaves: tuple[Node, ...]
     outputs: tuple[Node, ...]
     is_tuple: bool = True  # whether the function returned a tuple, be it of one value
+    saves_outputs: bool = False  # whether its gradients are computed from its outputs, where they can be
 
     @functools.cached_property
     def constants(self) -> tuple[Any, ...]:
@@ -34,7 +62,7 @@ class Operator:
     @functools.cached_property
     def values(self) -> list[Node]:
         """The outputs, in the form that runs."""
-        return at_full_extent(self.outputs)
+        return at_full_extent(rewrite(self.outputs, _written_out))
 
 
 def _keeps_axes(value: Node) -> bool:
@@ -75,12 +103,15 @@ class Formula:
 
     Args:
         spread_numbers: Whether an output that depends on numbers alone has the common shape, or is 0-d.
+        saves_outputs: As in `Operator`.
     """
 
-    def __init__(self, function: Callable[..., Any], spread_numbers: bool = False) -> None:
+    def __init__(
+        self, function: Callable[..., Any], spread_numbers: bool = False, saves_outputs: bool = False
+    ) -> None:
         self.name = getattr(function, "__name__", repr(function))
         self._function = function
-        self._spread_numbers = spread_numbers
+        self._spread_numbers, self._saves_outputs = spread_numbers, saves_outputs
         self._signature = inspect.signature(function)
         self._parameters = self._signature.parameters
         if any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in self._parameters.values()):
@@ -116,7 +147,9 @@ class Formula:
             is_scalar = value.is_scalar and _is_reduced(value) and (value.depth or not self._spread_numbers)
             return value if is_scalar or _keeps_axes(value) else spread(value, ELEMENT)
 
-        return Operator(leaves, tuple(map(settled, outputs.values())), None not in outputs)
+        return Operator(
+            leaves, tuple(map(settled, outputs.values())), None not in outputs, self._saves_outputs
+        )
 
     def trace(self, signature: Signature, arguments: Arguments, numbers: Mapping[str, Any]) -> Operator:
         """The operator for these arrays, and for the other arguments as `tracing.split` gives them."""
@@ -144,6 +177,28 @@ def backward(operator: Operator, given: Flags, wanted: Flags, ndim: int) -> Oper
     seeds = _new_leaves("gradient", len(operator.leaves), outputs)
     found = gradients(outputs, seeds, list(itertools.compress(operator.leaves, wanted)), ndim)
     return Operator(operator.leaves + seeds, tuple(found))
+
+
+@functools.lru_cache(maxsize=1024)
+def backward_from_outputs(
+    operator: Operator, given: Flags, wanted: Flags, ndim: int
+) -> tuple[Operator, Flags]:
+    """`backward`, reading the outputs in place of computing them again.
+
+    The flags say which of the arrays and the outputs it takes, before the gradients.
+    """
+    plain = backward(operator, given, wanted, ndim)
+    kept = _new_leaves("output", len(operator.leaves), operator.outputs)
+    done = dict(zip(operator.outputs, kept))
+    for old in walk(plain.outputs, stop=done.__contains__):
+        if old not in done:
+            done[old] = node(old.op, *(done[arg] for arg in old.args), attr=old.attr)
+    found = tuple([done[value] for value in plain.outputs])
+    read, candidates = set(walk(found)), operator.leaves + kept
+    taken = tuple([leaf in read for leaf in candidates])
+    return Operator(
+        (*itertools.compress(candidates, taken), *plain.leaves[len(operator.leaves) :]), found
+    ), taken
 
 
 @functools.lru_cache(maxsize=1024)

@@ -1,11 +1,14 @@
-"""Activations and losses. Their gradients are derived, so each comparison says which side owns a kink."""
+"""Layers and losses. Their gradients are derived, so each comparison says which side owns a kink."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
-from stepfuse.lang.expr import Expr
-from stepfuse.lang.functions import abs, clip, erf, exp, expm1, log1p, where
+from stepfuse.lang.expr import Expr, Value
+from stepfuse.lang.formula import log_softmax
+from stepfuse.lang.functions import abs, clip, erf, exp, expm1, log1p, rsqrt, where
+from stepfuse.lang.random import rand
 from stepfuse.lang.reductions import mean, sum
 
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
@@ -16,7 +19,7 @@ def _decay(x: Expr) -> Expr:
     return exp(where(x < 0, x, -x))
 
 
-def _sigmoid(x: Expr) -> Expr:
+def sigmoid(x: Expr) -> Expr:
     return where(x < 0, _decay(x), 1.0) / (1 + _decay(x))
 
 
@@ -40,11 +43,11 @@ def gelu(x: Expr) -> Expr:
 
 def gelu_tanh(x: Expr) -> Expr:
     # (1 + tanh(u)) / 2 is sigmoid(2 u).
-    return x * _sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3))
+    return x * sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3))
 
 
 def silu(x: Expr) -> Expr:
-    return x * _sigmoid(x)
+    return x * sigmoid(x)
 
 
 def mish(x: Expr) -> Expr:
@@ -73,6 +76,39 @@ def hardsigmoid(x: Expr) -> Expr:
 
 def hardswish(x: Expr) -> Expr:
     return where(x <= -3, 0.0, where(x >= 3, x, x * (x + 3) / 6))
+
+
+def gated(x: Expr, up: Expr, activation: Callable[[Expr], Expr]) -> Expr:
+    return activation(x) * up
+
+
+def rms_norm(x: Expr, weight: Expr | None, eps: Expr) -> Expr:
+    scaled = x * rsqrt(mean(x * x, axis=-1) + eps)
+    return scaled if weight is None else scaled * weight
+
+
+def layer_norm(x: Expr, weight: Expr | None, bias: Expr | None, eps: Expr) -> Expr:
+    scaled = rms_norm(x - mean(x, axis=-1), weight, eps)
+    return scaled if bias is None else scaled + bias
+
+
+def softmax(x: Expr, log: bool) -> Expr:
+    return log_softmax(x, axis=-1) if log else exp(log_softmax(x, axis=-1))
+
+
+def dropout(x: Expr, p: Value, seed: Value) -> Expr:
+    return x * where(rand(seed) < p, 0.0, 1 / (1 - p))
+
+
+def expectation(x: Expr, column: Expr, target: Expr, hit: Expr, smoothing: Expr | None) -> Expr:
+    """Each row's sum under a label's distribution: `hit` at the target, and `smoothing` in every column."""
+    picked = hit * sum(where(column == target, x, 0.0), axis=-1)
+    return picked if smoothing is None else picked + sum(smoothing * x, axis=-1)
+
+
+def cross_entropy(x: Expr, column: Expr, target: Expr, hit: Expr, smoothing: Expr | None) -> Expr:
+    """Each row's loss. A negative target is ignored."""
+    return where(target < 0, 0.0, -expectation(log_softmax(x, axis=-1), column, target, hit, smoothing))
 
 
 def _reduced(loss: Expr, reduction: str) -> Expr:
