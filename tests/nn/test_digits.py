@@ -4,12 +4,12 @@ import torch
 from sklearn.datasets import load_digits
 
 import stepfuse as sf
-from stepfuse.nn import activations, losses
+from stepfuse.nn.layers import elementwise, pairwise
 
 
 def test_lars_trains_a_network_to_over_95_percent(monkeypatch):
     # These batches are so small that torch's kernels would otherwise do all the work.
-    for route in (activations._MISH, activations._SELU, losses._BCE):
+    for route in (elementwise._MISH, elementwise._SELU, pairwise._BCE):
         monkeypatch.setattr(route, "forced", True)
     digits = load_digits()
     images = torch.tensor(digits.images, dtype=torch.float32)[:, None] / 16

@@ -14,7 +14,8 @@ import torch
 from torch.testing import assert_close
 
 import stepfuse as sf
-from stepfuse.nn import activations, fused, losses
+from stepfuse.nn import fused
+from stepfuse.nn.layers import elementwise, pairwise
 from stepfuse.nn.routing import Route
 
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
@@ -35,12 +36,24 @@ TORCHS_OWN = [
     *("PReLU", "GroupNorm", "LayerNorm", "BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "MaxPool2d"),
     *("AvgPool2d", "AdaptiveAvgPool1d", "AdaptiveAvgPool2d"),
 ]
+TESTED_ELSEWHERE = {
+    *(
+        "fuse",
+        "unfuse",
+        "functional",
+        "RMSNorm",
+        "CrossEntropyLoss",
+        "LinearCrossEntropyLoss",
+        "SwiGLU",
+        "GEGLU",
+    )
+}
 each_activation = pytest.mark.parametrize(("name", "options"), ACTIVATIONS, ids=str)
 
 
 @pytest.fixture
 def forced(monkeypatch):
-    for route in (*vars(activations).values(), *vars(losses).values()):
+    for route in (*vars(elementwise).values(), *vars(pairwise).values()):
         if isinstance(route, Route):
             monkeypatch.setattr(route, "forced", True)
 
@@ -85,7 +98,7 @@ def repeated(values, dtype):
 
 def test_every_export_is_covered_and_torchs_own_are_not_wrapped():
     ours = {name for name, _ in ACTIVATIONS} | set(LOSSES)
-    assert set(sf.nn.__all__) == ours | set(TORCHS_OWN) | {"pointwise", "HashEmbedding"}
+    assert set(sf.nn.__all__) == ours | set(TORCHS_OWN) | {"pointwise", "HashEmbedding"} | TESTED_ELSEWHERE
     assert all(getattr(sf.nn, name) is getattr(torch.nn, name) for name in TORCHS_OWN)
     for name in ours:
         mine, theirs = pair(name)

@@ -1,35 +1,14 @@
-"""torch's activations, each running a compiled formula where that is faster than torch's kernel."""
+"""torch's activation classes, each running a compiled formula where that is faster than torch's kernel."""
 
 from __future__ import annotations
 
 import functools
 
 import numpy as np
-import torch
 from torch import Tensor, nn
-from torch._C import _nn as _native  # what `functional` calls; going there directly pays for our own test
-from torch.nn import functional
 
-from stepfuse.nn.routing import Route, Scriptable
-from stepfuse.rules import layers
-
-_RELU = Route(layers.relu)
-_SELU = Route(layers.selu, float32=200_000, bfloat16=400_000, float16=400_000)
-_GELU = Route(layers.gelu)
-_GELU_TANH = Route(layers.gelu_tanh, float32=100_000, bfloat16=100_000, float16=100_000)
-_SILU = Route(layers.silu)
-_MISH = Route(layers.mish, decisive=True, float32=30_000, bfloat16=30_000, float16=30_000, float64=30_000)
-_LOG_SIGMOID = Route(layers.log_sigmoid, float32=200_000, bfloat16=400_000, float16=400_000)
-_SOFTSHRINK = Route(layers.softshrink)
-_HARDSHRINK = Route(layers.hardshrink)
-_HARDSIGMOID = Route(layers.hardsigmoid)
-_HARDSWISH = Route(layers.hardswish)
-
-
-def _is_usual_threshold(lambd: float, input: Tensor) -> bool:
-    """torch has its own errors for any other, and its own ways of rounding one to 16 bits."""
-    is_number = type(lambd) in (int, float)
-    return is_number and input.element_size() > 2 and 0 <= lambd <= torch.finfo(input.dtype).max
+from stepfuse.nn.layers import elementwise
+from stepfuse.nn.routing import Scriptable
 
 
 class ReLU(Scriptable, nn.ReLU):
@@ -41,9 +20,7 @@ class ReLU(Scriptable, nn.ReLU):
     """
 
     def forward(self, input: Tensor) -> Tensor:
-        if _RELU.takes(input, self.inplace):
-            return _RELU.activate(input, self.inplace)
-        return torch.relu_(input) if self.inplace else torch.relu(input)
+        return elementwise.relu(input, self.inplace)
 
 
 class SELU(Scriptable, nn.SELU):
@@ -57,9 +34,7 @@ class SELU(Scriptable, nn.SELU):
     """
 
     def forward(self, input: Tensor) -> Tensor:
-        if _SELU.takes(input, self.inplace):
-            return _SELU.activate(input, self.inplace)
-        return torch.selu_(input) if self.inplace else torch.selu(input)
+        return elementwise.selu(input, self.inplace)
 
 
 class GELU(Scriptable, nn.GELU):
@@ -80,11 +55,7 @@ class GELU(Scriptable, nn.GELU):
         super().__init__(approximate)
 
     def forward(self, input: Tensor) -> Tensor:
-        approximate = self.approximate
-        route = _GELU_TANH if approximate == "tanh" else _GELU
-        if route.takes(input) and approximate in ("none", "tanh"):
-            return route.run(input)
-        return functional.gelu(input, approximate=approximate)
+        return elementwise.gelu(input, self.approximate)
 
 
 class SiLU(Scriptable, nn.SiLU):
@@ -96,9 +67,7 @@ class SiLU(Scriptable, nn.SiLU):
     """
 
     def forward(self, input: Tensor) -> Tensor:
-        if _SILU.takes(input, self.inplace):
-            return _SILU.activate(input, self.inplace)
-        return _native.silu_(input) if self.inplace else _native.silu(input)
+        return elementwise.silu(input, self.inplace)
 
 
 class Mish(Scriptable, nn.Mish):
@@ -110,9 +79,7 @@ class Mish(Scriptable, nn.Mish):
     """
 
     def forward(self, input: Tensor) -> Tensor:
-        if _MISH.takes(input, self.inplace):
-            return _MISH.activate(input, self.inplace)
-        return _native.mish_(input) if self.inplace else _native.mish(input)
+        return elementwise.mish(input, self.inplace)
 
 
 class LogSigmoid(Scriptable, nn.LogSigmoid):
@@ -124,9 +91,7 @@ class LogSigmoid(Scriptable, nn.LogSigmoid):
     """
 
     def forward(self, input: Tensor) -> Tensor:
-        if _LOG_SIGMOID.takes(input):
-            return _LOG_SIGMOID.run(input.contiguous())  # torch's result is contiguous for any input
-        return functional.logsigmoid(input)
+        return elementwise.logsigmoid(input)
 
 
 class Softshrink(Scriptable, nn.Softshrink):
@@ -138,9 +103,7 @@ class Softshrink(Scriptable, nn.Softshrink):
     """
 
     def forward(self, input: Tensor) -> Tensor:
-        if _SOFTSHRINK.takes(input) and _is_usual_threshold(self.lambd, input):
-            return _SOFTSHRINK.run(input, lambd=self.lambd)
-        return functional.softshrink(input, self.lambd)
+        return elementwise.softshrink(input, self.lambd)
 
 
 class Hardshrink(Scriptable, nn.Hardshrink):
@@ -152,9 +115,7 @@ class Hardshrink(Scriptable, nn.Hardshrink):
     """
 
     def forward(self, input: Tensor) -> Tensor:
-        if _HARDSHRINK.takes(input) and _is_usual_threshold(self.lambd, input):
-            return _HARDSHRINK.run(input, lambd=self.lambd)
-        return functional.hardshrink(input, self.lambd)
+        return elementwise.hardshrink(input, self.lambd)
 
 
 class Hardsigmoid(Scriptable, nn.Hardsigmoid):
@@ -166,9 +127,7 @@ class Hardsigmoid(Scriptable, nn.Hardsigmoid):
     """
 
     def forward(self, input: Tensor) -> Tensor:
-        if _HARDSIGMOID.takes(input, self.inplace):
-            return _HARDSIGMOID.activate(input, self.inplace)
-        return _native.hardsigmoid_(input) if self.inplace else _native.hardsigmoid(input)
+        return elementwise.hardsigmoid(input, self.inplace)
 
 
 class Hardswish(Scriptable, nn.Hardswish):
@@ -180,6 +139,4 @@ class Hardswish(Scriptable, nn.Hardswish):
     """
 
     def forward(self, input: Tensor) -> Tensor:
-        if _HARDSWISH.takes(input, self.inplace):
-            return _HARDSWISH.activate(input, self.inplace)
-        return functional.hardswish(input, self.inplace)
+        return elementwise.hardswish(input, self.inplace)

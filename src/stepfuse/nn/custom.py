@@ -10,10 +10,14 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
+from stepfuse.bridge.tensors import private
 from stepfuse.lang.expr import Expr
 from stepfuse.lang.formula import Formula
-from stepfuse.nn.function import evaluate
+from stepfuse.nn import autograd
+from stepfuse.nn.function import invoke
+from stepfuse.nn.invocation import Invocation
 
 _functions: WeakValueDictionary[str, PointwiseFunction] = WeakValueDictionary()
 
@@ -25,9 +29,18 @@ def _call_pointwise(handle: str, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     the same code for each other.
     """
     function = _functions[handle]
-    if any(isinstance(value, Expr) for value in (*args, *kwargs.values())):
+    if Expr in map(type, (*args, *kwargs.values())):
         return function._function(*args, **kwargs)  # inside another formula, whose kernel it joins
-    return evaluate(function._formula, function._formula.bind(args, kwargs))
+    return _evaluate(function, args, kwargs)
+
+
+@private.untraced_once_imported
+def _evaluate(function: PointwiseFunction, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    call, tensors = invoke(function._formula, function._formula.bind(args, kwargs), None)
+    outputs = autograd.apply(call, tensors)
+    if call.repeat is not None and not kwargs and all(isinstance(arg, torch.Tensor) for arg in args):
+        function._last = call
+    return outputs if call.operator.is_tuple else outputs[0]
 
 
 class PointwiseFunction:
@@ -37,11 +50,15 @@ class PointwiseFunction:
         functools.update_wrapper(self, function, updated=())
         self._function = function
         self._formula = Formula(function, spread_numbers=True)
+        self._last: Invocation | None = None  # the last call that had small tensors and nothing else
         self._handle = uuid.uuid4().hex
         _functions[self._handle] = self
         torch.compiler.allow_in_graph(_call_pointwise)  # not at import, since this loads Dynamo
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not is_dynamo_compiling() and self._last is not None and not kwargs:
+            if (result := autograd.apply_again(self._last, args)) is not None:
+                return result
         return _call_pointwise(self._handle, args, kwargs)
 
     def __reduce__(self) -> tuple[Any, ...] | str:

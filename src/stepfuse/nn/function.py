@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from stepfuse.bridge.tensors import private
 from stepfuse.bridge.tensors.adapter import TORCH
 from stepfuse.lang.formula import Formula, Operator, Signature
 from stepfuse.lang.tracing import split
-from stepfuse.nn import autograd
+from stepfuse.nn import autograd, fused, unfused
 from stepfuse.nn.fused import FLOATS
 from stepfuse.nn.invocation import Invocation
 from stepfuse.runtime.cache import Cache
@@ -84,45 +84,67 @@ class _Site:
             _require_real(name, tensor)
         self._device = _common_device(tensors)
         shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
-        self.signature = Signature.of(shapes, common_shape(shapes, torch.broadcast_shapes))
+        self._signature = Signature.of(shapes, common_shape(shapes, torch.broadcast_shapes))
         self._dtype = dtype or _result_type(tensors.values())
-        self._outputs: dict[Operator, tuple[Any, ...]] = {}
+        self._invocations: dict[Operator, Invocation] = {}
+        self._without_others: Invocation | None = None
 
-    def invocation(self, operator: Operator, numbers: Mapping[str, Any]) -> Invocation:
-        if operator not in self._outputs:
-            shapes = map(self.signature.output_shape, operator.outputs)
-            self._outputs[operator] = tuple([(shape, self._dtype) for shape in shapes])
+    def _first(self, operator: Operator) -> Invocation:
+        outputs = [(self._signature.output_shape(value), self._dtype) for value in operator.outputs]
         compute = "float64" if self._dtype is torch.float64 else "float32"
-        return Invocation(
-            operator, self.signature.shape, self._device, compute, self._outputs[operator], numbers
-        )
+        return Invocation(operator, self._signature.shape, self._device, compute, outputs, {})
+
+    def invocation(self, formula: Formula, others: Mapping[str, Any]) -> Invocation:
+        """The run of the site's one formula, with these arguments beside the tensors."""
+        if not others and self._without_others is not None:
+            return self._without_others
+        arguments, numbers = split(others, _read)
+        operator = formula.trace(self._signature, arguments, numbers)
+        if operator not in self._invocations:
+            self._invocations[operator] = self._first(operator)
+        if not others:
+            self._without_others = self._invocations[operator]
+        return self._invocations[operator].with_numbers(numbers)
 
 
-_sites: Cache[_Site] = Cache(1024)
+_sites: Cache[_Site] = Cache(4096)
 
 
-def _site(tensors: Mapping[str, Tensor], dtype: torch.dtype | None) -> _Site:
+def invoke(
+    formula: Formula, values: Mapping[str, Any], dtype: torch.dtype | None
+) -> tuple[Invocation, list[Tensor]]:
+    """The run that these arguments ask for, and its tensors."""
+    tensors, others = {}, {}
+    for name, value in values.items():
+        if isinstance(value, Tensor):
+            tensors[name] = value
+        else:
+            others[name] = _wrapped(value)
+    if not tensors:
+        raise TypeError(f"{formula.name} was given no tensor. Pass at least one torch tensor.")
     try:
-        key = (
-            dtype,
-            torch.get_default_dtype(),
-            *[(n, t.shape, t.dtype, t.device, t.layout) for n, t in tensors.items()],
-        )
-        found = _sites.take(key)
+        looks = [(name, t.shape, t.dtype, t.device, t.layout) for name, t in tensors.items()]
+        key = (formula, dtype, torch.get_default_dtype(), *looks)
+        site = _sites.get(key)
     except (RuntimeError, TypeError):  # a nested tensor has no shape, and a traced size has no hash
-        return _Site(tensors, dtype)
-    return _sites.put(key, found or _Site(tensors, dtype))
+        site = _Site(tensors, dtype)
+    if site is None:
+        site = _sites.put(key, _Site(tensors, dtype))
+    return site.invocation(formula, others), list(tensors.values())
 
 
 @private.untraced_once_imported
 def evaluate(formula: Formula, values: Mapping[str, Any], dtype: torch.dtype | None = None) -> Any:
     """What the formula returns for these arguments, in `dtype` or else in the promoted type."""
-    tensors = {name: value for name, value in values.items() if isinstance(value, Tensor)}
-    others = {name: _wrapped(value) for name, value in values.items() if name not in tensors}
-    arguments, numbers = split(others, _read) if others else ((), {})
-    if not tensors:
-        raise TypeError(f"{formula.name} was given no tensor. Pass at least one torch tensor.")
-    site = _site(tensors, dtype)
-    operator = formula.trace(site.signature, arguments, numbers)
-    outputs = autograd.apply(site.invocation(operator, numbers), list(tensors.values()))
-    return outputs if operator.is_tuple else outputs[0]
+    call, tensors = invoke(formula, values, dtype)
+    outputs = autograd.apply(call, tensors)
+    return outputs if call.operator.is_tuple else outputs[0]
+
+
+def fill(formula: Formula, values: Mapping[str, Any], into: Sequence[Tensor]) -> None:
+    """Writes all a formula's outputs into scratch tensors of their shapes, unseen by autograd."""
+    call, tensors = invoke(formula, values, None)
+    if fused.run(call, tensors, into) is None:
+        call = call.derived(call.operator, [(target.shape, target.dtype) for target in into])
+        for target, value in zip(into, unfused.run(call, tensors)):
+            target.copy_(value)

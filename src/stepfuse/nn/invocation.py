@@ -9,6 +9,7 @@ import torch
 
 from stepfuse.lang.extents import Shape
 from stepfuse.lang.formula import Operator
+from stepfuse.nn.repeat import Repeat
 
 
 class Invocation:
@@ -17,9 +18,11 @@ class Invocation:
     Attributes:
         shape: To which the tensors broadcast.
         outputs: Each output's shape and dtype.
+        cache: What others have worked out for this run. Runs that differ in their numbers alone share it.
+        repeat: The quick way to run it again on tensors like the last ones, if they are small.
     """
 
-    __slots__ = ("compute", "device", "numbers", "operator", "outputs", "shape")
+    __slots__ = ("cache", "compute", "device", "numbers", "operator", "outputs", "repeat", "shape")
 
     def __init__(
         self,
@@ -29,9 +32,19 @@ class Invocation:
         compute: str,
         outputs: Sequence[tuple[Shape, torch.dtype]],
         numbers: Mapping[str, Any],
+        cache: dict[Any, Any] | None = None,
     ) -> None:
         self.operator, self.shape, self.device, self.compute = operator, shape, device, compute
         self.outputs, self.numbers = tuple(outputs), numbers
+        self.repeat: Repeat | None = None
+        self.cache = {} if cache is None else cache
+
+    def with_numbers(self, numbers: Mapping[str, Any]) -> Invocation:
+        if not numbers:
+            return self
+        return Invocation(
+            self.operator, self.shape, self.device, self.compute, self.outputs, numbers, self.cache
+        )
 
     def derived(self, operator: Operator, outputs: Sequence[tuple[Shape, torch.dtype]]) -> Invocation:
         return Invocation(operator, self.shape, self.device, self.compute, outputs, self.numbers)

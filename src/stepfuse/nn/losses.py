@@ -1,4 +1,4 @@
-"""torch's losses, each summed in the kernel that computes it. Errors and warnings are left to torch."""
+"""torch's loss classes, each summed in the kernel that computes it."""
 
 from __future__ import annotations
 
@@ -6,58 +6,16 @@ import functools
 import inspect
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
-from stepfuse.backends.geometry import merged
-from stepfuse.nn import fused
-from stepfuse.nn.routing import Route, Scriptable
-from stepfuse.rules import layers
+from stepfuse.nn.layers import pairwise
+from stepfuse.nn.layers.labels import REDUCTIONS
+from stepfuse.nn.routing import Scriptable
 
-_L1 = Route(layers.l1_loss, float32=500_000, bfloat16=500_000, float16=500_000, float64=500_000)
-_MSE = Route(layers.mse_loss, float32=2_000_000, bfloat16=500_000, float16=500_000, float64=1_000_000)
-# With no sum to fuse, torch's kernels for these two are as fast.
-_L1_ELEMENTS, _MSE_ELEMENTS = Route(layers.l1_loss), Route(layers.mse_loss)
-_BCE = Route(layers.bce_with_logits, float32=120_000, bfloat16=120_000, float16=120_000)
-
-_REDUCTIONS = ("none", "mean", "sum")
 _BCE_ORDERS: list[tuple[str, ...]] = [
     ("weight", "reduction", "pos_weight"),
     ("reduction", "weight", "pos_weight"),
 ]
-
-# A broadcast weight is gathered one run at a time, which is slower than torch below this length.
-_SHORTEST_RUN = 32
-
-
-def _is_usable(weight: Tensor, input: Tensor) -> bool:
-    pairs = zip(reversed(weight.shape), reversed(input.shape))
-    if weight.requires_grad or weight.ndim > input.ndim or any(size not in (1, full) for size, full in pairs):
-        return False
-    ordered = weight.expand_as(input).permute(sorted(range(input.ndim), key=input.stride, reverse=True))
-    runs = merged(tuple(ordered.shape), ordered.stride())
-    return _BCE.forced or len(runs) <= 1 or runs[0][0] >= _SHORTEST_RUN
-
-
-def _fused_dtype(
-    reduction: str, input: Tensor, target: Tensor, *optional: Tensor | None
-) -> torch.dtype | None:
-    """The dtype of the loss, or None if these arguments are for torch's kernel."""
-    weights = [weight for weight in optional if weight is not None]
-    tensors = [input, target, *weights]
-    if not (
-        reduction in _REDUCTIONS
-        and fused.accepts(tensors)
-        and all(tensor.device == input.device and tensor.dtype in fused.FLOATS for tensor in tensors)
-        and (target.shape, target.stride()) == (input.shape, input.stride())
-        and all(_is_usable(weight, input) for weight in weights)
-    ):
-        return None
-    dtypes = {tensor.dtype for tensor in tensors}
-    if torch.is_autocast_enabled(input.device.type):
-        dtypes = {torch.promote_types(dtype, torch.float32) for dtype in dtypes}
-    return dtypes.pop() if len(dtypes) == 1 else None
 
 
 def _by_name(
@@ -77,8 +35,8 @@ def _by_name(
             raise TypeError(
                 f"{loss.__name__} got {args[place]!r} by position, so it takes {order}, once each."
             )
-        if args[place] not in _REDUCTIONS:
-            raise ValueError(f"reduction={args[place]!r} is not supported. Give one of {_REDUCTIONS}.")
+        if args[place] not in REDUCTIONS:
+            raise ValueError(f"reduction={args[place]!r} is not supported. Give one of {REDUCTIONS}.")
         return {**named, **kwargs}
     named = inspect.signature(loss).bind(*args, **kwargs).arguments
     for flag in ("size_average", "reduce"):
@@ -102,10 +60,7 @@ class L1Loss(Scriptable, nn.L1Loss):
         super().__init__(**_by_name(nn.L1Loss, args, kwargs, [("reduction",)]))
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        route = _L1_ELEMENTS if self.reduction == "none" else _L1
-        if route.takes(input) and (dtype := _fused_dtype(self.reduction, input, target)):
-            return route.run(input, dtype, target=target, reduction=self.reduction)
-        return functional.l1_loss(input, target, reduction=self.reduction)
+        return pairwise.l1_loss(input, target, reduction=self.reduction)
 
 
 class MSELoss(Scriptable, nn.MSELoss):
@@ -121,10 +76,7 @@ class MSELoss(Scriptable, nn.MSELoss):
         super().__init__(**_by_name(nn.MSELoss, args, kwargs, [("reduction",)]))
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        route = _MSE_ELEMENTS if self.reduction == "none" else _MSE
-        if route.takes(input) and (dtype := _fused_dtype(self.reduction, input, target)):
-            return route.run(input, dtype, target=target, reduction=self.reduction)
-        return functional.mse_loss(input, target, reduction=self.reduction)
+        return pairwise.mse_loss(input, target, reduction=self.reduction)
 
 
 class BCEWithLogitsLoss(Scriptable, nn.BCEWithLogitsLoss):
@@ -148,11 +100,6 @@ class BCEWithLogitsLoss(Scriptable, nn.BCEWithLogitsLoss):
         super().__init__(**_by_name(nn.BCEWithLogitsLoss, args, kwargs, _BCE_ORDERS))
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        weight, pos_weight, reduction = self.weight, self.pos_weight, self.reduction
-        if _BCE.takes(input) and (dtype := _fused_dtype(reduction, input, target, weight, pos_weight)):
-            return _BCE.run(
-                input, dtype, target=target, weight=weight, pos_weight=pos_weight, reduction=reduction
-            )
-        return functional.binary_cross_entropy_with_logits(
-            input, target, weight, pos_weight=pos_weight, reduction=reduction
+        return pairwise.binary_cross_entropy_with_logits(
+            input, target, self.weight, reduction=self.reduction, pos_weight=self.pos_weight
         )

@@ -16,17 +16,40 @@ from stepfuse.nn.function import evaluate
 from stepfuse.nn.fused import FLOATS, PLAIN, accepts
 
 
+def is_eager(*tensors: Tensor | None) -> bool:
+    """Whether these are ordinary float tensors on one device, in code that nothing traces or transforms."""
+    if is_dynamo_compiling() or private.is_jit_tracing() or private.has_transform():
+        return False
+    given = [tensor for tensor in tensors if tensor is not None]
+    return all(
+        type(tensor) in PLAIN
+        and tensor.dtype in FLOATS
+        and (tensor.is_cpu or tensor.is_cuda)
+        and tensor.device == given[0].device
+        and private.is_plain(tensor)
+        for tensor in given
+    )
+
+
 class Route:
     """A layer's formula, and the sizes from which it beats torch's kernel on a CPU.
 
     Args:
         decisive: Whether it wins by enough to pay for a copy: of the result into the input, or of an input
             that has gaps between its elements.
+        saves_outputs: Whether its gradient is computed from its output, if from anything.
         sizes: Elements per thread, by dtype. torch is as fast at any size for a dtype that is left out.
     """
 
-    def __init__(self, function: Callable[..., Any], *, decisive: bool = False, **sizes: int) -> None:
-        self._formula = Formula(function, spread_numbers=True)
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        *,
+        decisive: bool = False,
+        saves_outputs: bool = False,
+        **sizes: int,
+    ) -> None:
+        self._formula = Formula(function, spread_numbers=True, saves_outputs=saves_outputs)
         self._decisive = decisive
         self._sizes = {getattr(torch, name): size for name, size in sizes.items()}
         self._smallest = min(sizes.values(), default=0)

@@ -16,6 +16,10 @@ class Cache(Generic[Value]):
         self.capacity = capacity
         self._values: dict[Hashable, Value] = {}
 
+    def get(self, key: Hashable) -> Value | None:
+        """For a value that threads may share. It stays, and grows no younger."""
+        return self._values.get(key)
+
     def take(self, key: Hashable) -> Value | None:
         return self._values.pop(key, None)
 

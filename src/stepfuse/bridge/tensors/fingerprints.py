@@ -139,6 +139,12 @@ def is_native() -> bool:
     return _native_record() is not None
 
 
+def native_scan() -> tuple[int, int] | None:
+    """For native callers: the address of `_scan`, and its first argument."""
+    native = _native_record()
+    return None if native is None else (address_of(ROUTINES[_scan]), native[1])
+
+
 def take(values: list[Any]) -> tuple[np.ndarray, np.ndarray]:
     """Each object's address, and each one's fingerprint."""
     native, count = _native_record(), len(values)

@@ -1,22 +1,31 @@
 """Asks Linux for huge pages behind large state, as NumPy does for its own arrays.
 
 A lazy step visits scattered rows, and with small pages spends most of its time translating their addresses.
+And a temporary is new memory at each step, whose faults take a sixth of the time with huge pages.
 """
 
 from __future__ import annotations
 
 import ctypes
+import functools
 import mmap
+from typing import Any
 
 import torch
 
 _SMALLEST = 32 << 20  # bytes; from here on, malloc gives each array a mapping of its own
+TEMPORARY = 1 << 20  # smaller ones lie side by side on the heap, where they can share a huge page
 
 
-def advise_huge(tensor: torch.Tensor) -> torch.Tensor:
+@functools.cache
+def _madvise() -> Any:
+    return ctypes.CDLL(None).madvise
+
+
+def advise_huge(tensor: torch.Tensor, smallest: int = _SMALLEST) -> torch.Tensor:
     """Marks a dense tensor that has not been written yet, and returns it. The system may decline."""
-    if tensor.is_cpu and tensor.nbytes >= _SMALLEST and hasattr(mmap, "MADV_HUGEPAGE"):
-        skipped = -tensor.data_ptr() % mmap.PAGESIZE
-        start, length = ctypes.c_void_p(tensor.data_ptr() + skipped), ctypes.c_size_t(tensor.nbytes - skipped)
-        ctypes.CDLL(None).madvise(start, length, mmap.MADV_HUGEPAGE)
+    if tensor.nbytes >= smallest and tensor.is_cpu and hasattr(mmap, "MADV_HUGEPAGE"):
+        before = tensor.data_ptr() % mmap.PAGESIZE
+        start, length = ctypes.c_void_p(tensor.data_ptr() - before), ctypes.c_size_t(tensor.nbytes + before)
+        _madvise()(start, length, mmap.MADV_HUGEPAGE)
     return tensor

@@ -35,11 +35,12 @@ def untraced_once_imported(function: Function) -> Function:
     Dynamo compiles every Python frame that a compiled function reaches, even through `backward()`, and would
     turn our tables of addresses into tensors.
     """
-    disabled = untraced(function)
+    disabled, is_tracing = untraced(function), torch.compiler.is_dynamo_compiling
 
     @functools.wraps(function)
     def call(*args: Any) -> Any:
-        return disabled(*args) if "torch._dynamo" in sys.modules else function(*args)
+        # Outside a compiled function nothing is watching the frames, and `disabled` would only cost time.
+        return disabled(*args) if is_tracing() or _frame_callback() is not None else function(*args)
 
     return call  # type: ignore[return-value]
 
@@ -280,3 +281,66 @@ def flush_traced_changes(owner: Any, watch: Callable[[Any], Iterable[Any]]) -> N
     from torch._dynamo.comptime import comptime
 
     comptime(_break_if_touched)
+
+
+def onednn_linear() -> Callable[..., Tensor] | None:
+    """oneDNN's linear layer on ordinary tensors. torch's own float32 products never use that library."""
+    return getattr(torch.ops.mkldnn, "_linear_pointwise", None)
+
+
+def backward_pass() -> int:
+    """A number for the backward pass that is running, or -1."""
+    return getattr(torch._C, "_current_graph_task_id", lambda: -1)()
+
+
+def will_run(node: Any) -> bool:
+    """Whether the backward pass that is running visits this node."""
+    return _predicate(torch._C, "_will_engine_execute_node")(node)
+
+
+_frames = getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None)
+_frame_callback = getattr(_frames, "get_eval_frame_callback", lambda: sys.modules.get("torch._dynamo"))
+
+
+def is_intercepted() -> bool:
+    """Whether a compiler, a tracer, a transform or forward mode may need to see what happens to tensors."""
+    return bool(
+        _frame_callback() is not None
+        or has_dispatch_mode()
+        or has_transform()
+        or is_jit_tracing()
+        or has_forward_mode()
+    )
+
+
+def unchecked_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply`, without the microseconds that it spends on `torch.func`."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+# The method by which `DataParallel` copies a module, with its `__dict__`, for another device.
+REPLICATE = "_replicate_for_data_parallel"
+without_subclass_dispatch = torch._C.DisableTorchFunctionSubclass
+_OUTPUT_HOOKS = ("_forward_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+def watches_output(module: torch.nn.Module) -> bool:
+    """Whether any hook will be handed what this module returns."""
+    shared = torch.nn.modules.module
+    return any(
+        getattr(module, name, True) or getattr(shared, f"_global{name}", True) for name in _OUTPUT_HOOKS
+    )
+
+
+def is_function_mode_active(mode: object) -> bool:
+    return mode in torch.overrides._get_current_function_mode_stack()
+
+
+def saved_tensor_hooks() -> object:
+    """The hooks that would pack a tensor that autograd saved now, or None."""
+    return getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", lambda _: None)(False)
+
+
+def hollow_tensor(kind: type[Any], shape: Iterable[int], **options: Any) -> Any:
+    """An instance of a tensor subclass that has a shape, a type and a device, but no memory."""
+    return Tensor._make_wrapper_subclass(kind, tuple(shape), **options)

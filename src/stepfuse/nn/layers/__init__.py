@@ -1,0 +1,1 @@
+"""The layers of a transformer, as functions with torch's signatures."""

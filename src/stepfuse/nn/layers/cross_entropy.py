@@ -1,0 +1,76 @@
+"""Cross-entropy of logits that exist. `head.py` does without them."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from stepfuse.nn.layers import labels
+from stepfuse.nn.routing import Route, Scriptable, is_eager
+from stepfuse.rules import layers
+
+_CROSS_ENTROPY = Route(layers.cross_entropy, float32=1, bfloat16=1, float16=1)
+
+
+def loss_dtype(logits_dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    """The type of torch's loss: autocast widens it."""
+    if torch.is_autocast_enabled(device.type):
+        return torch.promote_types(logits_dtype, torch.float32)
+    return logits_dtype
+
+
+def cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    ignore_index: int = -100,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    """`-log_softmax(input)[target]`, as in torch. It saves the logits, and makes no copy of them.
+
+    Example:
+        >>> cross_entropy(torch.tensor([[1.0, 2.0]]), torch.tensor([0]))
+        tensor(1.3133)
+    """
+    if not (
+        _CROSS_ENTROPY.takes(input)
+        and (size_average, reduce, input.ndim) == (None, None, 2)
+        and reduction in labels.REDUCTIONS
+        and is_eager(input, weight)
+        and labels.are_usual(target, input.shape[1], weight, input, label_smoothing)
+        and target.shape == input.shape[:1]
+        and (weight is None or weight.dtype == input.dtype)
+    ):
+        return functional.cross_entropy(
+            input, target, weight, size_average, ignore_index, reduce, reduction, label_smoothing
+        )
+    wide = torch.promote_types(input.dtype, torch.float32)
+    given = labels.read(target, input.shape[1], weight, ignore_index, label_smoothing, wide)
+    column = torch.arange(input.shape[1], dtype=wide, device=input.device)
+    losses = _CROSS_ENTROPY.run(
+        input, wide, column=column, target=given.target, hit=given.hit, smoothing=given.smoothing
+    )
+    return given.reduced(losses.reshape(-1), reduction).to(loss_dtype(input.dtype, input.device))
+
+
+class CrossEntropyLoss(Scriptable, nn.CrossEntropyLoss):
+    """`-log_softmax(input)[target]`, with torch's `weight`, `ignore_index` and `label_smoothing`.
+
+    Example:
+        >>> CrossEntropyLoss()(torch.tensor([[1.0, 2.0]]), torch.tensor([0]))
+        tensor(1.3133)
+    """
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return cross_entropy(
+            input,
+            target,
+            self.weight,
+            ignore_index=self.ignore_index,
+            reduction=self.reduction,
+            label_smoothing=self.label_smoothing,
+        )

@@ -1,0 +1,35 @@
+"""Dropout that keeps no mask: backward draws the same one again, from the same seed."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from stepfuse.nn.routing import Route, is_eager
+from stepfuse.rules import layers
+
+_DROPOUT = Route(layers.dropout, saves_outputs=True)
+
+
+def draw_seed() -> int:
+    """A number from torch's CPU generator, which `manual_seed` sets and checkpointing restores."""
+    return int(torch.randint(1 << 52, (), device="cpu"))  # a float64 holds it, and a count added to it
+
+
+def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """Zeroes each element with probability `p`, and divides the rest by `1 - p`. It saves nothing.
+
+    The mask is a hash of each element's index and of one seed from torch's generator. It is not the mask that
+    torch would have drawn.
+
+    Example:
+        >>> set(dropout(torch.ones(1000), p=0.75).tolist()) == {0.0, 4.0}
+        True
+    """
+    # Neither the size nor a dispatch mode has a say, since a recomputation must find the same mask.
+    is_usual = training is True and isinstance(p, float) and 0 < p < 1
+    if not (is_usual and is_eager(input) and (input.is_cpu or _DROPOUT.forced)):
+        return functional.dropout(input, p, training, inplace)
+    result = _DROPOUT.run(input, p=p, seed=draw_seed())
+    return input.copy_(result) if inplace else result

@@ -1,0 +1,80 @@
+"""The linear layer, with its three products taken as `products.py` chooses."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from stepfuse.bridge.tensors import private
+from stepfuse.nn.layers.products import converted, product, working_dtype
+from stepfuse.nn.routing import is_eager
+
+_FEWEST = 1 << 21  # multiplications; below this, the time that an autograd function takes would show
+
+
+def product_dtype(input: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype | None:
+    """The type of `linear(input, weight, bias)`, or None unless these are the usual arguments."""
+    if not is_eager(input, weight, bias) or private.has_forward_mode():
+        return None
+    if weight.ndim != 2 or input.shape[-1:] != weight.shape[1:] or not (input.numel() and weight.numel()):
+        return None
+    if bias is not None and bias.shape != weight.shape[:1]:
+        return None
+    dtypes = {tensor.dtype for tensor in (input, weight, bias) if tensor is not None}
+    if torch.is_autocast_enabled(input.device.type) and torch.float64 not in dtypes:
+        return torch.get_autocast_dtype(input.device.type)
+    return input.dtype if len(dtypes) == 1 else None
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        wants_input, wants_weight, _ = ctx.needs_input_grad
+        ctx.save_for_backward(input if wants_weight else None, weight if wants_input else None)
+        ctx.is_transposed = not weight.is_contiguous()
+        working = working_dtype(input.dtype, input.device)
+        bias = None if bias is None else bias.to(working)
+        return converted(
+            product(converted(input, working), converted(weight, working).t(), bias), input.dtype
+        )
+
+    @staticmethod
+    @private.untraced_once_imported
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        input, weight = ctx.saved_tensors
+        dtype = grad.dtype
+        if torch.is_grad_enabled() or not is_eager(grad):  # a second derivative, or a batch of gradients
+            convert, multiply, working = Tensor.to, torch.mm, dtype
+        else:
+            convert, multiply, working = converted, product, working_dtype(dtype, grad.device)  # type: ignore[assignment]
+        grad = convert(grad, working)
+        for_input = for_weight = None
+        if weight is not None:
+            for_input = convert(multiply(grad, convert(weight, working)), dtype)
+        if input is not None:
+            # Laid out as the weight is, or autograd would copy it.
+            input = convert(input, working)
+            for_weight = multiply(input.t(), grad).t() if ctx.is_transposed else multiply(grad.t(), input)
+            for_weight = convert(for_weight, dtype)
+        return for_input, for_weight, grad.sum(0).to(dtype) if ctx.needs_input_grad[2] else None
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`input @ weight.T + bias`."""
+    dtype = product_dtype(input, weight, bias)
+    if dtype is None or not input.is_cpu or input.numel() * len(weight) < _FEWEST:
+        return functional.linear(input, weight, bias)
+    rows = input.reshape(-1, input.shape[-1]).to(dtype)
+    result = _Linear.apply(rows, weight.to(dtype), None if bias is None else bias.to(dtype))
+    return result.view(*input.shape[:-1], -1)
+
+
+def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, **options: Any) -> Tensor:
+    """`input + mat1 @ mat2`, which is how GPT-2 writes a linear layer."""
+    if not options and is_eager(input, mat1, mat2) and (mat1.ndim, mat2.ndim) == (2, 2):
+        if product_dtype(mat1, mat2.t(), input):
+            return linear(mat1, mat2.t(), input)
+    return torch.addmm(input, mat1, mat2, **options)
