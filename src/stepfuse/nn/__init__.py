@@ -1,4 +1,4 @@
-"""Layers and losses under torch's names, `HashEmbedding`, and `pointwise` for your own formulas."""
+"""`fuse` for whole models, layers under torch's names, `HashEmbedding`, and `pointwise` for your formulas."""
 
 from stepfuse.bridge.extras import require_torch
 
@@ -26,6 +26,7 @@ from torch.nn import (
     Upsample,
 )
 
+from stepfuse.nn import functional
 from stepfuse.nn.activations import (
     GELU,
     SELU,
@@ -40,9 +41,15 @@ from stepfuse.nn.activations import (
 )
 from stepfuse.nn.custom import pointwise
 from stepfuse.nn.embedding import HashEmbedding
+from stepfuse.nn.fusion import fuse, unfuse
+from stepfuse.nn.layers.cross_entropy import CrossEntropyLoss
+from stepfuse.nn.layers.gates import GEGLU, SwiGLU
+from stepfuse.nn.layers.head import LinearCrossEntropyLoss
+from stepfuse.nn.layers.norms import RMSNorm
 from stepfuse.nn.losses import BCEWithLogitsLoss, L1Loss, MSELoss
 
 __all__ = [
+    "GEGLU",
     "GELU",
     "SELU",
     "AdaptiveAvgPool1d",
@@ -52,6 +59,7 @@ __all__ = [
     "BatchNorm1d",
     "BatchNorm2d",
     "BatchNorm3d",
+    "CrossEntropyLoss",
     "Dropout",
     "Embedding",
     "Fold",
@@ -64,17 +72,23 @@ __all__ = [
     "L1Loss",
     "LayerNorm",
     "Linear",
+    "LinearCrossEntropyLoss",
     "LogSigmoid",
     "LogSoftmax",
     "MSELoss",
     "MaxPool2d",
     "Mish",
     "PReLU",
+    "RMSNorm",
     "ReLU",
     "SiLU",
     "Softmax",
     "Softshrink",
+    "SwiGLU",
     "Unfold",
     "Upsample",
+    "functional",
+    "fuse",
     "pointwise",
+    "unfuse",
 ]
