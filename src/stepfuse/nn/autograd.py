@@ -127,7 +127,7 @@ def apply_again(call: Invocation, args: tuple[Any, ...]) -> Any:
     """What the formula returns, or None unless `call.repeat` takes these arguments."""
     if not fused.PLAIN.issuperset(map(type, args)) or private.is_intercepted():
         return None
-    outputs = call.repeat and call.repeat.run(args)
+    outputs = None if call.repeat is None else call.repeat.run(args)
     if outputs is None:
         return None
     result = tuple(outputs) if call.operator.is_tuple else outputs[0]

@@ -56,9 +56,9 @@ class PointwiseFunction:
         torch.compiler.allow_in_graph(_call_pointwise)  # not at import, since this loads Dynamo
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if not is_dynamo_compiling() and self._last is not None and not kwargs:
-            if (result := autograd.apply_again(self._last, args)) is not None:
-                return result
+        last = None if is_dynamo_compiling() or kwargs else self._last
+        if last is not None and (result := autograd.apply_again(last, args)) is not None:
+            return result
         return _call_pointwise(self._handle, args, kwargs)
 
     def __reduce__(self) -> tuple[Any, ...] | str:

@@ -46,7 +46,7 @@ ROUTINES = Native(_launch, hold_gil=True)  # which keeps threads from sharing th
 
 
 class Repeat:
-    """A job of its own, for tensors like these whose program reads no numbers. It holds none of the tensors."""
+    """A job of its own, for tensors like these whose program reads no numbers. It holds no tensor."""
 
     def __init__(self, batch: Batch, tensors: list[Tensor], inputs: int) -> None:
         scan, program = fingerprints.native_scan(), batch.program

@@ -302,6 +302,11 @@ _frames = getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None)
 _frame_callback = getattr(_frames, "get_eval_frame_callback", lambda: sys.modules.get("torch._dynamo"))
 
 
+def is_in_compiled_code() -> bool:
+    """Whether Dynamo is tracing, or is watching for frames to trace, as it does after a graph break."""
+    return torch.compiler.is_dynamo_compiling() or _frame_callback() is not None
+
+
 def is_intercepted() -> bool:
     """Whether a compiler, a tracer, a transform or forward mode may need to see what happens to tensors."""
     return bool(

@@ -1,7 +1,7 @@
 """A tensor that is computed only if someone looks at it.
 
-Whoever knows what it stands for can take a shorter way, as from a linear layer straight to its loss. Any other
-use computes it, with the ordinary autograd graph, and goes on with the real tensor.
+Whoever knows what it stands for can take a shorter way, as from a linear layer straight to its loss. Any
+other use computes it, with the ordinary autograd graph, and goes on with the real tensor.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Logits that wait for their loss. On the way they can be reshaped, sliced by token, widened, scaled and capped."""
+"""Logits that wait for their loss. They can first be reshaped, sliced, widened, scaled and capped."""
 
 from __future__ import annotations
 
@@ -134,8 +134,8 @@ class Logits(Pending):
             self.hooks.append(hook)
             return torch.utils.hooks.RemovableHandle(collections.OrderedDict())
         raise RuntimeError(
-            f"{func.__name__}() would miss the loss's gradient, since a fused model computes its loss without "
-            "the logits. Register any forward hook on the model's head, which then computes them."
+            f"{func.__name__}() would miss the loss's gradient, since a fused model computes its loss "
+            "without the logits. Register any forward hook on the model's head, which then computes them."
         )
 
     def _loss(

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any
 
-import torch
 from torch import nn
 
 from stepfuse.bridge.tensors import private
@@ -18,15 +18,16 @@ from stepfuse.nn.fusion.scope import PLAN, Plan
 
 @functools.lru_cache(maxsize=1024)
 def _function(original: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(original)
     def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         return scope.run(module, *args, **kwargs)
 
+    # No `__wrapped__`, which Accelerate would follow when it takes its own wrapper off.
+    vars(forward).update(__signature__=inspect.signature(original))
     return forward
 
 
 class FusedForward:
-    """Passes for a bound method, which trainers take apart and inspect. A real one would not survive pickling."""
+    """Passes for a bound method, which trainers and tracers inspect. A real one would not be pickled."""
 
     __name__ = "forward"
 
@@ -39,8 +40,12 @@ class FusedForward:
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
-        plan = getattr(self.__self__, PLAN, None)
-        return plan.previous if plan and plan.previous else MethodType(self.__func__, self.__self__)
+        module, plan = self.__self__, getattr(self.__self__, PLAN, None)
+        return plan.previous if plan and plan.previous else MethodType(type(module).forward, module)
+
+    @property
+    def __code__(self) -> Any:
+        return type(self.__self__).forward.__code__
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return scope.run(self.__self__, *args, **kwargs)
@@ -70,8 +75,9 @@ def _require_module(model: nn.Module) -> None:
 
 
 def _runs(module: nn.Module) -> bool:
-    """Whether it has a `forward` in Python. Containers and scripted modules have none."""
-    return not isinstance(module, torch.jit.ScriptModule) and type(module).forward is not nn.Module.forward
+    """Whether its `forward` is an ordinary method. Containers and scripted modules have none."""
+    forward = inspect.getattr_static(type(module), "forward")
+    return isinstance(forward, FunctionType) and forward is not nn.Module.forward
 
 
 def _owner(modules: dict[str, nn.Module], name: str) -> tuple[str, str] | None:
@@ -98,7 +104,9 @@ def fuse(model: nn.Module) -> Report:
     """
     _require_module(model)
     modules = {name: module for name, module in model.named_modules() if _runs(module)}
-    heads, plans, fused, left = survey.find_heads(model), {}, [], []
+    heads, plans = survey.find_heads(model), {}
+    fused: list[Entry] = []
+    left: list[Entry] = []
     for name, module in modules.items():
         previous = vars(module)[PLAN].previous if PLAN in vars(module) else vars(module).get("forward")
         reason = "its forward has been replaced" if previous else survey.try_translation(module)

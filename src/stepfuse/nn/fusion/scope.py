@@ -1,13 +1,14 @@
 """While a fused module's `forward` runs, its calls of some torch functions are answered by equivalents.
 
-Checkpointing runs code twice, and both runs must draw the same masks and save the same tensors. The second run
-is outside every scope until it reaches a fused module. So in the first, too, nothing that a checkpoint calls is
-touched until it reaches one.
+Checkpointing runs code twice, and both runs must draw the same masks and save the same tensors. The second
+run is outside every scope until it reaches a fused module. So in the first, too, nothing that a checkpoint
+calls is touched until it reaches one.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import threading
 import weakref
@@ -18,7 +19,6 @@ from typing import Any
 import torch
 import torch.utils.checkpoint
 from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 
 from stepfuse.bridge.tensors import private
@@ -64,7 +64,7 @@ class Plan:
 
 
 class _Scope:
-    """One call of a fused module. It has no parent if it is the outermost, or the first inside a checkpoint."""
+    """One call of a fused module. The outermost has no parent, nor has the first inside a checkpoint."""
 
     def __init__(self, module: nn.Module, plan: Plan, parent: _Scope | None) -> None:
         self.module, self.plan, self.parent = module, plan, parent
@@ -90,12 +90,12 @@ class _Scope:
         return deferred
 
     def _deferred(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Deferred | None:
-        if func is functional.linear and self.head is not None and len(args) > 1:
-            if args[1] is getattr(self.head, "weight", None) and not private.watches_output(self.head):
-                return defer_logits(*args, **kwargs)
-        elif func in gating.ACTIVATIONS and len(args) == 1:
-            if self.plan.has_gate or (self.parent is not None and self.parent.plan.has_gate):
-                return gating.defer_activation(func, *args, **kwargs)
+        head, is_linear = self.head, func is functional.linear and len(args) > 1
+        if is_linear and head is not None and args[1] is getattr(head, "weight", None):
+            return None if private.watches_output(head) else defer_logits(*args, **kwargs)
+        has_gate = self.plan.has_gate or (self.parent is not None and self.parent.plan.has_gate)
+        if has_gate and func in gating.ACTIVATIONS and len(args) == 1:
+            return gating.defer_activation(func, *args, **kwargs)
         return None
 
     def close(self, output: Any) -> Any:
@@ -136,9 +136,9 @@ def _is_replayable() -> bool:
 class _Mode(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if is_dynamo_compiling():
+        if private.is_in_compiled_code():
             return func(*args, **kwargs)
-        if func in EQUIVALENTS and _current.scope is not None and not _is_replayable():
+        if func in EQUIVALENTS and "out" not in kwargs and _current.scope and not _is_replayable():
             return _current.scope.answer(func, args, kwargs)
         if func is functional.multi_head_attention_forward and hasattr(
             torch.overrides, "redispatch_function"
@@ -154,15 +154,16 @@ _MODE = _Mode()
 def run(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """A fused module's `forward`."""
     plan: Plan | None = getattr(module, PLAN, None)
-    forward = plan.previous if plan is not None and plan.previous else type(module).forward.__get__(module)
-    if plan is None or not plan.is_enabled or is_dynamo_compiling():
+    # Not a bound method, which Dynamo would look up on the instance after a graph break.
+    forward = plan.previous if plan and plan.previous else functools.partial(type(module).forward, module)
+    if plan is None or not plan.is_enabled or private.is_in_compiled_code():
         return forward(*args, **kwargs)
     outer = _current.scope
     if outer is None and not (module.training or torch.is_grad_enabled()):
         return forward(*args, **kwargs)
-    if plan.translates and len(args) == 1 and not kwargs and type(args[0]) is Tensor:
-        if (result := translated(forward, args[0])) is not None:
-            return result
+    translates = plan.translates and len(args) == 1 and not kwargs and type(args[0]) is Tensor
+    if translates and (result := translated(forward, args[0])) is not None:
+        return result
     scope = _current.scope = _Scope(module, plan, None if outer is None or _is_replayable() else outer)
     try:
         if private.is_function_mode_active(_MODE):

@@ -33,7 +33,7 @@ class Finding(NamedTuple):
 
 
 def _stand_in(value: Any) -> Any:
-    """A copy that a trial may change. Tensors are made afresh, since they may be sharded or have no memory."""
+    """A copy that a trial may change. Tensors are made afresh: they may be sharded or have no memory."""
     if isinstance(value, Tensor):
         return torch.ones(value.shape, dtype=value.dtype, device="cpu")
     if isinstance(value, dict):
@@ -87,7 +87,7 @@ def try_translation(module: nn.Module) -> str | None:
 
 def has_gate(module: nn.Module) -> bool:
     """Whether its linear layers have the shapes of a gated feed-forward block's, apart or joined."""
-    shapes = [
+    shapes: list[tuple[Any, Any]] = [
         (c.in_features, c.out_features)
         for c in module.children()
         if hasattr(c, "in_features") and hasattr(c, "out_features")

@@ -24,7 +24,7 @@ from stepfuse.nn.fusion.deferred import METADATA
 from stepfuse.nn.routing import Route, is_eager
 from stepfuse.rules import layers
 
-# A function, and for each operand its kind ("value", "tensor", "number" or "literal") with an index or a value.
+# A function, and each operand's kind ("value", "tensor", "number" or "literal") with an index or a value.
 Step = tuple[Callable[..., Expr], tuple[tuple[str, Any], ...]]
 
 _MOST_TENSORS, _MOST_STEPS = 4, 64
@@ -167,9 +167,9 @@ class Tape:
                 return self._step(_UNARY[func], args)
             if func is functional.gelu and kwargs == {"approximate": "tanh"}:
                 return self._step(layers.gelu_tanh, args)
-            if func in _POWERS and len(args) == 2 and not kwargs and args[1].__class__ in (int, float):
-                if args[1] in (-2, -1, -0.5, 0.5, 2, 3, 4):
-                    return self._step(operator.pow, args[:1], args[1])
+            is_power = func in _POWERS and len(args) == 2 and not kwargs and type(args[1]) in (int, float)
+            if is_power and args[1] in (-2, -1, -0.5, 0.5, 2, 3, 4):
+                return self._step(operator.pow, args[:1], args[1])
             if (
                 func in _ALONG_ROWS
                 and self._is_along_rows(func, args[1:], kwargs)

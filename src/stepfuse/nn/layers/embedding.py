@@ -27,8 +27,9 @@ def hand_over(weight: Tensor, grad: Tensor) -> bool:
     """
     current = private.backward_pass()
     for node in [reference() for reference in _lookups.valuerefs()]:
-        is_waiting = node is not None and node.weight_id == id(weight) and current not in node.totals
-        if is_waiting and current >= 0 and private.will_run(node):
+        if node is None or node.weight_id != id(weight) or current in node.totals:
+            continue
+        if current >= 0 and private.will_run(node):
             node.totals[current] = grad
             return True
     return False

@@ -21,7 +21,7 @@ from stepfuse.nn.routing import is_eager
 class _HeadLoss(torch.autograd.Function):
     """A sum or a mean has its gradients taken in forward, while the logits exist, and scaled in backward.
 
-    They are handed over once. Any other backward pass makes the logits again, at the price of a fourth product.
+    They are handed over once. Any other backward pass makes the logits again, by a fourth product.
     """
 
     @staticmethod
@@ -66,7 +66,7 @@ def head_loss(
     scale: float = 1.0,
     cap: float | None = None,
 ) -> Tensor:
-    """The loss in float32 or float64, for a checked input, linear weight and bias, whose product has `dtype`."""
+    """The loss in float32 or float64, for a checked input, weight and bias whose product has `dtype`."""
     input, linear_weight, bias = tensors
     wide = torch.promote_types(dtype, torch.float32)
     given = labels.read(target.reshape(-1), len(linear_weight), weight, ignore_index, label_smoothing, wide)

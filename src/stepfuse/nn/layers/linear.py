@@ -72,9 +72,10 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return result.view(*input.shape[:-1], -1)
 
 
-def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, **options: Any) -> Tensor:
-    """`input + mat1 @ mat2`, which is how GPT-2 writes a linear layer."""
-    if not options and is_eager(input, mat1, mat2) and (mat1.ndim, mat2.ndim) == (2, 2):
-        if product_dtype(mat1, mat2.t(), input):
-            return linear(mat1, mat2.t(), input)
-    return torch.addmm(input, mat1, mat2, **options)
+def addmm(*args: Any, **options: Any) -> Tensor:
+    """`bias + input @ matrix`, which is how GPT-2 writes a linear layer."""
+    if len(args) == 3 and not options:
+        bias, input, matrix = args
+        if is_eager(*args) and (input.ndim, matrix.ndim) == (2, 2) and product_dtype(input, matrix.t(), bias):
+            return linear(input, matrix.t(), bias)
+    return torch.addmm(*args, **options)

@@ -54,7 +54,7 @@ class Head:
     def run(
         self, tensors: Sequence[Tensor | None], upstream: Tensor, wanted: Sequence[bool]
     ) -> tuple[Tensor, Gradients]:
-        """Each token's loss, and the wanted gradients of `(losses * upstream).sum()`, perhaps in a wider type."""
+        """Each token's loss, and the wanted gradients of `(losses * upstream).sum()`, perhaps widened."""
         input, weight, bias = tensors
         assert input is not None and weight is not None
         working, wide, device = products.working_dtype(self.dtype, input.device), upstream.dtype, input.device

@@ -51,7 +51,7 @@ def rms_norm(
             eps = torch.finfo(torch.promote_types(input.dtype, torch.float32)).eps
         rows = _RMS_NORM.run(input.reshape(-1, length), input.dtype, weight=_flat(weight), eps=eps)
         return rows.reshape(input.shape)
-    return functional.rms_norm(input, normalized_shape, weight, eps)  # type: ignore[arg-type]
+    return functional.rms_norm(input, normalized_shape, weight, eps)
 
 
 def layer_norm(

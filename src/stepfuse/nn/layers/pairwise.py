@@ -68,7 +68,7 @@ def l1_loss(
         and (dtype := _fused_dtype(reduction, input, target))
     ):
         return route.run(input, dtype, target=target, reduction=reduction)
-    return functional.l1_loss(input, target, size_average, reduce, reduction, weight)
+    return functional.l1_loss(input, target, size_average, reduce, reduction, weight)  # type: ignore[call-arg]
 
 
 def mse_loss(
@@ -87,7 +87,7 @@ def mse_loss(
         and (dtype := _fused_dtype(reduction, input, target))
     ):
         return route.run(input, dtype, target=target, reduction=reduction)
-    return functional.mse_loss(input, target, size_average, reduce, reduction, weight)
+    return functional.mse_loss(input, target, size_average, reduce, reduction, weight)  # type: ignore[call-arg]
 
 
 def binary_cross_entropy_with_logits(

@@ -1,0 +1,56 @@
+"""Makes small tensors take the ways that large ones take, and those of other processors."""
+
+import contextlib
+from unittest import mock
+
+from stepfuse.nn.fusion import translation
+from stepfuse.nn.layers import attention, cross_entropy, embedding, gates, linear, logits, norms, products
+from stepfuse.nn.routing import Route
+
+PROCESSORS = {
+    "avx2": products.Processor(native_bfloat16=False, prefers_onednn=False, has_tiles=False),
+    "zen5": products.Processor(native_bfloat16=True, prefers_onednn=True, has_tiles=False),
+}
+
+
+def routes():
+    modules = (cross_entropy, gates, norms, translation)
+    return [value for module in modules for value in vars(module).values() if isinstance(value, Route)]
+
+
+@contextlib.contextmanager
+def at_any_size():
+    """Every layer is ours, and the head and attention have several ragged tiles each way."""
+    with contextlib.ExitStack() as stack:
+        for owner, changes in [
+            (attention, {"_FEWEST_SCORES": 0, "_QUERIES": 5, "_MOST_SCORES": 500}),
+            (embedding, {"_SMALLEST": 0}),
+            (linear, {"_FEWEST": 0}),
+            (logits, {"_TILE": 50, "_COLUMN_BYTES": {"cpu": 52, "cuda": 52}}),
+            (products, {"_FEWEST_FOR_ONEDNN": 0}),
+            *[(route, {"forced": True}) for route in routes()],
+        ]:
+            stack.enter_context(mock.patch.multiple(owner, **changes))
+        yield
+
+
+def on_processor(name):
+    return mock.patch.object(products, "processor", lambda: PROCESSORS[name])
+
+
+def nodes(tensor):
+    """The names of the autograd nodes behind a tensor."""
+    seen, waiting = set(), [tensor.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [following for following, _ in node.next_functions]
+    return [node.name() for node in seen]
+
+
+def has_fused_head(loss):
+    return "_HeadLossBackward" in nodes(loss)
+
+
+def is_compiled(tensor):
+    return any(name.startswith(("Pointwise", "_FromOutputs", "_Recorded")) for name in nodes(tensor))
