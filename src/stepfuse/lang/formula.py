@@ -165,16 +165,18 @@ class Formula:
             raise AxisError(f"In {self.name}, {listed}: {error}") from None
 
 
-def _new_leaves(role: str, first: int, likes: Sequence[Node]) -> tuple[Node, ...]:
-    """Leaves named by their position, so that those of a higher derivative differ from them."""
-    return tuple(source(f"{role} {position}", like.extent) for position, like in enumerate(likes, first))
+def _new_leaves(role: str, beside: Operator, likes: Sequence[Node]) -> tuple[Node, ...]:
+    """Leaves whose names the operator does not use, so that those of a higher derivative differ from them."""
+    taken = {leaf.attr.name for leaf in beside.leaves}
+    names = (name for number in itertools.count() if (name := f"{role} {number}") not in taken)
+    return tuple(source(name, like.extent) for like, name in zip(likes, names))
 
 
 @functools.lru_cache(maxsize=1024)
 def backward(operator: Operator, given: Flags, wanted: Flags, ndim: int) -> Operator:
     """From the arrays and the given outputs' gradients, the wanted arrays' gradients."""
     outputs = list(itertools.compress(operator.outputs, given))
-    seeds = _new_leaves("gradient", len(operator.leaves), outputs)
+    seeds = _new_leaves("gradient", operator, outputs)
     found = gradients(outputs, seeds, list(itertools.compress(operator.leaves, wanted)), ndim)
     return Operator(operator.leaves + seeds, tuple(found))
 
@@ -188,7 +190,7 @@ def backward_from_outputs(
     The flags say which of the arrays and the outputs it takes, before the gradients.
     """
     plain = backward(operator, given, wanted, ndim)
-    kept = _new_leaves("output", len(operator.leaves), operator.outputs)
+    kept = _new_leaves("result", operator, operator.outputs)
     done = dict(zip(operator.outputs, kept))
     for old in walk(plain.outputs, stop=done.__contains__):
         if old not in done:
@@ -196,9 +198,8 @@ def backward_from_outputs(
     found = tuple([done[value] for value in plain.outputs])
     read, candidates = set(walk(found)), operator.leaves + kept
     taken = tuple([leaf in read for leaf in candidates])
-    return Operator(
-        (*itertools.compress(candidates, taken), *plain.leaves[len(operator.leaves) :]), found
-    ), taken
+    leaves = (*itertools.compress(candidates, taken), *plain.leaves[len(operator.leaves) :])
+    return Operator(leaves, found), taken
 
 
 @functools.lru_cache(maxsize=1024)
@@ -207,6 +208,6 @@ def forward(operator: Operator, given: Flags, ndim: int) -> Operator:
     # The backward operator is linear in its seeds, so its own derivative in them is the forward one.
     reverse = backward(operator, (True,) * len(operator.outputs), given, ndim)
     count = len(operator.leaves)
-    tangents = _new_leaves("tangent", count, reverse.outputs)
+    tangents = _new_leaves("tangent", operator, reverse.outputs)
     found = gradients(reverse.outputs, tangents, reverse.leaves[count:], ndim)
     return Operator(operator.leaves + tangents, tuple(found))
