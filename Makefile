@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 TORCHRUN := $(BIN)/torchrun --master-addr 127.0.0.1 --nproc-per-node
-SUITES := dense,mixed,small,changes,startup,compat,sparse,layers,matrix,scaling,training
+SUITES := dense,mixed,small,changes,startup,compat,sparse,layers,head,matrix,scaling,steps,training
 
 .PHONY: test lint test-slow test-install test-resolve gpu-check demo examples frameworks figures docs
 .PHONY: bench bench-peers bench-adasum

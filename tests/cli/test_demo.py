@@ -4,19 +4,28 @@ import re
 
 import pytest
 import torch
+from support.layers import has_fused_head
 
 import stepfuse as sf
+from stepfuse.cli.demo import words
 from stepfuse.cli.demo.data import batches, load_text
 from stepfuse.cli.demo.model import ByteTransformer
 from stepfuse.cli.demo.training import evaluate, train
 
 
+@pytest.fixture(autouse=True)
+def _small_batches(monkeypatch):
+    monkeypatch.setattr(words, "BATCH_SIZE", 1)
+
+
 def curves(out):
-    return [(float(ours), float(theirs)) for ours, theirs in re.findall(r"\d+  (\d\.\d+) #* +(\d\.\d+)", out)]
+    return [
+        (float(ours), float(theirs)) for ours, theirs in re.findall(r"\d+  (\d+\.\d+) #* +(\d+\.\d+)", out)
+    ]
 
 
 def test_both_runs_learn_alike(cli):
-    code, out, err = cli("demo", "--steps", 6)
+    code, out, err = cli("demo", "--steps", 6, "--dtype", "float32")
     ours, theirs = zip(*curves(out))
     assert (code, len(ours)) == (0, 6)
     assert ours == pytest.approx(theirs, abs=1e-3)
@@ -28,9 +37,19 @@ def test_both_runs_learn_alike(cli):
 @pytest.mark.parametrize("content", [b"a", "naïve\r\n".encode("utf-16"), bytes(range(256))], ids=len)
 def test_any_file_will_do(cli, tmp_path, content):
     (tmp_path / "my téxt").write_bytes(content)
-    code, out, _ = cli("demo", "--steps", 1, "--text", tmp_path / "my téxt")
+    code, out, _ = cli("demo", "--steps", 1, "--dtype", "float32", "--text", tmp_path / "my téxt")
     assert (code, len(curves(out))) == (0, 1)
     assert f" {len(content)} bytes" in out
+
+
+def test_the_demos_head_is_fused():
+    model, tokens = (
+        words.WordModel(autocast=False),
+        words.words_of(torch.tensor(list(b"a b b."), dtype=torch.uint8)),
+    )
+    sf.nn.fuse(model)
+    assert tokens.tolist() == [1, 0, 0, 2]
+    assert has_fused_head(model(tokens[None], tokens[None]))
 
 
 def test_targets_are_the_next_bytes():

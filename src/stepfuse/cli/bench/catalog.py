@@ -62,11 +62,13 @@ SUITES = {
     "startup": Suite("compile time, time to the first step, and what a warm step allocates", _is_dense),
     "compat": Suite("MindSpore's and Paddle's optimizers against the memory limit"),
     "sparse": Suite("lazy Adam and HashEmbedding", lambda name: name == "SparseAdam"),
-    "layers": Suite("the compiled activations and losses, forward and backward"),
+    "layers": Suite("the compiled layers and losses, forward and backward"),
+    "head": Suite("linear_cross_entropy against its matrix products, and its memory"),
     "matrix": Suite("Adafactor and Muon", lambda name: name in MATRIX),
     "peers": Suite(", ".join(PEERS)),
     "scaling": Suite("one thread and two, a tenth of the size, ten times the tensors", _is_dense),
-    "training": Suite("the share of a whole training step that is saved"),
+    "steps": Suite("whole training steps of fused language models: time, memory and the first step"),
+    "training": Suite("the share of a training step that the optimizer alone saves"),
 }
 
 

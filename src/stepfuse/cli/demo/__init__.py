@@ -1,4 +1,4 @@
-"""Train a small byte-level transformer with stepfuse and with torch, from the same start."""
+"""Train a small language model with stepfuse and with torch's fastest eager recipe, from the same start."""
 
 from __future__ import annotations
 
@@ -12,11 +12,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--text", metavar="FILE", help="any file, read as bytes (default: Python's standard library)"
     )
-    parser.add_argument("--steps", type=positive_int, default=120, help="steps of each run (default: 120)")
+    parser.add_argument("--steps", type=positive_int, default=60, help="steps of each run (default: 60)")
+    parser.add_argument(
+        "--dtype",
+        type=str.lower,
+        choices=("float32", "bfloat16"),
+        help="the type of the matrix products (default: the faster on this processor)",
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
     require_torch("stepfuse demo")
     from stepfuse.cli.demo.comparison import compare
 
-    compare(arguments.text, arguments.steps)
+    compare(arguments.text, arguments.steps, arguments.dtype)

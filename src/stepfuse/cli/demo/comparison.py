@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-from stepfuse import optim
+from stepfuse import nn, optim
+from stepfuse.cli.demo import words
 from stepfuse.cli.demo.data import batches, load_text
-from stepfuse.cli.demo.model import ByteTransformer
 from stepfuse.cli.demo.training import LEARNING_RATE, Step, train
+from stepfuse.nn.layers import products
 
 _CURVE_ROWS = 12
 _BAR_WIDTH = 24
@@ -33,24 +34,41 @@ def _curves(histories: Histories, steps: int) -> list[str]:
 
 
 def _times(histories: Histories) -> list[str]:
-    lines = [f"{'median time':<16}{'stepfuse':>12}{'torch':>12}{'torch / stepfuse':>20}"]
+    lines = [f"{'median time':<16}{'stepfuse':>12}{'torch':>12}{'stepfuse / torch':>20}"]
     for label, field in (("optimizer", "optimizer_seconds"), ("whole step", "seconds")):
         ours, theirs = (statistics.median(getattr(s, field) for s in run) for run in histories.values())
-        lines.append(f"{label:<16}{1e3 * ours:>9.2f} ms{1e3 * theirs:>9.2f} ms{theirs / ours:>19.2f}x")
+        lines.append(f"{label:<16}{1e3 * ours:>9.2f} ms{1e3 * theirs:>9.2f} ms{ours / theirs:>20.2f}")
     return lines
 
 
-def compare(path: str | None, steps: int) -> None:
+def _with_stepfuse(model: torch.nn.Module) -> torch.optim.Optimizer:
+    nn.fuse(model)
+    return optim.AdamW(model.parameters(), lr=LEARNING_RATE, max_grad_norm=1.0)
+
+
+def _with_torch(model: torch.nn.Module) -> torch.optim.Optimizer:
+    def clip(*_: object) -> None:
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+
+    optimizer = torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE, fused=True)
+    optimizer.register_step_pre_hook(clip)
+    return optimizer
+
+
+def compare(path: str | None, steps: int, dtype: str | None = None) -> None:
     """Trains on the same batches from the same weights, taking turns so that both meet the same load."""
     text = load_text(path)
-    runs = {}
-    for name, adamw in (("stepfuse", optim.AdamW), ("torch", torch.optim.AdamW)):
-        model = ByteTransformer()
-        runs[name] = train(model, adamw(model.parameters(), lr=LEARNING_RATE), batches(text), steps)
+    tokens, runs = words.words_of(text), {}
+    autocast = products.processor().native_bfloat16 if dtype is None else dtype == "bfloat16"
+    for name, recipe in (("stepfuse", _with_stepfuse), ("torch", _with_torch)):
+        model, data = words.WordModel(autocast), batches(tokens, words.BATCH_SIZE, words.CONTEXT)
+        runs[name] = train(model, recipe(model), data, steps, lambda model, batch: model(*batch))
     size = sum(param.numel() for param in model.parameters())
     source = "Python's standard library" if path is None else ascii(path)
     print(f"Training a {size / 1e6:.1f}M-parameter transformer on {len(text):,} bytes of {source},")
-    print("with stepfuse.optim.AdamW and with torch.optim.AdamW, from the same start.", flush=True)
+    print(f"{'under bfloat16 autocast' if autocast else 'in float32'}, twice from the same start:")
+    print("  stepfuse  sf.nn.fuse(model), and sf.optim.AdamW with max_grad_norm")
+    print("  torch     the eager model, clip_grad_norm_, and torch.optim.AdamW with fused=True", flush=True)
 
     histories: dict[str, list[Step]] = {name: [] for name in runs}
     with tqdm(range(steps), unit="step", mininterval=0.5) as progress:
@@ -61,5 +79,5 @@ def compare(path: str | None, steps: int) -> None:
 
     print("", *_curves(histories, steps), "", *_times(histories), "", sep="\n")
     if steps < 3:
-        print("With so few steps, stepfuse's median includes compiling its kernel.")
-    print("This is torch's default AdamW. `stepfuse bench` also times its fastest, and the other optimizers.")
+        print("With so few steps, stepfuse's median includes compiling its kernels.")
+    print("`stepfuse bench --suite steps` times DistilGPT2 and SmolLM2 in the same way.")

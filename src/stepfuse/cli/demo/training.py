@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import statistics
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import NamedTuple
 
@@ -32,7 +32,11 @@ def loss_of(model: nn.Module, batch: Batch) -> Tensor:
 
 
 def train(
-    model: nn.Module, optimizer: torch.optim.Optimizer, batches: Iterable[Batch], steps: int
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    batches: Iterable[Batch],
+    steps: int,
+    loss_of: Callable[[nn.Module, Batch], Tensor] = loss_of,
 ) -> Iterator[Step]:
     """Takes one step each time it is advanced. The rate rises for a tenth of the run, then falls to 0."""
     warmup = max(1, steps // 10)

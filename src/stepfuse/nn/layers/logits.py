@@ -60,10 +60,11 @@ class Head:
         working, wide, device = products.working_dtype(self.dtype, input.device), upstream.dtype, input.device
         # More tokens than features would make a chunk's logits larger than the weight.
         size = min(_COLUMN_BYTES[device.type] // working.itemsize, max(_FEWEST_TOKENS, input.shape[1]))
-        is_whole = len(input) <= size and weight.dtype == working  # then nothing is added to its gradient
+        # Two chunks round a 16-bit sum twice, as their two products would be. More need a wider one.
+        is_short = len(input) <= 2 * size and weight.dtype == working
         grads: Gradients = [
             products.empty(tensor.shape, dtype, device) if flag and tensor is not None else None
-            for tensor, dtype, flag in zip(tensors, (wide, working if is_whole else wide, wide), wanted)
+            for tensor, dtype, flag in zip(tensors, (wide, working if is_short else wide, wide), wanted)
         ]
         losses = upstream.new_empty(len(input), dtype=torch.float64)
         chunks = [slice(start, start + size) for start in range(0, len(input), size)]

@@ -1,8 +1,9 @@
-"""The compiled activations and losses against torch's, forward plus backward."""
+"""The compiled layers and losses against torch's, forward plus backward."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ _ACTIVATIONS = (
 )
 _LOSSES = ("L1Loss", "MSELoss", "BCEWithLogitsLoss")
 _TARGETS = {"Mish": (0.4,), "BCEWithLogitsLoss": (0.5,), "SELU": (0.8,), "LogSigmoid": (0.8,)}
+_TARGETS |= {"rms_norm": (0.3,), "dropout": (0.1,)}
 _SWIGLU = "SwiGLU, by pointwise"
 
 
@@ -69,8 +71,38 @@ def _table(key: str, size: int, settings: Settings, targets: Mapping[str, tuple[
     return table
 
 
+def _rows_table(settings: Settings) -> Table:
+    rows, width = settings.scaled(1024), 768
+    title = f"Milliseconds, forward plus backward: {rows:,} rows of {width}, {settings.dtype}"
+    table = Table("layers_rows", title, columns.PAIR)
+    like: dict[str, Any] = {"dtype": getattr(torch, settings.dtype), "device": settings.device}
+    x, up, upstream = (torch.randn(rows, width, **like).requires_grad_() for _ in range(3))
+    weight, bias = (torch.randn(width, **like).requires_grad_() for _ in range(2))
+    target = torch.randint(width, (rows,), device=settings.device)
+    layers: dict[str, tuple[list[Tensor], Callable[[Any], Tensor]]] = {
+        "rms_norm": ([x, weight], lambda f: f.rms_norm(x, [width], weight)),
+        "layer_norm": ([x, weight, bias], lambda f: f.layer_norm(x, [width], weight, bias)),
+        "softmax": ([x], lambda f: f.softmax(x, -1)),
+        "log_softmax": ([x], lambda f: f.log_softmax(x, -1)),
+        "cross_entropy": ([x], lambda f: f.cross_entropy(x, target)),
+        "dropout": ([x], lambda f: f.dropout(x, 0.1)),
+        "swiglu": ([x, up], lambda f: getattr(f, "swiglu", _torch_swiglu)(x, up)),
+    }
+
+    def both_ways(name: str, library: Any) -> object:
+        leaves, layer = layers[name]
+        return torch.autograd.grad(layer(library), leaves, None if name == "cross_entropy" else upstream)
+
+    for name in layers:
+        libraries = {"ours": nn.functional, "torch": torch.nn.functional}
+        times = medians({key: partial(both_ways, name, value) for key, value in libraries.items()}, settings)
+        table.add(name, _TARGETS.get(name, columns.NO_SLOWER), **columns.pair(times["ours"], times["torch"]))
+    return table
+
+
 def run(settings: Settings) -> list[Table]:
     return [
         _table("layers", settings.scaled(_LARGE), settings, _TARGETS),
         _table("layers_small", _SMALL, settings, {_SWIGLU: (2.0,)}),
+        _rows_table(settings),
     ]
