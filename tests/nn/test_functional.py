@@ -87,7 +87,7 @@ def test_values_and_gradients(name, dtype):
         assert_near(found, exact, dtype, slack=2 if name == "log_softmax" else 1)
 
 
-@pytest.mark.parametrize("name", ["rms_norm", "softmax", "smoothed cross_entropy"])
+@pytest.mark.parametrize("name", ["rms_norm", "softmax", "log_softmax", "smoothed cross_entropy"])
 def test_second_derivatives(name):
     tensors = [tensor.requires_grad_() for tensor in arguments(3, torch.float64)]
     assert torch.autograd.gradgradcheck(lambda *args: LAYERS[name](ours, *args), tensors, fast_mode=True)
@@ -165,6 +165,13 @@ def test_dropout_finds_its_mask_again(layout, reentrant):
     y.sum().backward()
     torch.manual_seed(3)
     assert torch.equal(y, ours.dropout(torch.ones(view.shape), 0.5)) and torch.equal(view.grad, y)
+
+
+def test_dropouts_second_derivative():
+    x, upstream = torch.ones(65, requires_grad=True), torch.randn(65, requires_grad=True)
+    y = ours.dropout(x)
+    (grad,) = torch.autograd.grad(y, x, upstream, create_graph=True)
+    assert_close(torch.autograd.grad(grad.square().sum(), upstream)[0], 2 * upstream * y * y)
 
 
 def test_dropouts_corners():

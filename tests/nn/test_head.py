@@ -64,7 +64,7 @@ def test_frozen_tensors_and_float64(frozen):
 
 
 @pytest.mark.parametrize("processor", PROCESSORS)
-@pytest.mark.parametrize("tokens", [20, 50, 900])
+@pytest.mark.parametrize("tokens", [16, 32, 900])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_16_bit_gradients_are_as_accurate_as_torchs(dtype, tokens, processor):
     tensors, target = problem((tokens,))

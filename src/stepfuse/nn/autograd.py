@@ -120,7 +120,7 @@ class _Recorded(Pointwise):
         return result
 
 
-_record = private.unchecked_apply(_Recorded)
+_record, _from_inputs, _from_outputs = map(private.unchecked_apply, (_Recorded, Pointwise, _FromOutputs))
 
 
 def apply_again(call: Invocation, args: tuple[Any, ...]) -> Any:
@@ -143,5 +143,5 @@ def apply(call: Invocation, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
     if private.has_forward_mode():
         return Pointwise.apply(call, *tensors)
     if torch.is_grad_enabled() and any(map(_REQUIRES_GRAD, tensors)):
-        return (_FromOutputs if call.operator.saves_outputs else Pointwise).apply(call, *tensors)
+        return (_from_outputs if call.operator.saves_outputs else _from_inputs)(call, *tensors)
     return _run(call, *tensors)

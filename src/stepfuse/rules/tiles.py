@@ -58,17 +58,20 @@ def _weights(x: Expr, top: Expr) -> Expr:
 
 
 def attention(x: Expr, p: Expr, seed: Expr) -> tuple[Expr, Expr, Expr]:
-    """The probabilities after dropout; and for each row, the top score and one over the sum."""
+    """The weights after dropout; and for each row, the top score and one over the weights' sum.
+
+    That factor is left for the product with the values, which is smaller.
+    """
     top = _top(x)
     total = sum(_weights(x, top), axis=-1)
     scale = where(total == 0, 0.0, 1 / total)  # as in torch, a row that is masked whole gives zeros
-    return dropout(_weights(x, top) * scale, p, seed), top, scale
+    return dropout(_weights(x, top), p, seed), top, scale
 
 
 def attention_gradient(
     x: Expr, upstream: Expr, top: Expr, scale: Expr, level: Expr, p: Expr, seed: Expr
 ) -> tuple[Expr, Expr]:
-    """The same probabilities, and the scores' gradient.
+    """The probabilities after dropout, and the scores' gradient.
 
     `level` is each row's sum of probability times `upstream`: what the loss loses as the row's sum grows.
     """

@@ -97,8 +97,8 @@ class _Attention:
             for block in blocks:
                 own = query[block.batch, :, block.queries]
                 scores = self.scores(block, _packed(own, groups), keys, mask, query.shape)
-                weights = evaluate(_FORWARD, {"x": scores, "p": self.p, "seed": block.seed})[0]
-                parts.append(torch.bmm(weights, values[:, : block.keys]).view(*own.shape[:3], -1))
+                weights, _, scale = evaluate(_FORWARD, {"x": scores, "p": self.p, "seed": block.seed})
+                parts.append((torch.bmm(weights, values[:, : block.keys]) * scale).view(*own.shape[:3], -1))
             stacks.append(torch.cat(parts, 2))
         return torch.cat(stacks).to(query.dtype)
 
@@ -128,7 +128,7 @@ class _Attend(torch.autograd.Function):
                     rows = scores.new_empty((2, *scores.shape[:2], 1))
                     fill(_FORWARD, {"x": scores, "p": how.p, "seed": block.seed}, (scores, *rows))
                     target = output[own]
-                    target.copy_(torch.bmm(scores, values[:, : block.keys]).view(target.shape))
+                    target.copy_(torch.bmm(scores, values[:, : block.keys]).mul_(rows[1]).view(target.shape))
                     statistics[(slice(None), *own)] = rows.view(2, *target.shape[:3], 1)
         ctx.how = how
         ctx.save_for_backward(query, key, value, mask, output, statistics)

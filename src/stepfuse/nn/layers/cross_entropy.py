@@ -10,7 +10,7 @@ from stepfuse.nn.layers import labels
 from stepfuse.nn.routing import Route, Scriptable, is_eager
 from stepfuse.rules import layers
 
-_CROSS_ENTROPY = Route(layers.cross_entropy, float32=1, bfloat16=1, float16=1)
+_CROSS_ENTROPY = Route(layers.cross_entropy, float32=1_000_000, bfloat16=4_000_000, float16=4_000_000)
 
 
 def loss_dtype(logits_dtype: torch.dtype, device: torch.device) -> torch.dtype:

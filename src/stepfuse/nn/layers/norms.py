@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 import torch
@@ -13,28 +12,31 @@ from stepfuse.nn.routing import Route, Scriptable, is_eager
 from stepfuse.rules import layers
 
 _RMS_NORM = Route(layers.rms_norm, decisive=True, float32=1, bfloat16=1, float16=1, float64=1)
-_LAYER_NORM = Route(layers.layer_norm, float32=1, bfloat16=1, float16=1)
-_SOFTMAX = Route(layers.softmax, saves_outputs=True, float32=1, bfloat16=1, float16=1)
+_LAYER_NORM = Route(layers.layer_norm)
+_SOFTMAX = Route(layers.softmax, saves_outputs=True)
 
 
-def _row_length(input: Tensor, normalized_shape: Sequence[int], *vectors: Tensor | None) -> int:
-    """The number of elements that are normalized together, or 0 if these arguments are for torch."""
+def _are_usual(input: Tensor, normalized_shape: Sequence[int], *vectors: Tensor | None) -> bool:
+    """Whether a formula takes these arguments. Any others are for torch."""
     if not isinstance(normalized_shape, (list, tuple)) or not normalized_shape:
-        return 0
+        return False
     shape = tuple(normalized_shape)
     if not (input.numel() and input.shape[-len(shape) :] == shape and is_eager(input, *vectors)):
-        return 0
+        return False
     if input.is_cuda and torch.is_autocast_enabled("cuda"):  # which has its own idea of the result's type
-        return 0
+        return False
     # torch takes float32 weights for a 16-bit input, and no other mixture.
     dtypes = {vector.dtype for vector in vectors if vector is not None}
     if not (dtypes <= {input.dtype} or (dtypes == {torch.float32} and input.element_size() == 2)):
-        return 0
-    return math.prod(shape) if all(vector is None or vector.shape == shape for vector in vectors) else 0
+        return False
+    return all(vector is None or vector.shape == shape for vector in vectors)
 
 
-def _flat(vector: Tensor | None) -> Tensor | None:
-    return vector if vector is None or vector.ndim == 1 else vector.flatten()
+def _normalized(route: Route, input: Tensor, axes: int, eps: float, **vectors: Tensor | None) -> Tensor:
+    if axes == 1:
+        return route.run(input, input.dtype, eps=eps, **vectors)
+    flat = {name: None if vector is None else vector.flatten() for name, vector in vectors.items()}
+    return route.run(input.flatten(-axes), input.dtype, eps=eps, **flat).reshape(input.shape)
 
 
 def rms_norm(
@@ -46,11 +48,10 @@ def rms_norm(
         >>> rms_norm(torch.tensor([1.0, 7.0]), [2])
         tensor([0.2000, 1.4000])
     """
-    if _RMS_NORM.takes(input) and (length := _row_length(input, normalized_shape, weight)):
+    if _RMS_NORM.takes(input) and _are_usual(input, normalized_shape, weight):
         if eps is None:
             eps = torch.finfo(torch.promote_types(input.dtype, torch.float32)).eps
-        rows = _RMS_NORM.run(input.reshape(-1, length), input.dtype, weight=_flat(weight), eps=eps)
-        return rows.reshape(input.shape)
+        return _normalized(_RMS_NORM, input, len(normalized_shape), eps, weight=weight)
     return functional.rms_norm(input, normalized_shape, weight, eps)
 
 
@@ -67,10 +68,8 @@ def layer_norm(
         >>> layer_norm(torch.tensor([1.0, 7.0]), [2])
         tensor([-1.0000,  1.0000])
     """
-    if _LAYER_NORM.takes(input) and (length := _row_length(input, normalized_shape, weight, bias)):
-        rows = input.reshape(-1, length)
-        rows = _LAYER_NORM.run(rows, input.dtype, weight=_flat(weight), bias=_flat(bias), eps=eps)
-        return rows.reshape(input.shape)
+    if _LAYER_NORM.takes(input) and _are_usual(input, normalized_shape, weight, bias):
+        return _normalized(_LAYER_NORM, input, len(normalized_shape), eps, weight=weight, bias=bias)
     return functional.layer_norm(input, normalized_shape, weight, bias, eps)
 
 
