@@ -1,0 +1,91 @@
+"""Takes training steps on all the weights of a random Llama, and prints the peak memory and the step time.
+
+    pip install transformers
+    python examples/train_llama_3b.py                                   # 3.2B parameters, under 12 GB
+    python examples/train_llama_3b.py --size 1b --optimizer torch       # or bitsandbytes, to compare
+
+Nothing is downloaded.
+"""
+
+from __future__ import annotations
+
+import argparse
+import resource
+import sys
+import time
+
+import torch
+from transformers import AutoModelForCausalLM, LlamaConfig
+
+import stepfuse as sf
+
+SIZES = {  # the widths and depths of Llama 3.2
+    "3b": {"hidden_size": 3072, "num_hidden_layers": 28, "num_attention_heads": 24},
+    "1b": {"hidden_size": 2048, "num_hidden_layers": 16, "num_attention_heads": 32},
+}
+RATE = 1e-4
+
+
+def build(size: str, device: str) -> torch.nn.Module:
+    config = LlamaConfig(
+        vocab_size=128_256,
+        intermediate_size=8192,
+        num_key_value_heads=8,
+        tie_word_embeddings=True,
+        **SIZES[size],
+    )
+    config.use_cache = False
+    with torch.device(device):
+        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+
+
+def make_optimizer(name: str, model: torch.nn.Module) -> torch.optim.Optimizer:
+    if name == "torch":  # with bfloat16 state, its leanest form
+        return torch.optim.AdamW(model.parameters(), RATE, fused=True)
+    if name == "bitsandbytes":
+        import bitsandbytes
+
+        return bitsandbytes.optim.AdamW8bit(model.parameters(), RATE)
+    sf.nn.fuse(model)
+    return sf.optim.AdamW(
+        model.parameters(), RATE, in_backward=True, state_dtype="int4", stochastic_rounding=True
+    )
+
+
+def peak_gigabytes(device: str) -> float:
+    if device != "cpu":
+        return torch.cuda.max_memory_allocated(device) / 1e9
+    return (
+        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--size", choices=list(SIZES), default="3b")
+    parser.add_argument("--optimizer", choices=["stepfuse", "torch", "bitsandbytes"], default="stepfuse")
+    parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--tokens", type=int, default=32)
+    parser.add_argument("--device", default="cpu")
+    options = parser.parse_args()
+
+    torch.manual_seed(0)
+    model = build(options.size, options.device)
+    optimizer = make_optimizer(options.optimizer, model)
+    tokens = torch.randint(model.config.vocab_size, (1, options.tokens), device=options.device)
+    print(f"{model.num_parameters() / 1e9:.2f}B parameters")
+    for step in range(options.steps):
+        start = time.perf_counter()
+        loss = model(tokens, labels=tokens).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        value, seconds = loss.item(), time.perf_counter() - start
+        print(
+            f"step {step}: loss {value:.3f}, {seconds:.2f} s, peak {peak_gigabytes(options.device):.2f} GB",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()
