@@ -45,8 +45,7 @@ class HeldGradients:
         ):
             assert held is not None
             return held
-        layout = torch.empty_like(grad, device="meta")
-        held = self._arrays[id(param)] = pages.zeros_like(layout, "cpu", self._directory)
+        held = self._arrays[id(param)] = pages.zeroed(torch.empty_like(grad, device="cpu"), self._directory)
         return held
 
     def add(self, param: Tensor, grad: Tensor) -> None:

@@ -188,12 +188,14 @@ class TorchAdapter:
             raise ValueError(f"Complex parameters cannot have {slot.dtype} state. Use state_dtype=None.")
         part = shards.local(param)
         if slot.per_block or slot.extent != ELEMENT:
-            layout = self.zeros(form.shape(slot, tuple(part.shape)), slot.dtype, "meta")
+            blank = torch.empty(
+                form.shape(slot, tuple(part.shape)), dtype=getattr(torch, slot.dtype), device=device
+            )
         else:
             dtype = _COMPLEX[slot.dtype] if param.is_complex() else getattr(torch, slot.dtype)
             order = torch.contiguous_format if slot.dtype == "int8" else torch.preserve_format
-            layout = torch.empty_like(part, dtype=dtype, device="meta", memory_format=order)
-        zeros = pages.zeros_like(layout, device, directory)
+            blank = torch.empty_like(part, dtype=dtype, device=device, memory_format=order)
+        zeros = pages.zeroed(blank, directory)
         return shards.cut_like(zeros, param, form.shape(slot, tuple(param.shape)), slot.extent)
 
     def empty_like(self, array: torch.Tensor, dtype: str) -> torch.Tensor:

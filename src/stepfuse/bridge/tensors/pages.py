@@ -34,12 +34,12 @@ def advise_huge(tensor: torch.Tensor, smallest: int = _SMALLEST) -> torch.Tensor
     return tensor
 
 
-def zeros_like(layout: torch.Tensor, device: str, directory: str | None) -> torch.Tensor:
-    """Zeros with a dense tensor's shape, strides and type. With a directory, they live in a file there."""
-    if directory is None or not layout.numel():
-        return advise_huge(torch.empty_like(layout, device=device)).zero_()
-    storage = torch.frombuffer(disk.zeros(layout.nbytes, directory), dtype=torch.uint8).untyped_storage()
-    return torch.empty(0, dtype=layout.dtype, device="cpu").set_(storage, 0, layout.shape, layout.stride())
+def zeroed(blank: torch.Tensor, directory: str | None) -> torch.Tensor:
+    """Fills a new, dense tensor. With a directory, a tensor like it in a file there takes its place."""
+    if directory is None or not blank.numel():
+        return advise_huge(blank).zero_()
+    storage = torch.frombuffer(disk.zeros(blank.nbytes, directory), dtype=torch.uint8).untyped_storage()
+    return torch.empty(0, dtype=blank.dtype, device="cpu").set_(storage, 0, blank.shape, blank.stride())
 
 
 @functools.cache
