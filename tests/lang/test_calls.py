@@ -143,3 +143,17 @@ def test_shaped_state_of_another_model_is_refused():
 def test_explain_lists_the_calls():
     text = sf.explain(with_calls, code=False)
     assert "call matmul(" in text and "call inverse(" in text
+
+
+@pytest.mark.parametrize("debug", ["0", "1"])
+def test_a_function_may_take_keywords_and_return_numpys_arrays(debug, monkeypatch):
+    monkeypatch.setenv("STEPFUSE_DEBUG", debug)
+
+    @sf.rule
+    def summed(param, grad, state):
+        return sf.call(lambda x: x.numpy()[::-1], sf.call(torch.cumsum, grad, dim=1))
+
+    param = torch.zeros(2, 2)
+    param.grad = torch.tensor([[1.0, 2.0], [3.0, 4.0]])
+    sf.optim.from_rule(summed)([param]).step()
+    assert param.tolist() == [[3, 7], [1, 3]]

@@ -255,3 +255,40 @@ def test_the_rule_stands_alone(name):
 def test_bad_arguments_are_refused_at_construction(name, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         getattr(sf.optim, name)(parameters(SHAPES), **options)
+
+
+@each_name
+def test_our_checkpoint_continues_in_the_package_or_fails_there(name):
+    ours, theirs = both(name)
+    ours.steps(range(3))
+    for param, saved in zip(theirs.params, ours.params):
+        param.detach().copy_(saved)
+    if name in ("AdamWScheduleFree", "AdEMAMix"):
+        theirs.optimizer.load_state_dict(through_a_file(ours.optimizer.state_dict()))
+        torch.testing.assert_close(ours.steps(range(3, 6)), theirs.steps(range(3, 6)))
+        return
+    with pytest.raises((RuntimeError, TypeError, KeyError)):
+        theirs.optimizer.load_state_dict(through_a_file(ours.optimizer.state_dict()))
+        theirs.steps([3])
+
+
+@pytest.mark.parametrize("name", ["AdamWScheduleFree", "CAME", "Prodigy", "SOAP"])
+def test_a_hashed_table_is_refused(name):
+    with pytest.raises(ValueError, match="hashed table"):
+        BY_NAME[name].ours(sf.nn.HashEmbedding(3).parameters())
+
+
+def test_schedule_free_checkpoints_from_evaluation_mode():
+    ours, theirs = both("AdamWScheduleFree")
+    theirs.steps(range(4))
+    theirs.optimizer.eval()
+    ours.optimizer.load_state_dict(through_a_file(theirs.optimizer.state_dict()))
+    for param, saved in zip(ours.params, theirs.params):
+        param.detach().copy_(saved)
+    with pytest.raises(RuntimeError, match="evaluation mode"):
+        ours.steps([4])
+    for run in (ours, theirs):
+        run.optimizer.train()
+        run.steps(range(4, 7))
+        run.optimizer.eval()
+    assert_alike(ours, theirs)

@@ -31,7 +31,8 @@ def _check(function: Any, constants: list[Any], results: Any, dtype: Any) -> Non
     if _holds_traced(held) or _holds_traced(constants):
         raise TypeError(
             f"sf.call's function {Callee(function).name} holds a traced value from the rule, or is given one "
-            "inside a tuple. Pass each such value, hyper-parameters too, as an argument of its own."
+            "by keyword or in a tuple. Pass each such value, hyper-parameters too, as a positional "
+            "argument of its own."
         )
     for value in constants:
         if not isinstance(value, Hashable) or len(getattr(value, "shape", ())) > 0:
@@ -53,7 +54,13 @@ def never_writes(function: Function) -> Function:
 
 @has_plain_form
 def call(
-    function: Callable[..., Any], /, *values: Any, results: int = 1, batched: bool = False, dtype: Any = None
+    function: Callable[..., Any],
+    /,
+    *values: Any,
+    results: int = 1,
+    batched: bool = False,
+    dtype: Any = None,
+    **options: Any,
 ) -> Any:
     """The result of `function(*values)`, computed by the array library on whole arrays.
 
@@ -70,16 +77,19 @@ def call(
             parameters of one shape share each call.
         dtype: The type in which the rule's own tensors arrive. By default it is float32, or float64 for
             float64 parameters.
+        options: Constant keyword arguments for the function.
 
     Example:
         >>> import torch, stepfuse as sf
         >>> @sf.rule
         ... def spectral_descent(param, grad, state, *, lr=0.1):
-        ...     u, _, vt = sf.call(lambda g: torch.linalg.svd(g, full_matrices=False), grad, results=3)
+        ...     u, _, vt = sf.call(torch.linalg.svd, grad, full_matrices=False, results=3)
         ...     return param - lr * (u @ vt)
     """
     fixed = tuple((place, type(v), v) for place, v in enumerate(values) if not issubclass(type(v), Expr))
-    _check(function, [value for _, _, value in fixed], results, dtype)
+    _check(function, [*(value for _, _, value in fixed), *options.values()], results, dtype)
+    if options:
+        function = functools.update_wrapper(functools.partial(function, **options), function, updated=())
     callee = Callee(function, fixed, dtype and dtype_name(dtype), bool(batched), results)
     result = library_call(callee, *(value for value in values if issubclass(type(value), Expr)))
     if results == 1:

@@ -23,8 +23,8 @@ from stepfuse.runtime.request import Group
 class CAME(MatrixOptimizer, PublishedOptimizer):
     """CAME (Luo et al., 2023): Adafactor's momentum, divided by how far the updates stray from it.
 
-    Both divisors of a matrix are kept as a row and a column. Arguments and checkpoints are those of
-    came-pytorch 0.1.3, plus the step keywords. As there, `lr` must be given, and 16-bit parameters have
+    Both divisors of a matrix are kept as a row and a column. Arguments are those of came-pytorch 0.1.3,
+    plus the step keywords, and its checkpoints load. As there, `lr` must be given, and 16-bit parameters have
     float32 state.
 
     Args:

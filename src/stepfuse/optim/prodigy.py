@@ -33,8 +33,8 @@ class Prodigy(CountingOptimizer):
     """Prodigy (Mishchenko and Defazio, 2024): Adam with a rate that it estimates itself.
 
     Its rate is `lr * d`, where `d` grows toward the distance from the first weights to a solution. Leave `lr`
-    at 1, and read `param_groups[0]["d"]`. Arguments and checkpoints are those of prodigyopt 1.1.2, plus the
-    step keywords.
+    at 1, and read `param_groups[0]["d"]`. Arguments are those of prodigyopt 1.1.2, plus the step keywords,
+    and its checkpoints load.
 
     Args:
         beta3: For the averages behind `d`. The default is the root of the second beta.

@@ -39,7 +39,7 @@ def taking(base: Rule, *names: str) -> Rule:
     added = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in names]
     vars(function)["__signature__"] = own.replace(parameters=[*own.parameters.values(), *added])
     function.__name__ = base.__name__
-    return Rule(function, base._state, count_steps=False)
+    return Rule(function, base._state, count_steps="step" not in names)
 
 
 def uncorrected_adam(

@@ -166,9 +166,17 @@ class LibraryCalls:
             for place, _, constant in callee.constants:
                 args.insert(place, constant)
             parts = checked_results(callee, callee.function(*args), len(tasks))
+            parts = [own_array(self._adapter, part, self._batch.device) for part in parts]
             own = zip(*parts) if callee.batched else [parts]
             results.update({task: part if callee.results > 1 else part[0] for task, part in zip(tasks, own)})
         return results
+
+
+def own_array(adapter: Adapter, result: Any, device: Any) -> Any:
+    """A result as the parameters' kind of array. The function may have gone through NumPy, as SciPy's do."""
+    if not isinstance(result, (np.ndarray, np.generic)) or adapter.xp is np:
+        return result
+    return adapter.xp.asarray(np.array(result), device=device)
 
 
 def checked_results(callee: Callee, returned: Any, count: int) -> Sequence[Any]:

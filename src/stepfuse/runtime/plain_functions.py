@@ -20,7 +20,7 @@ from stepfuse.lang.plain import plain_functions
 from stepfuse.lang.reductions import Axis, from_the_end
 from stepfuse.lang.state import STEP
 from stepfuse.runtime.adapter import Adapter
-from stepfuse.runtime.calls import checked_results
+from stepfuse.runtime.calls import checked_results, own_array
 from stepfuse.runtime.tasks import Buffer
 
 _SAME_NAME = ("sqrt", "exp", "expm1", "log", "log1p", "tanh", "sin", "cos", "abs", "minimum", "maximum")
@@ -167,6 +167,7 @@ class PlainFunctions:
         results: int = 1,
         batched: bool = False,
         dtype: Any = None,
+        **options: Any,
     ) -> Any:
         args = []
         for value in values:
@@ -178,7 +179,10 @@ class PlainFunctions:
             elif hasattr(value, "shape"):
                 value = float(value)
             args.append(value)
-        parts = checked_results(Callee(function, batched=batched, results=results), function(*args), 1)
+        parts = checked_results(
+            Callee(function, batched=batched, results=results), function(*args, **options), 1
+        )
+        parts = [own_array(self._adapter, part, self._param.device) for part in parts]
         parts = [part[0] if batched else part for part in parts]
         parts = [part if "int" in str(getattr(part, "dtype", "")) else self._real(part) for part in parts]
         return tuple(parts) if results > 1 else parts[0]
