@@ -2,10 +2,12 @@
 
 import pytest
 import torch
+from support.layers import PROCESSORS
 from support.optimizers import parameters, set_grads, trained
 from torch import nn
 
 import stepfuse as sf
+from stepfuse.bridge.tensors import products
 from stepfuse.optim import newton_schulz
 from stepfuse.runtime import calls
 
@@ -105,7 +107,7 @@ def test_a_cycling_scheduler_moves_adamws_momentum_and_not_muons():
 
 
 def test_rounded_float32_products_stand_in_for_bfloat16_ones(monkeypatch):
-    monkeypatch.setattr(newton_schulz, "_has_bfloat16_instructions", lambda: False)
+    monkeypatch.setattr(products, "processor", lambda: PROCESSORS["avx2"])
     monkeypatch.setattr(newton_schulz, "_FEWEST_TO_WIDEN", 0)
     monkeypatch.setattr(calls, "_CACHED_STACK", 70)
     # Sums of so few terms hardly depend on their order. An unrounded product would show.

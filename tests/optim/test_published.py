@@ -6,6 +6,7 @@ import math
 
 import pytest
 import torch
+from support.layers import PROCESSORS
 from support.optimizers import (
     BY_NAME,
     assert_near,
@@ -18,9 +19,11 @@ from support.optimizers import (
     snapshot,
     through_a_file,
     train,
+    trained,
 )
 
 import stepfuse as sf
+from stepfuse.bridge.tensors import products
 from stepfuse.cli.rule_names import find_rule
 
 SHAPES = [(5, 7), (9,), (2, 3, 4), (3, 2, 2, 5), ()]
@@ -292,3 +295,11 @@ def test_schedule_free_checkpoints_from_evaluation_mode():
         run.steps(range(4, 7))
         run.optimizer.eval()
     assert_alike(ours, theirs)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch was built without oneDNN")
+def test_soap_rotates_by_onednn_where_that_is_faster(monkeypatch):
+    monkeypatch.setattr(products, "processor", lambda: PROCESSORS["zen5"])
+    monkeypatch.setattr(products, "_FEWEST_FOR_ONEDNN", 1)
+    shapes, case = [(5, 7), (5, 7), (2, 3, 4), (1, 3), (0, 2)], BY_NAME["SOAP"]
+    assert_near(*(trained(make, shapes, 8) for make in (case.ours, case.oracle)))

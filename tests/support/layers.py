@@ -3,8 +3,9 @@
 import contextlib
 from unittest import mock
 
+from stepfuse.bridge.tensors import products
 from stepfuse.nn.fusion import translation
-from stepfuse.nn.layers import attention, cross_entropy, embedding, gates, linear, logits, norms, products
+from stepfuse.nn.layers import attention, cross_entropy, embedding, gates, linear, logits, norms
 from stepfuse.nn.routing import Route
 
 PROCESSORS = {

@@ -17,6 +17,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from stepfuse.bridge.tensors import products
 from stepfuse.lang.calls import never_writes
 
 
@@ -72,6 +73,14 @@ def _squares(packed: Tensor, lengths: Sequence[int], axes: Axes) -> Iterator[Ten
             start += length**2
 
 
+def _product(lefts: Tensor, rights: Tensor) -> Tensor:
+    """`lefts @ rights`, by the library that suits this processor."""
+    if not products.is_for_onednn(lefts[0], rights[0]):
+        return lefts @ rights
+    results = [products.product(left, right) for left, right in zip(lefts, rights)]
+    return results[0][None] if len(results) == 1 else torch.stack(results)
+
+
 @never_writes
 def rotated(stack: Tensor, bases: Tensor, axes: Axes, back: bool = False) -> Tensor:
     """Tensors in their eigenbases, or back from there."""
@@ -81,7 +90,7 @@ def rotated(stack: Tensor, bases: Tensor, axes: Axes, back: bool = False) -> Ten
         # Each turn sends the first axis to the end.
         x = x.reshape(len(x), lengths[axis], math.prod(lengths[:axis] + lengths[axis + 1 :])).mT
         if basis is not None:
-            x = x @ (basis if back else basis.mT)
+            x = _product(x, basis if back else basis.mT)
     return _unmerged(x if bases.numel() else x.clone(), stack, axes)
 
 

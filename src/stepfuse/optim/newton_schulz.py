@@ -2,21 +2,13 @@
 
 from __future__ import annotations
 
-import functools
-
 import torch
 from torch import Tensor
 
-from stepfuse.backends.llvm import jit
+from stepfuse.bridge.tensors import products
 
 # With fewer multiplications in a product, a matrix is quick either way, and keeps torch's own bits.
 _FEWEST_TO_WIDEN = 1 << 19
-
-
-@functools.cache
-def _has_bfloat16_instructions() -> bool:
-    """Without them, torch's bfloat16 products take 10 to 100 times as long as float32 ones."""
-    return not {"+avx512bf16", "+amx-bf16", "+bf16"}.isdisjoint(jit.host().features.split(","))
 
 
 def _iterated(x: Tensor, a: float, b: float, c: float, steps: int) -> Tensor:
@@ -39,7 +31,7 @@ def orthogonalized(stack: Tensor, a: float, b: float, c: float, steps: int, eps:
     x = matrices.mT if tall else matrices
     x /= x.norm(dim=(1, 2), keepdim=True).clamp(min=eps)
     rows, columns = x.shape[1:]
-    if x.is_cpu and rows * rows * columns >= _FEWEST_TO_WIDEN and not _has_bfloat16_instructions():
+    if rows * rows * columns >= _FEWEST_TO_WIDEN and products.working_dtype(x.dtype, x.device) != x.dtype:
         x.copy_(_iterated(x.float(), a, b, c, int(steps)))
     else:
         x = _iterated(x, a, b, c, int(steps))

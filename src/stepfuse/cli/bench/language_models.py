@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import torch
 
 from stepfuse import nn, optim
+from stepfuse.bridge.tensors import products
 from stepfuse.cli.bench.fresh import peak_bytes
 from stepfuse.cli.bench.settings import Settings
 from stepfuse.cli.bench.timing import Work, milliseconds
-from stepfuse.nn.layers import products
 
 OURS, TORCH, KEPT, COMPILED = "stepfuse", "torch", "torch, freed memory kept", "torch.compile"
 # Low, so that many steps on one batch leave the model's numbers ordinary.

@@ -10,10 +10,10 @@ import torch
 from tqdm import tqdm
 
 from stepfuse import nn, optim
+from stepfuse.bridge.tensors import products
 from stepfuse.cli.demo import words
 from stepfuse.cli.demo.data import batches, load_text
 from stepfuse.cli.demo.training import LEARNING_RATE, Step, train
-from stepfuse.nn.layers import products
 
 _CURVE_ROWS = 12
 _BAR_WIDTH = 24

@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from stepfuse.bridge.tensors import private
+from stepfuse.bridge.tensors import private, products
 from stepfuse.nn.fusion import scope
 from stepfuse.nn.fusion.translation import Tape, Untranslatable
-from stepfuse.nn.layers import products
 
 _MANY_CLASSES = 1024
 _FUNCTIONS = {

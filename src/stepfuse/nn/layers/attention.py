@@ -15,12 +15,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from stepfuse.bridge.tensors import private
+from stepfuse.bridge.tensors import private, products
 from stepfuse.bridge.tensors.pages import TEMPORARY, advise_huge
 from stepfuse.lang.formula import Formula
 from stepfuse.nn.function import evaluate, fill
 from stepfuse.nn.fused import PLAIN
-from stepfuse.nn.layers import products
 from stepfuse.nn.layers.dropout import draw_seed
 from stepfuse.nn.layers.replay import gradients_of
 from stepfuse.nn.routing import is_eager

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from stepfuse.bridge.tensors import private
+from stepfuse.bridge.tensors import private, products
 from stepfuse.nn.fused import PLAIN
-from stepfuse.nn.layers import products
 from stepfuse.nn.routing import is_eager
 
 _SMALLEST = 1 << 18  # elements in the table

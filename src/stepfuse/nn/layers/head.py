@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from stepfuse.bridge.tensors import private
-from stepfuse.nn.layers import embedding, labels, products
+from stepfuse.bridge.tensors import private, products
+from stepfuse.nn.layers import embedding, labels
 from stepfuse.nn.layers.cross_entropy import loss_dtype
 from stepfuse.nn.layers.linear import product_dtype
 from stepfuse.nn.layers.logits import Head

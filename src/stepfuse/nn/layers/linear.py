@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from stepfuse.bridge.tensors import private
-from stepfuse.nn.layers.products import converted, product, working_dtype
+from stepfuse.bridge.tensors.products import converted, product, working_dtype
 from stepfuse.nn.routing import is_eager
 
 _FEWEST = 1 << 21  # multiplications; below this, the time that an autograd function takes would show

@@ -15,9 +15,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from stepfuse import backends
+from stepfuse.bridge.tensors import products
 from stepfuse.lang.formula import Formula
 from stepfuse.nn.function import fill
-from stepfuse.nn.layers import products
 from stepfuse.nn.layers.labels import Labels
 from stepfuse.rules import tiles
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from stepfuse.bridge.tensors import products
 from stepfuse.cli.bench import columns
 from stepfuse.cli.bench.fresh import in_new_process, peak_bytes
 from stepfuse.cli.bench.language_models import bare_products
@@ -15,7 +16,6 @@ from stepfuse.cli.bench.report import Column, Table
 from stepfuse.cli.bench.settings import Settings
 from stepfuse.cli.bench.timing import Work, medians, progress
 from stepfuse.nn.functional import linear_cross_entropy
-from stepfuse.nn.layers import products
 
 _TOKENS, _WIDTH, _WORDS = 1024, 768, 50257
 

@@ -7,6 +7,7 @@ import importlib.util
 
 import torch
 
+from stepfuse.bridge.tensors import products
 from stepfuse.cli.bench import columns
 from stepfuse.cli.bench import language_models as models
 from stepfuse.cli.bench.fresh import Failure, in_new_process
@@ -14,7 +15,6 @@ from stepfuse.cli.bench.language_models import COMPILED, KEPT, OURS, TORCH, Case
 from stepfuse.cli.bench.report import Column, Table
 from stepfuse.cli.bench.settings import Settings
 from stepfuse.cli.bench.timing import medians, progress
-from stepfuse.nn.layers import products
 
 TARGETS = {
     Case("DistilGPT2", "bfloat16"): (0.6,),

@@ -66,7 +66,7 @@ def converted(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return advise_huge(torch.empty_like(tensor, dtype=dtype), TEMPORARY).copy_(tensor)
 
 
-def _is_for_onednn(a: Tensor, b: Tensor) -> bool:
+def is_for_onednn(a: Tensor, b: Tensor) -> bool:
     is_large = a.numel() * b.shape[1] >= _FEWEST_FOR_ONEDNN
     return is_large and a.dtype is torch.float32 and a.is_cpu and processor().prefers_onednn and _has_onednn()
 
@@ -81,7 +81,7 @@ def _by_onednn(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
 
 def product(a: Tensor, b: Tensor, bias: Tensor | None = None, spare: Tensor | None = None) -> Tensor:
     """`a @ b + bias`, outside autograd. The result may be put in `spare`, a vector that is long enough."""
-    if _is_for_onednn(a, b):
+    if is_for_onednn(a, b):
         return _by_onednn(a, b, bias)
     shape = (len(a), b.shape[1])
     out = empty(shape, a.dtype, a.device) if spare is None else spare[: shape[0] * shape[1]].view(shape)
@@ -90,7 +90,7 @@ def product(a: Tensor, b: Tensor, bias: Tensor | None = None, spare: Tensor | No
 
 def add_product(total: Tensor, a: Tensor, b: Tensor, first: bool) -> None:
     """`total += a @ b`, or `total = a @ b` the first time. The total may be of a wider type."""
-    if total.dtype == a.dtype and not _is_for_onednn(a, b):
+    if total.dtype == a.dtype and not is_for_onednn(a, b):
         torch.addmm(total, a, b, beta=0 if first else 1, out=total)
     elif first:
         total.copy_(product(a, b))
