@@ -6,6 +6,7 @@ import math
 
 import pytest
 import torch
+from support.layers import PROCESSORS
 from support.optimizers import (
     BY_NAME,
     assert_near,
@@ -18,9 +19,11 @@ from support.optimizers import (
     snapshot,
     through_a_file,
     train,
+    trained,
 )
 
 import stepfuse as sf
+from stepfuse.bridge.tensors import products
 from stepfuse.cli.rule_names import find_rule
 
 SHAPES = [(5, 7), (9,), (2, 3, 4), (3, 2, 2, 5), ()]
@@ -255,3 +258,48 @@ def test_the_rule_stands_alone(name):
 def test_bad_arguments_are_refused_at_construction(name, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         getattr(sf.optim, name)(parameters(SHAPES), **options)
+
+
+@each_name
+def test_our_checkpoint_continues_in_the_package_or_fails_there(name):
+    ours, theirs = both(name)
+    ours.steps(range(3))
+    for param, saved in zip(theirs.params, ours.params):
+        param.detach().copy_(saved)
+    if name in ("AdamWScheduleFree", "AdEMAMix"):
+        theirs.optimizer.load_state_dict(through_a_file(ours.optimizer.state_dict()))
+        torch.testing.assert_close(ours.steps(range(3, 6)), theirs.steps(range(3, 6)))
+        return
+    with pytest.raises((RuntimeError, TypeError, KeyError)):
+        theirs.optimizer.load_state_dict(through_a_file(ours.optimizer.state_dict()))
+        theirs.steps([3])
+
+
+@pytest.mark.parametrize("name", ["AdamWScheduleFree", "CAME", "Prodigy", "SOAP"])
+def test_a_hashed_table_is_refused(name):
+    with pytest.raises(ValueError, match="hashed table"):
+        BY_NAME[name].ours(sf.nn.HashEmbedding(3).parameters())
+
+
+def test_schedule_free_checkpoints_from_evaluation_mode():
+    ours, theirs = both("AdamWScheduleFree")
+    theirs.steps(range(4))
+    theirs.optimizer.eval()
+    ours.optimizer.load_state_dict(through_a_file(theirs.optimizer.state_dict()))
+    for param, saved in zip(ours.params, theirs.params):
+        param.detach().copy_(saved)
+    with pytest.raises(RuntimeError, match="evaluation mode"):
+        ours.steps([4])
+    for run in (ours, theirs):
+        run.optimizer.train()
+        run.steps(range(4, 7))
+        run.optimizer.eval()
+    assert_alike(ours, theirs)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch was built without oneDNN")
+def test_soap_rotates_by_onednn_where_that_is_faster(monkeypatch):
+    monkeypatch.setattr(products, "processor", lambda: PROCESSORS["zen5"])
+    monkeypatch.setattr(products, "_FEWEST_FOR_ONEDNN", 1)
+    shapes, case = [(5, 7), (5, 7), (2, 3, 4), (1, 3), (0, 2)], BY_NAME["SOAP"]
+    assert_near(*(trained(make, shapes, 8) for make in (case.ours, case.oracle)))
