@@ -11,6 +11,7 @@ from typing import Any
 MODULES = (
     *("stepfuse", "stepfuse.rules", "stepfuse.optim", "stepfuse.ops", "stepfuse.nn", "stepfuse.distributed"),
     *("stepfuse.compat.mindspore", "stepfuse.compat.paddle"),
+    *("stepfuse.callbacks.transformers", "stepfuse.callbacks.lightning"),
 )
 _ENTRY = re.compile(r"    (\*{0,2}\w+(?:, \*{0,2}\w+)*): (.*)")
 

@@ -92,6 +92,7 @@ class OffloadedJob:
                 continue
             driver.ROUTINES[driver.prepare](job.address, number, 0, tasks)
             self._stream(number, memory)
+            job.table.point(memory)  # it has been pointing into the buckets, which are gone
             driver.ROUTINES[driver.fold](job.address, number, 0, tasks)
         del partials
 
