@@ -20,7 +20,7 @@ def test_a_saved_file_continues_the_recorded_run(framework, name):
         replay.step(step)
         replay.check(step)
 
-    saved["param_groups"][0]["stepfuse_format"] += 1
+    saved["param_groups"][0]["stepfuse_format"] = 99
     with pytest.raises(ValueError, match="Upgrade stepfuse"):
         replay.optimizer.load_state_dict(saved)
 

@@ -71,6 +71,8 @@ def test_rules_that_call_torch_between_kernels(device, name):
     found = train(name, device, **options)
     with on_llvm():
         expected = train(name, "cpu", **options)
+    if name == "SOAP" and device == "cuda":  # another solver may give an eigenvector the other sign
+        found, expected = ([own["param"] for own in run] for run in (found, expected))
     # On a GPU the products are another library's, and Muon takes them in bfloat16.
     tolerance = 0 if device == "cpu" else 3e-3 if name == "Muon" else 1e-5
     torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance)
