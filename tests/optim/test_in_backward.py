@@ -304,3 +304,30 @@ def test_max_tensor_norm_clips_each_gradient_by_its_own_norm(keywords):
     for param, oracle, limit in zip(params, oracles, (2.0, 2.0, 0.25)):
         nn.utils.clip_grad_norm_(oracle, limit)
         torch.testing.assert_close(param, -oracle.grad)
+
+
+@each_place
+def test_a_later_ordinary_optimizer_gets_the_gradients_or_raises(place):
+    model, old = begun(offload=place)
+    old.step()
+    torchs = torch.optim.SGD(model.parameters())
+    model(0).backward()
+    with pytest.raises(RuntimeError, match="another optimizer with in_backward"):
+        torchs.step()
+    old.step()
+    ours, start = sf.optim.SGD(model.parameters(), lr=1.0), model.last.weight.clone()
+    model(0).backward()
+    ours.step()
+    assert_same(model.last.weight, start - model.last.weight.grad)
+
+
+@each_place
+def test_torchs_clipping_and_a_scaler_raise(place):
+    model, optimizer = begun(offload=place)
+    with pytest.raises(RuntimeError, match="max_tensor_norm"):
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    optimizer.step()
+    scaler = torch.amp.GradScaler("cpu")
+    scaler.scale(model(0)).backward()
+    with pytest.raises(RuntimeError, match="GradScaler"):
+        scaler.step(optimizer)

@@ -139,3 +139,12 @@ def test_a_checkpoint_taken_with_the_average_swapped_in_resumes_or_raises():
         optimizer.step()
     optimizer.swap_out_average()
     assert_same(train(optimizer, params, [2]), train(sf.optim.AdamW(straight), straight, 3))
+
+
+def test_weights_that_are_loaded_while_the_average_is_swapped_in_are_kept():
+    train(optimizer := sf.optim.AdamW(params := parameters(SHAPES), ema_decay=0.5), params, 2)
+    live = params[1].detach().clone()
+    optimizer.swap_in_average()
+    params[0].data.fill_(3)
+    optimizer.swap_out_average()
+    assert (params[0] == 3).all() and torch.equal(params[1], live)

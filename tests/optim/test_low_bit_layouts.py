@@ -93,6 +93,17 @@ def test_weights_with_rare_or_no_gradients_do_not_drift(state_dtype):
 
 
 @each_width
+@pytest.mark.parametrize("name", ["AdamW", "Adamax"])
+def test_no_step_jumps_in_a_block_of_mixed_scales(name, state_dtype):
+    param, scales = torch.zeros(64, 64), torch.tensor([1, 0.1, 0.01, 0.001]).repeat(16)
+    optimizer = getattr(sf.optim, name)([param], lr=1.0, weight_decay=0, state_dtype=state_dtype)
+    for step in range(300):
+        before, param.grad = param.clone(), random((64, 64), step) * scales
+        optimizer.step()
+        assert (param - before).abs().max() < {"int8": 2.5, "int4": 12}[state_dtype]
+
+
+@each_width
 def test_switching_to_lazy_rows_keeps_the_moments(state_dtype):
     tables = parameters([(40, 5)]) + parameters([(40, 5)])
     for table, dtype in zip(tables, (state_dtype, None)):

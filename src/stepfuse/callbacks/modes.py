@@ -23,6 +23,7 @@ class Modes:
                 f"The trainer's optimizers are {[type(_unwrapped(own)).__name__ for own in given]}, so "
                 "stepfuse's callback has nothing to do. Give it one of stepfuse's, or drop the callback."
             )
+        self._all = found
         self.averaging = [own for own in found if any(group.storage.ema for group in own._groups())]
         self._evaluating = [own for own in found if isinstance(own, EvaluatingOptimizer)]
 
@@ -33,7 +34,7 @@ class Modes:
             own.swap_in_average()
 
     def train(self) -> None:
-        for own in self.averaging:
+        for own in self._all:  # a checkpoint may hold an average that this run does not keep
             own.swap_out_average()
         for optimizer in self._evaluating:
             optimizer.train()

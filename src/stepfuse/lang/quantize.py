@@ -14,8 +14,8 @@ The unsigned form spans at least the square of the signed one's range, as a seco
 first. State that is expected to be non-negative takes it, in every block that is.
 
 Rounding is stochastic, and a value that has a code keeps it. Among the lowest, coarsest codes it errs toward
-a smaller step, and state that the rule divides by never falls to zero. With 4 bits, other state is never
-rounded up past its old size while it fades for want of a gradient, or its weight would wander.
+a smaller step, and state that the rule divides by never falls to zero. With 4 bits, other state also has
+a `ceiling`.
 """
 
 from __future__ import annotations
@@ -96,16 +96,24 @@ def _round_root(root: Expr, size: Expr, noise: Expr, is_divisor: bool) -> Expr:
     return (exact + _smaller(noise, exact >> 2)) >> NOISE_BITS
 
 
-def _round_square(root: Expr, noise: Expr, is_divisor: bool, ceiling: Expr) -> Expr:
+def ceiling(x: Expr, old: Expr, grad: Expr) -> Expr:
+    """The most that a signed 4-bit code is rounded up to.
+
+    Unbiased rounding would now and then lift a small moment far above any gradient that it has seen, and its
+    weight would jump. State that fades for want of a gradient must not grow at all.
+    """
+    is_fading = (grad == 0) & (abs(x) <= abs(old))
+    return where(is_fading, abs(old), _larger(abs(x) * (9 / 4), abs(grad)))  # 9 / 4 is from level 2 to 3
+
+
+def _round_square(root: Expr, noise: Expr, is_divisor: bool, most: Expr) -> Expr:
     """A signed 4-bit level, from its exact value. They are too few to round anything but the value."""
     below = apply("floor", root)
     chance = (apply("to_real", noise) + 0.5) * (1 / _ONE)
     is_up = below * below + chance * (2 * below + 1) < root * root
     if is_divisor:
-        is_up = is_up | ((below == 0) & (root > 0))
-    else:
-        is_up = is_up & ((below + 1) * (below + 1) <= ceiling)
-    return apply("to_word", where(is_up, below + 1, below))
+        return apply("to_word", where(is_up | ((below == 0) & (root > 0)), below + 1, below))
+    return apply("to_word", where(is_up & ((below + 1) * (below + 1) <= most), below + 1, below))
 
 
 def _round_exponent(size: Expr, largest: Expr, noise: Expr) -> Expr:
@@ -116,9 +124,9 @@ def _round_exponent(size: Expr, largest: Expr, noise: Expr) -> Expr:
 
 
 def encode(
-    x: Expr, noise: Expr, width: int, nonnegative: bool, is_divisor: bool, ceiling: Expr
+    x: Expr, noise: Expr, width: int, nonnegative: bool, is_divisor: bool, most: Expr
 ) -> tuple[Expr, Expr]:
-    """The code and the block's scale for `x`. A signed 4-bit code is not rounded up past `ceiling`."""
+    """The code and the block's scale for `x`. A signed 4-bit code is not rounded up past `most`."""
     x, top = from_bits(bits(x)), 2 ** (width - 1) - 1
     # As words, negative numbers and NaNs are above all the others.
     plain = x if nonnegative else abs(x)
@@ -135,7 +143,7 @@ def encode(
         level = _round_root(sqrt(size) * (top * _ONE / sqrt(largest)), size, noise, is_divisor)
     else:
         root, slack = sqrt(size) * (top / sqrt(largest)), 1.001
-        level = _round_square(root, noise, is_divisor, ceiling * (1 / largest) * (top * top * slack))
+        level = _round_square(root, noise, is_divisor, most * (1 / largest) * (top * top * slack))
     signed = where(x < 0, 0 - level, level)
     any_signed = where(is_finite, signed, -top - 1)
     if not nonnegative:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -189,7 +190,7 @@ recipe = functools.lru_cache(maxsize=1024)(Recipe)
 
 @functools.lru_cache(maxsize=1024)
 def assignment(target: Format, value: Node, compute: str) -> Program:
-    """The program that stores `value`. Noise in it is that of step 0."""
+    """The program that stores `value`. Noise in it is that of step 0, and rounding has no ceiling."""
     stores = target.stores(spread(value, target.extent))
-    values = substitute(list(stores.values()), {STEP: const(0.0), _GRAD: spread(const(1.0))})
+    values = substitute(list(stores.values()), {STEP: const(0.0), _GRAD: spread(const(math.inf))})
     return program_for(dict(zip(stores, values)), compute)

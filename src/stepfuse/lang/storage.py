@@ -5,7 +5,6 @@ Master weights, rounding and low-bit state all live here, so that no rule and no
 
 from __future__ import annotations
 
-import math
 import zlib
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -14,7 +13,7 @@ from stepfuse.lang import bits, quantize
 from stepfuse.lang.dtypes import SIXTEEN_BIT, compute_dtype
 from stepfuse.lang.expr import Expr, leaf
 from stepfuse.lang.extents import ARRAY, ELEMENT, TENSOR, Extent, Shape, shape_at
-from stepfuse.lang.functions import abs, where
+from stepfuse.lang.functions import where
 from stepfuse.lang.graph import BLOCK, Node, Slot, source
 from stepfuse.lang.state import AVERAGE, MASTER_BITS, MASTER_COPY, StateSpec
 
@@ -126,8 +125,7 @@ class Quantized(Format):
 
     def encode(self, value: Expr) -> tuple[Expr, ...]:
         noise = bits.common_noise(quantize.NOISE_BITS)
-        old = abs(self.load())
-        ceiling = where((Expr(source("grad")) == 0) & (abs(value) <= old), old, math.inf)
+        ceiling = quantize.ceiling(value, self.load(), Expr(source("grad")))
         return quantize.encode(value, noise, self._width, self.nonnegative, self.is_divisor, ceiling)
 
 

@@ -66,9 +66,17 @@ def live_weights(optimizer: GroupedOptimizer) -> Averages:
     return {param: state[LIVE_WEIGHTS] for param, state in states if state.get(LIVE_WEIGHTS) is not None}
 
 
+def _holds(param: torch.Tensor, state: dict[str, Any]) -> bool:
+    """Whether the parameter still holds its average. A load may have dropped that, and then it must."""
+    if AVERAGE not in state:
+        return True
+    own, average = shards.local(param), shards.local(state[AVERAGE])
+    return torch.equal(own, average.to(own.device, own.dtype))
+
+
 def swap_out(optimizer: GroupedOptimizer) -> None:
     weights = live_weights(optimizer)
-    _assign(weights)
+    _assign({param: live for param, live in weights.items() if _holds(param, optimizer.state[param])})
     for param in weights:
         del optimizer.state[param][LIVE_WEIGHTS]
 

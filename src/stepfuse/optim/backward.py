@@ -12,13 +12,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from stepfuse.bridge.tensors import pages, private, shards
 from stepfuse.bridge.tensors.adapter import TORCH
 from stepfuse.lang.gradients import group_grad_norm
 from stepfuse.lang.graph import walk
-from stepfuse.optim import graph, surroundings
+from stepfuse.optim import claims, graph, surroundings
 from stepfuse.optim.held_gradients import HeldGradients
 from stepfuse.runtime.keywords import needs_all_gradients
 from stepfuse.runtime.request import Group, StepOptions, TracedGroup
@@ -27,16 +26,6 @@ if TYPE_CHECKING:
     from stepfuse.optim.base import FusedOptimizer
 
 _MOST_FREED = 8 << 20
-# For each parameter that has our hook, a weak reference to its consumer. The newest optimizer has it.
-_consumers = WeakIdKeyDictionary()
-
-
-@private.untraced
-def _hook(param: Tensor) -> None:
-    consumer = _consumers[param]() if param in _consumers else None
-    if consumer is not None and param.grad is not None:
-        consumer.consume(param)
-        consumer.return_memory()
 
 
 def _pinned(value: Any) -> Any:
@@ -105,13 +94,24 @@ class GradientConsumer:
     def claim(self, params: Sequence[Tensor]) -> None:
         """Hooks the parameters that are new to this optimizer. The others' gradients wait for `step()`."""
         for param in params:
-            if id(param) in self._claimed and param in _consumers:
-                continue
-            if param.requires_grad and param.is_leaf and TORCH.table(param) is None:
-                if param not in _consumers:
-                    param.register_post_accumulate_grad_hook(_hook)
-                _consumers[param] = weakref.ref(self)
+            is_free = id(param) not in self._claimed or claims.consumer_of(param) is None
+            if is_free and param.requires_grad and param.is_leaf and TORCH.table(param) is None:
+                claims.claim(param, self)
                 self._claimed.add(id(param))
+
+    def has_consumed(self, param: Tensor) -> bool:
+        return id(param) in self._updated or (self._held is not None and self._held.has(param))
+
+    def serves(self, optimizer: Any) -> bool:
+        """Whether this is the consumer's optimizer, or a wrapper that shares its groups."""
+        own = self._optimizer()
+        groups = set(map(id, optimizer.param_groups))
+        return own is None or not groups.isdisjoint(map(id, own.param_groups))
+
+    def clips_within(self, max_norm: float) -> bool:
+        """Whether the optimizer's own clipping makes another one needless."""
+        own = self._optimizer()
+        return own is None or (own.max_grad_norm is not None and own.max_grad_norm <= max_norm)
 
     def require_between_steps(self, action: str) -> None:
         if self._updated:
@@ -122,6 +122,12 @@ class GradientConsumer:
             )
 
     def consume(self, param: Tensor) -> None:
+        self._take(param)
+        if self._freed >= _MOST_FREED:
+            self._freed = 0
+            pages.return_freed()
+
+    def _take(self, param: Tensor) -> None:
         optimizer, grad = self._optimizer(), param.grad
         assert grad is not None
         if optimizer is None or (grad.layout is not torch.strided and optimizer._prepares_sparse_gradients):
@@ -142,11 +148,6 @@ class GradientConsumer:
             self._had_gradient.add(id(param))
             param.grad = None
             self._freed += shards.local(grad).nbytes if grad.is_cpu and grad.layout is torch.strided else 0
-
-    def return_memory(self) -> None:
-        if self._freed >= _MOST_FREED:
-            self._freed = 0
-            pages.return_freed()
 
     def _look_around(self, optimizer: FusedOptimizer) -> None:
         """Refuses the trainers and wrappers that need the gradients after backward."""
@@ -234,13 +235,11 @@ class GradientConsumer:
         if options.found_inf is not None and self.has_gradients:
             raise surroundings.scaler_error()
         for position, param in enumerate(params):
-            if id(param) in self._claimed and param in _consumers and _consumers[param]() is not self:
-                if _consumers[param]() is not None:
-                    raise RuntimeError(
-                        f"A newer optimizer with in_backward=True takes the gradients of parameter "
-                        f"{position}. Give each parameter to one such optimizer, and delete the other."
-                    )
-                _consumers[param] = weakref.ref(self)
+            if id(param) in self._claimed and claims.consumer_of(param) not in (self, None):
+                raise RuntimeError(
+                    f"A newer optimizer with in_backward=True takes the gradients of parameter {position}. "
+                    "Give each parameter to one such optimizer, and delete the other."
+                )
 
     def _require_unchanged(self, now: dict[str, Any]) -> None:
         assert self._begun_with is not None

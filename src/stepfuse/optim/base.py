@@ -16,7 +16,7 @@ from torch.optim.optimizer import ParamsT
 from stepfuse.bridge.tensors import private
 from stepfuse.bridge.tensors.adapter import TORCH
 from stepfuse.bridge.tensors.private import untraced
-from stepfuse.optim import averaging, backward, checkpoint, graph, wrappers
+from stepfuse.optim import averaging, backward, checkpoint, claims, graph, wrappers
 from stepfuse.optim.readable import ReadableOptimizer
 from stepfuse.runtime.plan import SaveState
 from stepfuse.runtime.request import Group, StepOptions
@@ -49,6 +49,9 @@ class FusedOptimizer(ReadableOptimizer):
         super().__init__(params, defaults, options)
         if self._keywords.in_backward and not self._keywords.offload:
             backward.require_separable(self._groups())
+        claims.release(graph.parameters(self))  # from an older optimizer, which a scheduler may keep alive
+        if self._keywords.in_backward:  # so that a GradScaler calls `step`, which says why it cannot work
+            setattr(self, private.UNSCALES_ITSELF, True)
         self._claim_gradients()
         wrappers.extend_holders(type(self))
 
@@ -65,10 +68,6 @@ class FusedOptimizer(ReadableOptimizer):
         if self._keywords.in_backward:
             self._consumer = self._consumer or backward.GradientConsumer(self._real)
             self._consumer.claim(graph.parameters(self))
-
-    def _require_between_steps(self, action: str) -> None:
-        if self._consumer is not None:
-            self._consumer.require_between_steps(action)
 
     @untraced
     def add_param_group(self, param_group: dict[str, Any]) -> None:

@@ -97,6 +97,9 @@ class HeldGradients:
         self._land()
         return self._arrays[id(param)] if id(param) in self._filled else None
 
+    def has(self, param: Tensor) -> bool:
+        return id(param) in self._filled
+
     def clear(self) -> None:
         self._land()
         self._filled.clear()

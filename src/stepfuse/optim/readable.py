@@ -10,6 +10,7 @@ import torch
 
 from stepfuse.bridge.tensors.private import untraced
 from stepfuse.optim import averaging, inspection
+from stepfuse.optim.backward import GradientConsumer
 from stepfuse.optim.groups import GroupedOptimizer
 from stepfuse.runtime.updater import Updater
 
@@ -18,6 +19,7 @@ class ReadableOptimizer(GroupedOptimizer):
     """`FusedOptimizer` sets these attributes, and adds the step."""
 
     _updater: Updater
+    _consumer: GradientConsumer | None
     _averaging: bool
     _holds_average: bool
 
@@ -80,6 +82,10 @@ class ReadableOptimizer(GroupedOptimizer):
         text = super().__repr__()
         return f"{text[:-1]}\nStep keywords\n{''.join(lines)})" if lines else text
 
+    def _require_between_steps(self, action: str) -> None:
+        if self._consumer is not None:
+            self._consumer.require_between_steps(action)
+
     def _require_outside_block(self, action: str) -> None:
         if self._averaging:
             raise RuntimeError(
@@ -114,12 +120,13 @@ class ReadableOptimizer(GroupedOptimizer):
         """Puts the weight average in the model until `swap_out_average`. Checkpoints keep both."""
         with self._updater.turn:
             self._require_outside_block("swap_in_average()")
+            self._require_between_steps("swap_in_average()")
             if not self._holds_average:
                 averaging.swap_in(self)
                 self._holds_average = bool(averaging.live_weights(self))
 
     def swap_out_average(self) -> None:
-        """Puts the live weights back, bit for bit."""
+        """Puts the live weights back, bit for bit, unless other weights have been loaded since."""
         with self._updater.turn:
             self._require_outside_block("swap_out_average()")
             if self._holds_average:
@@ -130,5 +137,6 @@ class ReadableOptimizer(GroupedOptimizer):
         """Starts the average and its warm-up again from the model's weights, which become the live ones."""
         with self._updater.turn:
             self._require_outside_block("reset_average()")
+            self._require_between_steps("reset_average()")
             averaging.reset(self)
             self._holds_average = False

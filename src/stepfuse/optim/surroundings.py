@@ -37,7 +37,8 @@ def require_no_replicas(params: Sequence[torch.Tensor]) -> None:
 def scaler_error() -> RuntimeError:
     return RuntimeError(
         "in_backward=True cannot be used with a GradScaler, which looks at the gradients after backward. "
-        "Train in bfloat16, or pass loss_scale, skip_nonfinite=True and offload to the optimizer."
+        "Any update that backward has made took them scaled. Train in bfloat16, or pass loss_scale, "
+        "skip_nonfinite=True and offload to the optimizer."
     )
 
 

@@ -157,6 +157,21 @@ def note_step(optimizer: torch.optim.Optimizer) -> None:
     vars(optimizer)["_opt_called"] = True
 
 
+def watch_clipping(check: Callable[[list[Tensor], float], None]) -> None:
+    """Shows `check` the parameters and the limit of every `clip_grad_norm_`, however it was imported."""
+    module = vars(torch.nn.utils.clip_grad)
+    scale = module.get("_clip_grads_with_norm_")
+
+    def watched(parameters: Any, max_norm: Any, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+            check(parameters, max_norm)
+        return scale(parameters, max_norm, *args, **kwargs)  # type: ignore[misc]
+
+    if scale is not None:
+        module["_clip_grads_with_norm_"] = watched
+
+
 def in_checkpoint_helper() -> bool:
     """Whether the caller runs inside `get_state_dict`, `set_state_dict` or one of their kin.
 
