@@ -58,7 +58,7 @@ bench-adasum: .venv/ready
 
 figures: .venv/ready
 	$(BIN)/python scripts/plot_storage.py
-	$(BIN)/python scripts/plot_race.py
+	$(BIN)/python scripts/plot_race.py MuonAdamW AdamWScheduleFree AdEMAMix
 	$(TORCHRUN) 4 scripts/plot_adasum.py
 
 docs: .venv/ready

@@ -32,3 +32,11 @@ def test_the_chart_is_drawn_from_the_benchmarks_json(cli, script, tmp_path):
 def test_every_storage_option_trains_within_its_target(script, tmp_path, capsys):
     script("plot_storage.py", "--output", tmp_path / "storage.png")  # it exits if a target is missed
     assert capsys.readouterr().out.count("% |") == 6
+
+
+@pytest.mark.slow
+def test_the_race_is_drawn(script, tmp_path, capsys):
+    files = "--runs", tmp_path / "runs.json", "--output", tmp_path / "race.png"
+    script("plot_race.py", "AdamWScheduleFree", "--steps", 3, "--batch", 1, "--rounds", 1, *files)
+    assert "| AdamWScheduleFree |" in capsys.readouterr().out
+    assert imread(tmp_path / "race.png").std() > 0.05
