@@ -29,22 +29,22 @@ import stepfuse as sf
 class Probe(nn.Module):
     """Its gradients are its inputs, exactly, so that runs can be compared bit for bit."""
 
-    def __init__(self, dtype):
+    def __init__(self, dtype, shapes=SHAPES):
         super().__init__()
-        self.weights = nn.ParameterList(drawn(SHAPES, dtype, 0))
+        self.weights = nn.ParameterList(drawn(shapes, dtype, 0))
 
     def forward(self, grads):
         return sum((weight * grad).sum() for weight, grad in zip(self.weights, grads))
 
 
 def probed(name, storage, wrap):
-    dtype = STORAGE[storage][0]
-    model = wrap(Probe(dtype))
+    dtype, shapes = STORAGE[storage][0], sharding.shapes_for(storage)
+    model = wrap(Probe(dtype, shapes))
     optimizer = sharding.optimizer_for(name, storage, model.parameters())
     for step in range(4):
         optimizer.zero_grad(set_to_none=step % 2 == 0)
         # With few bits, the mean of equal gradients is exact.
-        grads = sharding.gradients(SHAPES, dtype, step, storage)
+        grads = sharding.gradients(shapes, dtype, step, storage)
         model([(grad * 16).round() / 16 for grad in grads]).backward()
         optimizer.step()
     return snapshot(list(model.parameters()), optimizer)

@@ -42,7 +42,9 @@ def test_torchs_private_names_are_still_there():
     assert "_unpadded_unsharded_size" in inspect.getsource(_flat_param)
     names = [
         (_runtime_utils, ["_reshard"]),
-        (torch, ["_disable_dynamo"]),
+        (torch, ["_disable_dynamo", "_lazy_clone"]),
+        (torch._C, ["_storage_Use_Count", "_InferenceMode"]),
+        (torch.nn.utils.clip_grad, ["_clip_grads_with_norm_"]),
         (torch.Tensor, ["_version", "_nnz"]),
         (torch._dynamo.config, ["trace_autograd_ops"]),
         (ComptimeContext, ["_i_will_not_complain_if_bc_breaks_InstructionTranslator"]),

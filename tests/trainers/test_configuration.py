@@ -43,7 +43,7 @@ class Model(lightning.LightningModule):
         return self.layer(batch).sum()
 
     def train_dataloader(self):
-        return [torch.ones(1, 2)]
+        return torch.utils.data.DataLoader(torch.ones(2, 2))
 
 
 def test_lightning_cli(tmp_path, monkeypatch):

@@ -128,7 +128,7 @@ def test_stepping_in_backward_with_accumulation(tmp_path):
 
 class Validated(Regression):
     def val_dataloader(self):
-        return [torch.ones(1, 6)]
+        return torch.utils.data.DataLoader(torch.ones(1, 6))
 
     def validation_step(self, inputs):
         self.validated = copy.deepcopy(self.state_dict())

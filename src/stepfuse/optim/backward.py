@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor
@@ -20,12 +20,30 @@ from stepfuse.lang.graph import walk
 from stepfuse.optim import claims, graph, surroundings
 from stepfuse.optim.held_gradients import HeldGradients
 from stepfuse.runtime.keywords import needs_all_gradients
+from stepfuse.runtime.plan import SaveState
 from stepfuse.runtime.request import Group, StepOptions, TracedGroup
-
-if TYPE_CHECKING:
-    from stepfuse.optim.base import FusedOptimizer
+from stepfuse.runtime.updater import Updater
 
 _MOST_FREED = 8 << 20
+
+
+class Optimizer(graph.Steppable, Protocol):
+    """The parts of an optimizer's step that run from backward."""
+
+    _updater: Updater
+    _prepares_sparse_gradients: ClassVar[bool]
+
+    def _prepare_step(self) -> tuple[list[Group], list[Tensor]]: ...
+
+    def _step_options(self) -> StepOptions: ...
+
+    def _states(self, params: list[Tensor]) -> list[dict[str, Any]]: ...
+
+    def _saver(self, params: list[Tensor]) -> SaveState: ...
+
+    def _check_gradients(self, params: list[Tensor], grads: list[Tensor | None]) -> None: ...
+
+    def _members(self) -> list[tuple[TracedGroup, Tensor]]: ...
 
 
 def _pinned(value: Any) -> Any:
@@ -67,7 +85,7 @@ class GradientConsumer:
         accumulating: Whether backward passes must update nothing.
     """
 
-    def __init__(self, optimizer: FusedOptimizer) -> None:
+    def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = weakref.ref(optimizer)  # a dropped optimizer must stop at once
         self._claimed: set[int] = set()
         offload = optimizer._keywords.step_options.offload
@@ -111,7 +129,8 @@ class GradientConsumer:
     def clips_within(self, max_norm: float) -> bool:
         """Whether the optimizer's own clipping makes another one needless."""
         own = self._optimizer()
-        return own is None or (own.max_grad_norm is not None and own.max_grad_norm <= max_norm)
+        limit = None if own is None else own._keywords.max_grad_norm
+        return limit is not None and limit <= max_norm
 
     def require_between_steps(self, action: str) -> None:
         if self._updated:
@@ -149,7 +168,7 @@ class GradientConsumer:
             param.grad = None
             self._freed += shards.local(grad).nbytes if grad.is_cpu and grad.layout is torch.strided else 0
 
-    def _look_around(self, optimizer: FusedOptimizer) -> None:
+    def _look_around(self, optimizer: Optimizer) -> None:
         """Refuses the trainers and wrappers that need the gradients after backward."""
         params = graph.parameters(optimizer)
         if (ids := list(map(id, params))) != self._checked:
@@ -160,7 +179,7 @@ class GradientConsumer:
             self._trainer.require_no_use_of_gradients(optimizer._keywords.max_grad_norm)
         self._positions, self._has_looked = dict.fromkeys(ids, 0), True
 
-    def _update(self, optimizer: FusedOptimizer, param: Tensor) -> None:
+    def _update(self, optimizer: Optimizer, param: Tensor) -> None:
         if self._begun_with is None:
             groups, params = optimizer._prepare_step()
             require_separable(groups)
@@ -181,7 +200,7 @@ class GradientConsumer:
             raise
         self._updated.add(id(param))
 
-    def _second_gradient(self, optimizer: FusedOptimizer, param: Tensor) -> RuntimeError:
+    def _second_gradient(self, optimizer: Optimizer, param: Tensor) -> RuntimeError:
         position = self._positions[id(param)]
         label = optimizer._members()[position][0].group.label(param, position)
         return RuntimeError(

@@ -209,6 +209,11 @@ def drop_fsdp1_copies() -> None:
             reshard(module, module._handle, True)
 
 
+def outside_inference_mode() -> Any:
+    """`torch.inference_mode(False)`, as one native object, which Ctrl-C cannot leave half entered."""
+    return getattr(torch._C, "_InferenceMode", torch.inference_mode)(False)
+
+
 def version(tensor: Tensor) -> object:
     """A value that changes when the tensor is written in place. If torch has none, it always differs."""
     return getattr(tensor, "_version", object())

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from stepfuse.bridge.tensors import shards
+from stepfuse.bridge.tensors import private, shards
 from stepfuse.bridge.tensors.adapter import TORCH
 from stepfuse.distributed.adasum import deltas, gradients, rank_agreement
 from stepfuse.distributed.adasum.buckets import Bucket, fuse
@@ -197,7 +197,7 @@ class AdaSum(Wrappable):
             self._layout = layout
         return self._buckets
 
-    @torch._disable_dynamo
+    @private.untraced
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Takes one combined step, after calling `closure` if there is one. Every rank must call it."""
         params, size = self._join()

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from stepfuse.bridge.tensors import private
 from stepfuse.distributed.embedding.directory import load_directory, save_directory
 from stepfuse.distributed.embedding.exchange import Fetch, Peers, Route
 from stepfuse.distributed.embedding.hook import ShardedHook
@@ -93,7 +94,7 @@ class ShardedEmbedding(HashEmbedding):
         seed = self._store.initializer.seed
         return f"the table with seed {seed} and rows of {self.embedding_dim} {self.weight.dtype}"
 
-    @torch._disable_dynamo
+    @private.untraced
     def put(self, keys: Any, values: Any) -> None:
         """Inserts or overwrites rows. Where ranks give the same key, the last rank's row counts."""
         flat, shape = flat_keys(keys)
@@ -101,7 +102,7 @@ class ShardedEmbedding(HashEmbedding):
         route = Route(self._peers, f"put() on {self._label}", flat)
         super().put(route.keys, route.to_owners(route.last_of(rows)))
 
-    @torch._disable_dynamo
+    @private.untraced
     def erase(self, keys: Any) -> None:
         """Forgets the keys that any rank gives."""
         super().erase(Route(self._peers, f"erase() on {self._label}", flat_keys(keys)[0]).keys)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch.autograd.function import once_differentiable
 
+from stepfuse.bridge.tensors import private
 from stepfuse.nn.embedding import edits, gradient
 from stepfuse.nn.embedding.change import Change
 from stepfuse.nn.embedding.store import Store
@@ -16,7 +17,7 @@ from stepfuse.nn.embedding.store import Store
 def find(store: Store, keys: np.ndarray, insert: bool, repeats: np.ndarray | None) -> np.ndarray:
     """The keys' slots, or -1."""
     # Activation checkpointing repeats a lookup during backward, and that is no new sighting.
-    if insert and torch._C._current_graph_task_id() == -1:
+    if insert and private.backward_pass() == -1:
         return edits.visit(store, keys, repeats)
     return store.index.find(keys)
 
@@ -24,7 +25,7 @@ def find(store: Store, keys: np.ndarray, insert: bool, repeats: np.ndarray | Non
 def _is_captured(accumulator: Any) -> bool:
     """Whether this is `torch.autograd.grad`, which wants the gradient back and `.grad` left alone."""
     try:
-        torch._C._will_engine_execute_node(accumulator)
+        private.will_run(accumulator)
     except RuntimeError:  # it refuses to answer for a leaf in just that case
         return True
     return False

@@ -81,7 +81,7 @@ class Store:
         lock = self._locks.setdefault(os.getpid(), threading.RLock())
         # Memory allocated in inference mode could never be trained. The first two managers are native, so
         # Ctrl-C cannot cut their exits short, as it can a generator's. The second restores autograd too.
-        with lock, torch._C._InferenceMode(False), TORCH.recording(False):
+        with lock, private.outside_inference_mode(), TORCH.recording(False):
             self._finish()
             self._check_weight()
             return action(*arguments)

@@ -9,6 +9,7 @@ from typing import Any, cast
 import numpy as np
 import torch
 
+from stepfuse.bridge.tensors import private
 from stepfuse.nn.embedding import bags, edits, exports, lookup
 from stepfuse.nn.embedding.arguments import FLOATS, flat_keys, flat_rows, whole_number
 from stepfuse.nn.embedding.hook import TableHook
@@ -86,14 +87,14 @@ class HashEmbedding(TableModule):
             self._store = Store(self.weight, start, admit_after, evict_after)
             self._connect(TableHook(self._store))
 
-    @torch._disable_dynamo  # the lookup is native code with side effects, so it runs between graphs
+    @private.untraced  # the lookup is native code with side effects, so it runs between graphs
     def forward(self, keys: Any) -> torch.Tensor:
         """The rows of integer keys of any shape, along a new last axis."""
         flat, shape = flat_keys(keys)
         self._refuse_ddp()
         return self._lookup(flat, self.training).view(*shape, self.embedding_dim)
 
-    @torch._disable_dynamo
+    @private.untraced
     def bag(
         self,
         keys: Any,
@@ -134,21 +135,21 @@ class HashEmbedding(TableModule):
     def _checked_weight(self) -> torch.Tensor:
         return self.weight
 
-    @torch._disable_dynamo
+    @private.untraced
     @locked
     def get(self, keys: Any, insert_default_value: bool = True) -> torch.Tensor:
         """A copy of the keys' rows, with no gradient. Without the flag, it acts as in evaluation mode."""
         flat, shape = flat_keys(keys)
         return self._lookup(flat, self.training and insert_default_value).view(*shape, self.embedding_dim)
 
-    @torch._disable_dynamo
+    @private.untraced
     @locked
     def put(self, keys: Any, values: Any) -> None:
         """Inserts or overwrites rows, in either mode and past `admit_after`. A key's last row counts."""
         flat, shape = flat_keys(keys)
         edits.put(self._store, flat, flat_rows("values", values, shape, self.weight))
 
-    @torch._disable_dynamo
+    @private.untraced
     @locked
     def erase(self, keys: Any) -> None:
         """Forgets keys, with their gradients and optimizer state. Unknown keys are ignored."""

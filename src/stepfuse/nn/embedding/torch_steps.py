@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from stepfuse.bridge.tensors import private
 from stepfuse.bridge.tensors.adapter import TORCH
 from stepfuse.nn.embedding import gradient
 from stepfuse.nn.embedding.hook import TableHook
@@ -23,13 +24,13 @@ def _tables(optimizer: torch.optim.Optimizer) -> list[tuple[torch.Tensor, TableH
     return [(param, table) for param in params if isinstance(table := TORCH.table(param), TableHook)]
 
 
-@torch._disable_dynamo
+@private.untraced
 def _begin(table: TableHook) -> None:
     table.make_whole()
     table.counted = False
 
 
-@torch._disable_dynamo
+@private.untraced
 def _end(optimizer: torch.optim.Optimizer, weight: torch.Tensor, table: TableHook) -> None:
     grad = weight.grad
     # A subclass's step may call its parent's, and then both end here.
