@@ -220,10 +220,12 @@ def test_a_group_may_couple_adamws_decay_and_give_betas_as_an_array():
 
 def test_a_step_wide_keyword_set_on_a_group_is_not_ignored():
     params = parameters(SHAPES)
-    optimizer = ADAMW.ours(params, max_grad_norm=1.0)
+    optimizer = ADAMW.ours([{"params": params[:1]}, {"params": params[1:]}], max_grad_norm=1.0)
     optimizer.param_groups[0]["max_grad_norm"] = 0.1
     with pytest.raises(ValueError, match="spans all groups"):
         train(optimizer, params, 1)
+    optimizer.param_groups[1]["max_grad_norm"] = float("0.1")
+    assert_same(train(optimizer, params, 1), trained(ADAMW.ours, SHAPES, 1, max_grad_norm=0.1))
 
 
 def test_the_users_own_entries_in_the_state_are_left_alone():

@@ -238,7 +238,7 @@ def test_a_dropped_optimizer_lets_go_and_a_newer_one_takes_over():
     new = sf.optim.SGD(model.parameters(), lr=0.0, in_backward=True)
     before = copy.deepcopy(model.state_dict())
     model(0).backward()
-    with pytest.raises(RuntimeError, match="newer optimizer"):
+    with pytest.raises(RuntimeError, match="optimizer with in_backward=True"):
         old.step()
     gc.disable()
     try:

@@ -29,6 +29,10 @@ def name_in(group: Mapping[str, Any], param: torch.Tensor) -> str | None:
     return next((name for member, name in pairs if member is param), None)
 
 
+def _is_same(first: Any, second: Any) -> bool:
+    return first is second or (isinstance(first, (int, float)) and first == second)
+
+
 class GroupedOptimizer(KeywordAttributes, Wrappable):
     """The half of an optimizer that says what to step. `FusedOptimizer` adds the step."""
 
@@ -151,7 +155,7 @@ class GroupedOptimizer(KeywordAttributes, Wrappable):
     def _take_from_groups(self, name: str) -> bool:
         """Treats one value, written to every group, as an assignment. That is how skorch sets options."""
         groups = self.param_groups
-        if not all(name in group and group[name] is groups[0][name] for group in groups):
+        if not all(name in group and _is_same(group[name], groups[0][name]) for group in groups):
             return False
         values = [group.pop(name) for group in groups]
         try:
