@@ -14,6 +14,7 @@ from stepfuse.bridge.tensors import private
 from stepfuse.lang import formula
 from stepfuse.nn import fused, unfused
 from stepfuse.nn.invocation import Invocation
+from stepfuse.nn.repeat import Repeat
 
 _REQUIRES_GRAD = attrgetter("requires_grad")
 
@@ -123,11 +124,12 @@ class _Recorded(Pointwise):
 _record, _from_inputs, _from_outputs = map(private.unchecked_apply, (_Recorded, Pointwise, _FromOutputs))
 
 
-def apply_again(call: Invocation, args: tuple[Any, ...]) -> Any:
-    """What the formula returns, or None unless `call.repeat` takes these arguments."""
+def apply_again(call: Invocation, args: Sequence[Any]) -> Any:
+    """What the formula returns, or None unless the call's `Repeat` takes these tensors."""
     if not fused.PLAIN.issuperset(map(type, args)) or private.is_intercepted():
         return None
-    outputs = None if call.repeat is None else call.repeat.run(args)
+    repeat = call.cache.get(Repeat)
+    outputs = None if repeat is None else repeat.run(args, call.numbers)
     if outputs is None:
         return None
     result = tuple(outputs) if call.operator.is_tuple else outputs[0]

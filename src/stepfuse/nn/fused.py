@@ -70,7 +70,7 @@ class _Plan:
         self._batches = batches_of(TORCH, [(task.entry(program, TORCH), places)])
         self._repeat: Repeat | None = None
         self._can_repeat = (
-            not (into or self._converted or self._is_rounded or call.numbers or backends.forced())
+            not (into or self._converted or self._is_rounded or backends.forced())
             and self._batches[0].backend == "llvm"
             and 0 < math.prod(call.shape) <= MOST_ELEMENTS
             and not program.calls
@@ -91,9 +91,8 @@ class _Plan:
         addresses = np.array([tensor.data_ptr() for tensor in values], np.int64)
         executor.run(TORCH, self._batches, Arrays(values, addresses), (call.numbers,))
         if self._can_repeat:
-            call.repeat = self._repeat = self._repeat or Repeat(
-                self._batches[0], values, len(values) - len(outputs)
-            )
+            self._repeat = self._repeat or Repeat(self._batches[0], values, len(values) - len(outputs))
+            call.cache[Repeat] = self._repeat
         if self._is_rounded:
             return [output.to(dtype) for output, (_, dtype) in zip(outputs, call.outputs)]
         return outputs
@@ -107,7 +106,8 @@ def run(call: Invocation, tensors: Sequence[Tensor], into: Sequence[Tensor] = ()
     values = [*tensors, *into]
     if private.has_dispatch_mode() or not PLAIN.issuperset(map(type, values)):
         return None
-    if call.repeat is not None and not into and (outputs := call.repeat.run(values)):
+    repeat = None if into else call.cache.get(Repeat)
+    if repeat is not None and (outputs := repeat.run(values, call.numbers)):
         return outputs
     # A fingerprint covers all that a plan checked and relies on, the size of the storage included.
     found = TORCH.fingerprints(values)[1]

@@ -9,7 +9,6 @@ import torch
 
 from stepfuse.lang.extents import Shape
 from stepfuse.lang.formula import Operator
-from stepfuse.nn.repeat import Repeat
 
 
 class Invocation:
@@ -19,10 +18,9 @@ class Invocation:
         shape: To which the tensors broadcast.
         outputs: Each output's shape and dtype.
         cache: What others have worked out for this run. Runs that differ in their numbers alone share it.
-        repeat: The quick way to run it again on tensors like the last ones, if they are small.
     """
 
-    __slots__ = ("cache", "compute", "device", "numbers", "operator", "outputs", "repeat", "shape")
+    __slots__ = ("cache", "compute", "device", "numbers", "operator", "outputs", "shape")
 
     def __init__(
         self,
@@ -36,7 +34,6 @@ class Invocation:
     ) -> None:
         self.operator, self.shape, self.device, self.compute = operator, shape, device, compute
         self.outputs, self.numbers = tuple(outputs), numbers
-        self.repeat: Repeat | None = None
         self.cache = {} if cache is None else cache
 
     def with_numbers(self, numbers: Mapping[str, Any]) -> Invocation:

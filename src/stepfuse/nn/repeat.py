@@ -5,15 +5,18 @@ On a few thousand elements the kernel takes a microsecond, and the Python on the
 
 from __future__ import annotations
 
+import array
 import ctypes
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from stepfuse.backends.llvm import driver, jit
+from stepfuse.backends.llvm.driver import ARGUMENTS
 from stepfuse.backends.llvm.job import LlvmJob
 from stepfuse.backends.llvm.native import Native, call, peek, poke, stack
 from stepfuse.bridge.tensors import fingerprints
@@ -27,7 +30,7 @@ _GETENV, _VARIABLE, _SCAN, _SCAN_RECORD, _RUN, _JOB, _SWEEPS, _ADDRESSES, _ARRAY
 _BACKEND_VARIABLE = ctypes.create_string_buffer(b"STEPFUSE_BACKEND")
 
 
-def _launch(record: int, items: int, count: int) -> int:
+def _launch(record: int, items: int, count: int, arguments: int) -> int:
     """Runs the job if a list's tensors are as expected, and says whether it did."""
     if count != peek(record, _ARRAYS) or call(peek(record, _GETENV), peek(record, _VARIABLE)):
         return 0
@@ -38,6 +41,7 @@ def _launch(record: int, items: int, count: int) -> int:
             return 0
     for slot in range(peek(record, _SLOTS)):
         poke(peek(record, _ADDRESSES), slot, peek(found, peek(record, _HEADER + count + slot)))
+    poke(peek(record, _JOB), ARGUMENTS, arguments)
     call(peek(record, _RUN), peek(record, _JOB), 0, peek(record, _SWEEPS), 0, 1)
     return 1
 
@@ -46,20 +50,20 @@ ROUTINES = Native(_launch, hold_gil=True)  # which keeps threads from sharing th
 
 
 class Repeat:
-    """A job of its own, for tensors like these whose program reads no numbers. It holds no tensor."""
+    """A job of its own, for tensors like these. It holds none of them."""
 
     def __init__(self, batch: Batch, tensors: list[Tensor], inputs: int) -> None:
         scan, program = fingerprints.native_scan(), batch.program
         assert scan is not None
         addresses, expected = TORCH.fingerprints(tensors)
-        self._inputs = inputs
+        self._inputs, self._names = inputs, program.arguments
         self._makers = [
             functools.partial(torch.empty_strided, t.shape, t.stride(), dtype=t.dtype, device=t.device)
             for t in tensors[inputs:]
         ]
         self._job = job = LlvmJob(program, batch.layouts, TORCH, "cpu")
         self._memory = BatchMemory(TORCH, batch, Arrays([], addresses), {})
-        self._partials = job.begin(self._memory, [[]])
+        self._partials = job.begin(self._memory, [[0.0] * len(self._names)])
         header = [jit.process_symbol("getenv"), ctypes.addressof(_BACKEND_VARIABLE), *scan]
         header += [jit.address_of(driver.ROUTINES[driver.run]), job.address, len(program.sweeps)]
         header += [job.table.words[0, job.table.columns.first_address :].ctypes.data]
@@ -67,9 +71,11 @@ class Repeat:
         self._record = np.array([*header, *expected, *batch.places[0, : len(program.slots)]], np.int64)
         self._launch = functools.partial(ROUTINES[_launch], self._record.ctypes.data)
 
-    def run(self, tensors: Sequence[Tensor]) -> list[Tensor] | None:
+    def run(self, tensors: Sequence[Tensor], numbers: Mapping[str, Any]) -> list[Tensor] | None:
         """The outputs, or None if these inputs are not like the first ones."""
         items = list(tensors)
         for make in self._makers:
             items.append(make())
-        return items[self._inputs :] if self._launch(id(items), len(items)) else None
+        arguments = array.array("d", [numbers[name] for name in self._names]) if self._names else None
+        place = 0 if arguments is None else arguments.buffer_info()[0]
+        return items[self._inputs :] if self._launch(id(items), len(items), place) else None

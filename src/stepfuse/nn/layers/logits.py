@@ -109,7 +109,8 @@ class Head:
         spare: Tensor,
     ) -> Tensor:
         labels, working = self.labels, input.dtype
-        target, hit, smoothing = labels.target[rows], labels.hit[rows], labels.smoothing
+        # Copies, since a view at each offset would need kernel plans of its own.
+        target, hit, smoothing = labels.target[rows].clone(), labels.hit[rows].clone(), labels.smoothing
         columns = torch.arange(len(weight), dtype=hit.dtype, device=input.device)
         spans = [slice(start, start + _TILE) for start in range(0, len(weight), _TILE)]
         tops, totals, shares = input.new_empty((3, len(spans), len(input), 1), dtype=torch.float64)
@@ -134,7 +135,7 @@ class Head:
         known = {
             "top": top.to(hit.dtype),
             "slope": (mass / total).to(hit.dtype),
-            "upstream": upstream[rows, None],
+            "upstream": upstream[rows, None].clone(),
         }
         for_input, for_weight, for_bias = grads
         for span, given in zip(spans, found):
