@@ -8,7 +8,7 @@ from typing import Any
 
 from stepfuse.bridge import adapter_for
 from stepfuse.lang.rule import Rule, require_rule
-from stepfuse.runtime.checkpoints import FORMAT, awaited_state, loaded_state, require_known_format
+from stepfuse.runtime.checkpoints import awaited_state, format_of, loaded_state, require_known_format
 from stepfuse.runtime.evaluation import evaluation_weights
 from stepfuse.runtime.gradients import describe_floats
 from stepfuse.runtime.keywords import KeywordAttributes, separate
@@ -55,6 +55,11 @@ class Stepper(KeywordAttributes):
         if not self.params:
             raise ValueError("params is empty. Give at least one array.")
         self._keywords, hypers = separate(rule, options)
+        if self._keywords.in_backward:
+            raise ValueError(
+                "in_backward=True needs torch's autograd, and a Stepper is handed its gradients. Use "
+                "sf.optim.from_rule(rule)."
+            )
         self.hypers = rule._complete(hypers)
         self.state: list[dict[str, Any]] = [{} for _ in self.params]
         self._start()
@@ -133,6 +138,16 @@ class Stepper(KeywordAttributes):
         """Whether `skip_nonfinite` skipped the last step."""
         return bool(self._updater.statistics.skip)
 
+    @property
+    def nonfinite(self) -> list[int]:
+        """The positions of the last step's inf or NaN gradients, with `max_grad_norm` or `skip_nonfinite`."""
+        return self._updater.nonfinite()
+
+    @property
+    def skipped_steps(self) -> int:
+        """How many steps this stepper has skipped."""
+        return self._updater.skips.total
+
     def evaluation_weights(self) -> list[Any]:
         """For each parameter, the weights that the rule names for evaluation. Without any, the parameter."""
         with self._updater.turn:
@@ -151,7 +166,9 @@ class Stepper(KeywordAttributes):
                 {**state, **awaited_state(traced, param, position, state)}
                 for position, (param, state) in enumerate(zip(self.params, self.state))
             ]
-            return copy.deepcopy({"stepfuse_format": FORMAT, "hypers": self.hypers, "state": states})
+            return copy.deepcopy(
+                {"stepfuse_format": format_of(states), "hypers": self.hypers, "state": states}
+            )
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Continues from `state_dict()`. The state is copied, and converted to this stepper's storage."""

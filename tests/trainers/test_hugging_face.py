@@ -2,9 +2,17 @@
 
 import pytest
 import torch
-from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
+from transformers import (
+    GPT2Config,
+    GPT2ForSequenceClassification,
+    GPT2LMHeadModel,
+    GPT2Model,
+    Trainer,
+    TrainingArguments,
+)
 
 import stepfuse as sf
+from stepfuse.callbacks.transformers import StepfuseCallback
 
 RATE = 1e-2
 
@@ -15,13 +23,15 @@ def tiny_gpt2(dtype):
     return GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)).to(dtype)
 
 
-def make_trainer(folder, kind, keywords, dtype=torch.float32, **arguments):
+def make_trainer(folder, kind, keywords, dtype=torch.float32, callbacks=(), **arguments):
     tokens = torch.randint(50, (24, 8), generator=torch.Generator().manual_seed(1))
     arguments = {"max_steps": 6, "per_device_train_batch_size": 2, "save_strategy": "no", **arguments}
     return Trainer(
         tiny_gpt2(dtype),
         TrainingArguments(str(folder), use_cpu=True, report_to="none", disable_tqdm=True, **arguments),
         train_dataset=[{"input_ids": row, "labels": row} for row in tokens],
+        eval_dataset=[{"input_ids": row, "labels": row} for row in tokens.flip(0, 1)[:4]],
+        callbacks=list(callbacks),
         optimizer_cls_and_kwargs=(kind, {"lr": RATE, **keywords}),
     )
 
@@ -88,3 +98,87 @@ def test_the_three_caveats_in_the_manual_hold(tmp_path):
     assert free.grad_norm.item() > 1.1
     assert [group["initial_lr"] for group in free.param_groups] == [RATE, RATE]
     assert [group["weight_decay"] for group in free.param_groups] == [0.125, 0.0]
+
+
+def assert_same_weights(found, expected):
+    torch.testing.assert_close(dict(found), dict(expected), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "keywords", [{"max_tensor_norm": 0.1}, {"offload": "cpu", "max_grad_norm": 0.1}], ids=list
+)
+def test_stepping_in_backward_with_accumulation(tmp_path, keywords):
+    arguments = {"gradient_accumulation_steps": 5, "max_grad_norm": 0, "max_steps": 4}
+    ours, ordinary = (
+        trained(tmp_path, sf.optim.AdamW, {**keywords, "eps": 1e-2, "in_backward": flag}, **arguments)
+        for flag in (True, False)
+    )
+    assert_same_weights(ours.model.state_dict(), ordinary.model.state_dict())
+
+
+def test_the_trainers_own_clipping_is_refused_in_backward(tmp_path):
+    trainer = make_trainer(tmp_path, sf.optim.AdamW, {"in_backward": True})
+    with pytest.raises(RuntimeError, match=r"max_grad_norm=1\.0"):
+        trainer.train()
+    assert_same_weights(trainer.model.state_dict(), tiny_gpt2(torch.float32).state_dict())
+
+
+EVALUATED = {"average": ("AdamW", {"ema_decay": 0.7}), "schedule-free": ("AdamWScheduleFree", {})}
+EVERY_2 = {"save_strategy": "steps", "save_steps": 2, "eval_strategy": "steps", "eval_steps": 2}
+
+
+@pytest.mark.parametrize(("name", "keywords"), EVALUATED.values(), ids=EVALUATED)
+def test_the_callback_evaluates_and_saves_the_evaluation_weights(tmp_path, name, keywords):
+    kind = getattr(sf.optim, name)
+    plain = trained(tmp_path / "plain", kind, keywords, **EVERY_2)
+    if keywords:
+        plain.model.load_state_dict(plain.optimizer.averaged_state_dict(plain.model))
+    expected = plain.evaluate()["eval_loss"]
+
+    ours = trained(tmp_path / "ours", kind, keywords, callbacks=[StepfuseCallback()], **EVERY_2)
+    assert [entry["eval_loss"] for entry in ours.state.log_history if "eval_loss" in entry][-1] == expected
+    saved = GPT2LMHeadModel.from_pretrained(tmp_path / "ours" / "checkpoint-6")
+    resume = str(tmp_path / "ours" / "checkpoint-4")
+    resumed = trained(tmp_path / "again", kind, keywords, callbacks=[StepfuseCallback()], resume=resume)
+    for model in (ours.model, saved, resumed.model):
+        assert_same_weights(model.state_dict(), plain.model.state_dict())
+
+
+def test_after_loading_the_best_model_the_average_is_that_models(tmp_path):
+    arguments = {"load_best_model_at_end": True, "metric_for_best_model": "loss", **EVERY_2}
+    keywords, arguments["greater_is_better"] = {"ema_decay": 0.5}, True  # so that the last is not the best
+    trainer = trained(tmp_path, sf.optim.AdamW, keywords, callbacks=[StepfuseCallback()], **arguments)
+    assert not trainer.state.best_model_checkpoint.endswith("6")
+    best = GPT2LMHeadModel.from_pretrained(trainer.state.best_model_checkpoint).state_dict()
+    assert_same_weights(trainer.model.state_dict(), best)
+    assert_same_weights(trainer.optimizer.averaged_state_dict(trainer.model), best)
+
+
+def names_for_muon(model):
+    hidden = set(sf.optim.muon_groups(model)[0]["params"])
+    return {name for name, param in model.named_parameters() if param in hidden}
+
+
+@pytest.mark.parametrize("kind", [GPT2LMHeadModel, GPT2ForSequenceClassification, GPT2Model])
+def test_muon_groups_are_the_blocks_matrices(kind):
+    config = tiny_gpt2(torch.float32).config
+    config.tie_word_embeddings = False
+    model = kind(config)
+    expected = {name for name, param in model.named_parameters() if "h.0." in name and param.ndim == 2}
+    assert names_for_muon(model) == expected
+    assert len(expected) == 4
+
+
+@pytest.mark.parametrize("name", ["MuonAdamW", "SOAP", "AdamWScheduleFree", "Prodigy"])
+def test_other_optimizers_resume_bit_for_bit(tmp_path, name):
+    def run(folder, resume=None):
+        keywords = {"SOAP": {"precondition_frequency": 2}, "Prodigy": {"lr": 1.0}}.get(name, {})
+        trainer = make_trainer(folder, getattr(sf.optim, name), keywords, save_strategy="steps", save_steps=3)
+        if name == "MuonAdamW":
+            trainer.optimizer_cls_and_kwargs[1]["params"] = sf.optim.muon_groups(trainer.model)
+        trainer.train(resume_from_checkpoint=resume)
+        return trainer.model.state_dict()
+
+    whole, resumed = run(tmp_path / "a"), run(tmp_path / "b", str(tmp_path / "a" / "checkpoint-3"))
+    assert not torch.equal(whole["lm_head.weight"], tiny_gpt2(torch.float32).lm_head.weight)
+    torch.testing.assert_close(resumed, whole, rtol=0, atol=0)

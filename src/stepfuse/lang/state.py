@@ -20,9 +20,12 @@ from stepfuse.lang.reductions import Axis, AxisError, from_the_end, listed_axes
 STEP = source("step", TENSOR)  # the updates before this one
 # The keys under which storage options and tables keep state of their own.
 AVERAGE, MASTER_COPY, MASTER_BITS, GENERATIONS = "sf_ema", "sf_master", "master_bits", "generations"
+AVERAGE_COUNT = "sf_ema_count"  # of the average's updates, kept for its warm-up
 # While a parameter holds its evaluation weights: its training weights, and what tells if it has changed.
 TRAINING_WEIGHTS, EVALUATION_CHECKSUM = "sf_training", "sf_checksum"
-STORAGE_KEYS = (AVERAGE, MASTER_COPY, MASTER_BITS, GENERATIONS, TRAINING_WEIGHTS, EVALUATION_CHECKSUM)
+LIVE_WEIGHTS = "sf_live"  # while the parameter holds its average
+WEIGHT_KEYS = (AVERAGE, AVERAGE_COUNT, MASTER_COPY, MASTER_BITS)
+STORAGE_KEYS = (*WEIGHT_KEYS, LIVE_WEIGHTS, GENERATIONS, TRAINING_WEIGHTS, EVALUATION_CHECKSUM)
 RESERVED = ("step", "fresh", "param", "grad", *STORAGE_KEYS)
 
 
@@ -105,6 +108,7 @@ class StateSpec(NamedTuple):
     zero_dim: bool = False  # it is a 0-d array, and not the parameter's shape with axes of size 1
     is_divisor: bool = False  # a larger value makes a smaller step
     exact: bool = False
+    nonnegative: bool = False  # as far as the graph shows; it picks the faster and wider low-bit code
     shape: Shape | None = None  # of shaped state, once the parameter is known
 
 
@@ -112,7 +116,7 @@ def declarations(state: Iterable[str] | Mapping[str, State]) -> dict[str, State]
     """Checks the `state` argument of `@sf.rule`."""
     names = [state] if isinstance(state, str) else list(state)
     declared = dict(state) if isinstance(state, Mapping) else dict.fromkeys(names, State())
-    derived = [f"{name}_{end}" for name in declared for end in ("codes", "scales")]
+    derived = [f"{name}_{end}" for name in declared for end in ("codes", "nibbles", "scales")]
     for name, spec in declared.items():
         if not isinstance(name, str) or not name.isidentifier() or name.startswith("_"):
             raise ValueError(

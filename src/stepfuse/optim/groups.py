@@ -24,7 +24,7 @@ TORCH_FLAGS = ("foreach", "fused", "capturable", "differentiable")
 _STEP_WIDE = frozenset(NAMES).difference(PER_GROUP)
 
 
-def _name_in(group: Mapping[str, Any], param: torch.Tensor) -> str | None:
+def name_in(group: Mapping[str, Any], param: torch.Tensor) -> str | None:
     pairs = zip(group["params"], group.get("param_names", ()))
     return next((name for member, name in pairs if member is param), None)
 
@@ -57,6 +57,7 @@ class GroupedOptimizer(KeywordAttributes, Wrappable):
             # Only on request, as in torch: Lightning refuses to clip for optimizers that declare this.
             setattr(self, private.UNSCALES_ITSELF, True)
         self._origin = flat.Origin()
+        self._copied_keywords: set[str] = set()  # the step-wide ones that groups came with
         super().__init__(params, defaults)
         self._check_params()
 
@@ -66,6 +67,9 @@ class GroupedOptimizer(KeywordAttributes, Wrappable):
         self.param_groups = vars(self)["param_groups"]  # torch has gone round the setter
         vars(self).setdefault("_first_keywords", self._keywords)  # version 0.1.0 did not pickle them
         if "_origin" not in vars(self):
+            self._copied_keywords = {
+                name for group in self.param_groups for name in _STEP_WIDE & group.keys()
+            }
             self._origin = flat.Origin()
             for group in self.param_groups:
                 self._origin.add(group["params"])
@@ -83,8 +87,8 @@ class GroupedOptimizer(KeywordAttributes, Wrappable):
 
     @private.untraced
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Adds a group. It may have its own `lazy`, `ema_decay`, `state_dtype` and rounding keywords."""
         super().add_param_group(param_group)
+        self._copied_keywords.update(_STEP_WIDE.intersection(param_group))
         try:
             self._check_group(self.param_groups[-1])
         except BaseException:
@@ -131,6 +135,10 @@ class GroupedOptimizer(KeywordAttributes, Wrappable):
     def _keywords_of(self, group: Mapping[str, Any]) -> Keywords:
         rule = self._rule_of(group)
         for name in _STEP_WIDE.intersection(group).difference(rule._defaults):
+            if name not in group:  # it has been taken along with another
+                continue
+            if name not in self._copied_keywords and self._take_from_groups(name):
+                continue
             # ZeRO copies the constructor's keywords into the groups before every step.
             copies = (None, getattr(self._keywords, name), getattr(self._first_keywords, name))
             if not any(group[name] is copy for copy in copies) and group[name] not in copies[1:]:
@@ -140,10 +148,24 @@ class GroupedOptimizer(KeywordAttributes, Wrappable):
                 )
         return self._keywords.for_group(rule, group)
 
+    def _take_from_groups(self, name: str) -> bool:
+        """Treats one value, written to every group, as an assignment. That is how skorch sets options."""
+        groups = self.param_groups
+        if not all(name in group and group[name] is groups[0][name] for group in groups):
+            return False
+        values = [group.pop(name) for group in groups]
+        try:
+            self._set_keyword(name, values[0])
+        except BaseException:
+            for group in groups:
+                group[name] = values[0]
+            raise
+        return True
+
     def _set_keyword(self, name: str, value: Any) -> None:
         before, after = self._keywords, self._keywords.assigned(self._rule, name, value)
-        if name == "ema_decay":
-            self._require_no_own_decay(value)
+        if name in ("ema_decay", "max_tensor_norm"):
+            self._require_no_own_value(name, value)
         self._keywords = after
         try:
             if after.in_use != before.in_use:
@@ -154,13 +176,13 @@ class GroupedOptimizer(KeywordAttributes, Wrappable):
             self._keywords = before
             raise
 
-    def _require_no_own_decay(self, value: Any) -> None:
-        """A group with `"ema_decay": None` stays out of the average. Any other value would win unseen."""
-        own = [group["ema_decay"] for group in self.param_groups if "ema_decay" in group]
-        if len(own) == len(self.param_groups) or any(decay is not None for decay in own):
+    def _require_no_own_value(self, name: str, value: Any) -> None:
+        """A group whose own value is None stays out. Any other value would win unseen."""
+        own = [group[name] for group in self.param_groups if name in group]
+        if len(own) == len(self.param_groups) or any(found is not None for found in own):
             raise AttributeError(
-                f"ema_decay={value!r} would be overridden by the groups' own values, {own}. "
-                "Assign to each group's 'ema_decay'."
+                f"{name}={value!r} would be overridden by the groups' own values, {own}. "
+                f"Assign to each group's {name!r}."
             )
 
     def _hypers(self, group: Mapping[str, Any]) -> dict[str, Any]:
@@ -177,7 +199,7 @@ class GroupedOptimizer(KeywordAttributes, Wrappable):
             .group(self._rule_of(group), params, hypers)
             ._replace(
                 differentiable=bool(group.get("differentiable")),
-                name_of=functools.partial(_name_in, group),
+                name_of=functools.partial(name_in, group),
                 scalar_dtype=("float64" if wide else "float32") if self._torch_scalars else None,
             )
         )

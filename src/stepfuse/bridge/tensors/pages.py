@@ -9,9 +9,12 @@ from __future__ import annotations
 import ctypes
 import functools
 import mmap
+import sys
 from typing import Any
 
 import torch
+
+from stepfuse.runtime import disk
 
 _SMALLEST = 32 << 20  # bytes; from here on, malloc gives each array a mapping of its own
 TEMPORARY = 1 << 20  # smaller ones lie side by side on the heap, where they can share a huge page
@@ -29,3 +32,25 @@ def advise_huge(tensor: torch.Tensor, smallest: int = _SMALLEST) -> torch.Tensor
         start, length = ctypes.c_void_p(tensor.data_ptr() - before), ctypes.c_size_t(tensor.nbytes + before)
         _madvise()(start, length, mmap.MADV_HUGEPAGE)
     return tensor
+
+
+def zeros_like(layout: torch.Tensor, device: str, directory: str | None) -> torch.Tensor:
+    """Zeros with a dense tensor's shape, strides and type. With a directory, they live in a file there."""
+    if directory is None or not layout.numel():
+        return advise_huge(torch.empty_like(layout, device=device)).zero_()
+    storage = torch.frombuffer(disk.zeros(layout.nbytes, directory), dtype=torch.uint8).untyped_storage()
+    return torch.empty(0, dtype=layout.dtype, device="cpu").set_(storage, 0, layout.shape, layout.stride())
+
+
+@functools.cache
+def _trim() -> Any:
+    return getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+
+
+def return_freed() -> None:
+    """Gives the heap's holes back to the system.
+
+    Small, lasting allocations split the place of each freed gradient, so glibc cannot use it for the next.
+    """
+    if _trim() is not None:
+        _trim()(0)

@@ -39,7 +39,9 @@ DENSE = (
     *("Lion", "LAMB", "LARS", "PowerSign", "RowwiseAdagrad", CUSTOM),
 )
 MATRIX = ("Adafactor", "Muon")
-NOT_DENSE = (*MATRIX, "SparseAdam")
+PUBLISHED_RULES = ("AdamWScheduleFree", "AdEMAMix", "Prodigy", "CAME")
+PUBLISHED = (*PUBLISHED_RULES, "SOAP")
+NOT_DENSE = (*MATRIX, *PUBLISHED, "SparseAdam")
 PEERS = ("torch.compile", "deepspeed", "heavyball", "torchao", "pytorch-optimizer")
 
 
@@ -57,6 +59,7 @@ class Suite(NamedTuple):
 SUITES = {
     "dense": Suite("each optimizer against torch's and against the memory limit", _is_dense),
     "mixed": Suite("clipping, masters, rounding and 8-bit state: time, and bytes per parameter"),
+    "memory": Suite("peak memory in backward, with low-bit state and on disk, and their cost in time"),
     "small": Suite("1,000 tensors of 256 elements", _is_dense),
     "changes": Suite("steps after a tensor moves or a branch flips, and tensors stepped one at a time"),
     "startup": Suite("compile time, time to the first step, and what a warm step allocates", _is_dense),
@@ -65,6 +68,7 @@ SUITES = {
     "layers": Suite("the compiled layers and losses, forward and backward"),
     "head": Suite("linear_cross_entropy against its matrix products, and its memory"),
     "matrix": Suite("Adafactor and Muon", lambda name: name in MATRIX),
+    "published": Suite(f"{', '.join(PUBLISHED)} against their packages", lambda name: name in PUBLISHED),
     "peers": Suite(", ".join(PEERS)),
     "scaling": Suite("one thread and two, a tenth of the size, ten times the tensors", _is_dense),
     "steps": Suite("whole training steps of fused language models: time, memory and the first step"),
@@ -79,7 +83,7 @@ def rule_of(name: str) -> Rule:
 
 def hypers_of(name: str) -> dict[str, Any]:
     """The arguments that an optimizer is timed with, besides its defaults."""
-    return {"momentum": 0.9} if name == "SGD" else {}
+    return {"SGD": {"momentum": 0.9}, "CAME": {"lr": 2e-4}}.get(name, {})
 
 
 def bytes_per_element(name: str, dtype: str) -> float:

@@ -5,8 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from typing_extensions import Unpack
+
 from stepfuse.compat.mindspore.arguments import flag, moment_settings
 from stepfuse.compat.mindspore.rows import RowSparseOptimizer
+from stepfuse.optim.step_keywords import KeywordsBesideLossScale
 from stepfuse.rules import mindspore
 from stepfuse.runtime.keywords import NAMES
 from stepfuse.runtime.request import StepOptions
@@ -68,7 +71,7 @@ class Adam(RowSparseOptimizer):
         if lazy:
             kwargs["lazy"] = True
         if offload:
-            kwargs["offload"] = "cpu"
+            kwargs["offload"] = kwargs.get("offload") or "cpu"
         defaults["use_offload"] = offload
         super().__init__(params, learning_rate, weight_decay, defaults, {**kwargs, "loss_scale": loss_scale})
 
@@ -77,8 +80,8 @@ class Adam(RowSparseOptimizer):
 
     def _step_options(self) -> StepOptions:
         options = super()._step_options()
-        if options.offload and all(param.is_cpu for param in self._parameters()):
-            return options._replace(offload=False)  # all is on the host already, so nothing need be copied
+        if self.offload == "cpu" and all(param.is_cpu for param in self._parameters()):
+            return options._replace(offload=None)  # all is on the host already, so nothing need be copied
         return options
 
 
@@ -96,12 +99,12 @@ class _AdamVariant(Adam):
         use_nesterov: bool = False,
         weight_decay: Any = 0.0,
         loss_scale: float = 1.0,
-        **keywords: Any,
+        **keywords: Unpack[KeywordsBesideLossScale],
     ) -> None:
         self._require_step_keywords(keywords)
         arguments = learning_rate, beta1, beta2, eps, use_locking, use_nesterov, weight_decay, loss_scale
-        keywords[self._mode] = True
-        super().__init__(params, *arguments, **keywords)
+        options: dict[str, Any] = {**keywords, self._mode: True}
+        super().__init__(params, *arguments, **options)
 
 
 class LazyAdam(_AdamVariant):
