@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 MODULES = (
-    *("stepfuse", "stepfuse.rules", "stepfuse.optim", "stepfuse.ops", "stepfuse.nn", "stepfuse.distributed"),
-    *("stepfuse.compat.mindspore", "stepfuse.compat.paddle"),
+    *("stepfuse", "stepfuse.rules", "stepfuse.optim", "stepfuse.ops", "stepfuse.nn"),
+    *("stepfuse.nn.functional", "stepfuse.distributed", "stepfuse.compat.mindspore", "stepfuse.compat.paddle"),
 )
 _ENTRY = re.compile(r"    (\*{0,2}\w+(?:, \*{0,2}\w+)*): (.*)")
 

@@ -155,4 +155,6 @@ def describe(module: nn.Module, plan: scope.Plan, reason: str | None, has_gated_
         return Finding(True, "; ".join(notes))
     if has_gated_parent and reason == "torch has it as one operator":
         return Finding(True, "joins the gate's product, if it is SiLU or GELU")
+    if reason in ("it calls layer_norm", "it calls softmax", "it calls log_softmax"):
+        return Finding(False, "torch's kernel is as fast")
     return Finding(False, reason or "")
