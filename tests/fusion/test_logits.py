@@ -112,6 +112,17 @@ def test_logits_read_after_the_step_are_those_of_the_forward_pass(name):
     assert_close(*found, rtol=1e-5, atol=1e-5)
 
 
+def test_stepping_in_backward():
+    found = []
+    for model in twins(Plain(lambda z, y: (loss(z, y), z))):
+        optimizer = sf.optim.SGD(model.parameters(), lr=1.0, in_backward=True)
+        value, logits = model(**batch())
+        value.backward()
+        optimizer.step()
+        found.append({"logits": logits, **model.state_dict()})
+    assert_alike(*found)
+
+
 def test_a_second_loss_on_the_logits_adds_its_gradient():
     fused, plain = twins(tiny("llama"))
 
@@ -141,11 +152,11 @@ def test_a_custom_function_takes_the_logits():
     assert_alike(*(outcome(model, loss_of=lambda value: value) for model in models))
 
 
-def test_logits_that_can_no_longer_be_computed_raise():
+@pytest.mark.parametrize("alias", [torch.Tensor.detach, lambda weight: weight.data])
+def test_logits_that_can_no_longer_be_computed_raise(alias):
     model = twins(Plain(lambda z, y: (loss(z, y), z)))[0]
     logits = model(**batch())[1]
-    with torch.no_grad():
-        model.head.weight.add_(1)
+    alias(model.head.weight).add_(1)
     with pytest.raises(RuntimeError, match="changed in place"):
         logits.sum()
 

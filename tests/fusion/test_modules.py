@@ -55,6 +55,7 @@ LEFT = {
     "clamped": lambda m, x: scaled(m, x).clamp(max=100.0),
     "by value": lambda m, x: x * 2 + 1 if x.abs().max() > 50 else scaled(m, x),
     "rounded": lambda m, x: scaled(m, x).bfloat16().float() * m.weight,
+    "contiguous": lambda m, x: scaled(m, x).contiguous(),
     "in place": lambda m, x: scaled(m, x).mul_(2),
 }
 
@@ -147,6 +148,12 @@ def test_torchs_own_modules():
     layers = nn.Linear(8, 8), nn.ReLU(inplace=True), nn.RMSNorm(8), nn.Softmax(-1), nn.BatchNorm1d(5)
     models, x = twins(nn.Sequential(layer, *layers)), torch.randn(3, 5, 8)
     assert_alike(*(both_ways(model, x) for model in models), 1e-4)
+
+
+def test_a_lazy_module():
+    model = nn.LazyLinear(3)
+    sf.nn.fuse(model)
+    assert_close(model(torch.eye(4)), model.weight.T + model.bias)
 
 
 class Calls(nn.Module):

@@ -119,6 +119,14 @@ def test_class_weights_and_bad_targets():
         ours.cross_entropy(x, target + 1)
 
 
+@pytest.mark.parametrize("name", [*LAYERS, "dropout"])
+def test_results_are_laid_out_as_torchs(name):
+    layer = LAYERS.get(name, lambda f, x, y, w, b: f.dropout(x))
+    x, y, w, b = arguments(5, torch.float32)
+    x, y = (tensor.transpose(0, 1).contiguous().transpose(0, 1) for tensor in (x, y))
+    assert layer(ours, x, y, w, b).stride() == layer(functional, x, y, w, b).stride()
+
+
 def test_signatures_are_torchs():
     for name in ours.__all__:
         theirs = getattr(functional, name, None)

@@ -88,6 +88,12 @@ def _tokens_of(hidden: Tensor, index: tuple[Any, ...]) -> Tensor:
     return hidden[index]
 
 
+def _sample(weight: Any) -> Tensor:
+    """A few hundred of a matrix's elements, from all over it."""
+    rows, columns = (max(1, size // 16) for size in weight.shape)
+    return weight.detach()[::rows, ::columns].clone()
+
+
 class Logits(Pending):
     """A head's output, or something made of it."""
 
@@ -97,10 +103,16 @@ class Logits(Pending):
         super().__init__(function, inputs)
         self._form, self._origin = form, origin
         self.has_loss = self.has_left = False
+        self._sample = None if origin else _sample(inputs[1])
 
     @property
     def origin(self) -> Logits:
         return self._origin or self
+
+    def has_same_values(self) -> bool:
+        if self._sample is None:
+            return True
+        return torch.allclose(self._sample, _sample(self.inputs[1]), rtol=0, atol=0, equal_nan=True)
 
     def leave(self, is_watched: bool) -> None:
         self.has_left = True

@@ -17,8 +17,8 @@ from stepfuse.nn.layers import products
 
 _MANY_CLASSES = 1024
 _FUNCTIONS = {
-    "scaled_dot_product_attention": "attention, with no saved scores or mask",
-    "multi_head_attention_forward": "attention, with no saved scores or mask",
+    "scaled_dot_product_attention": "attention with dropout saves no scores or mask",
+    "multi_head_attention_forward": "attention with dropout saves no scores or mask",
     "dropout": "dropout, with no saved mask",
     "embedding": "a gradient that joins a tied head's",
     "rms_norm": "one kernel each way",
@@ -58,6 +58,8 @@ def _fingerprint(value: Any, depth: int = 2) -> Any:
 def try_translation(module: nn.Module) -> str | None:
     """Why a module cannot be compiled, or None if it can. A copy of it runs on a symbol, in both modes."""
     tensors = [*module.parameters(), *module.buffers()]
+    if any(map(nn.parameter.is_lazy, tensors)):
+        return "its parameters are not made yet"
     if next(module.children(), None) is not None or any(tensor.numel() > 1 << 20 for tensor in tensors):
         return "its own code runs as written"
     width = max((tensor.shape[-1] for tensor in tensors if tensor.ndim), default=8)

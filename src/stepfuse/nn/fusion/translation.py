@@ -68,7 +68,7 @@ _POWERS = _spelled({"pow __pow__": None})
 _ALONG_ROWS = _spelled(
     {"mean": lambda x: reductions.mean(x, -1), "sum": lambda x: reductions.sum(x, -1), "var": _variance}
 )
-_CASTS = _spelled({"to type_as contiguous": None}).keys() | {Tensor.float, Tensor.bfloat16, Tensor.half}
+_CASTS = _spelled({"to type_as": None}).keys() | {Tensor.float, Tensor.bfloat16, Tensor.half}
 
 
 class Untranslatable(BaseException):

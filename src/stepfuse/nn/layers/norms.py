@@ -33,6 +33,7 @@ def _are_usual(input: Tensor, normalized_shape: Sequence[int], *vectors: Tensor 
 
 
 def _normalized(route: Route, input: Tensor, axes: int, eps: float, **vectors: Tensor | None) -> Tensor:
+    input = input.contiguous()  # as torch's result is
     if axes == 1:
         return route.run(input, input.dtype, eps=eps, **vectors)
     flat = {name: None if vector is None else vector.flatten() for name, vector in vectors.items()}

@@ -22,6 +22,7 @@ TARGETS = {
     Case("DistilGPT2", "float32"): (1.0, 0.6),
     Case("SmolLM2-135M", "float32"): (1.0,),
     Case("DistilGPT2", "bfloat16", 1, 128): (1.0,),
+    Case("SmolLM2-135M", "bfloat16", 1, 128): (1.0,),
     Case("DistilGPT2", "float32", 1, 128): (1.0,),
 }
 NO_INSTRUCTIONS = "this processor has no bfloat16 products, so torch's would take minutes a step"
