@@ -35,11 +35,13 @@ def held_out_loss(model: torch.nn.Module, rows: torch.Tensor) -> float:
     return statistics.fmean(model(batch, labels=batch).loss.item() for batch in rows.split(2))
 
 
-def finetuned(rows: torch.Tensor, steps: int, seed: int, is_fused: bool) -> torch.nn.Module:
+def finetuned(
+    rows: torch.Tensor, steps: int, seed: int, is_fused: bool, state_dtype: str | None = None
+) -> torch.nn.Module:
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).train()
     if is_fused:
         sf.nn.fuse(model)
-    optimizer = sf.optim.AdamW(model.parameters(), RATE, max_grad_norm=1.0)
+    optimizer = sf.optim.AdamW(model.parameters(), RATE, max_grad_norm=1.0, state_dtype=state_dtype)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, steps)
     torch.manual_seed(seed)
     order = torch.randperm(len(rows))
