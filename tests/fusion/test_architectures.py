@@ -7,8 +7,9 @@ from support.models import assert_alike, batch, gradients, outcome, tiny, twins
 
 import stepfuse as sf
 
-KINDS = ["gpt2", "llama", "gemma2", "qwen3", "mistral", "cohere", "granite", "opt", "bert", "t5"]
+KINDS = ["gpt2", "llama", "gemma2", "qwen3", "cohere", "opt", "bert", "t5"]
 MORE = [
+    *("mistral", "granite"),
     *("gemma", "gemma3_text", "qwen2", "roberta", "distilbert", "modernbert", "deberta-v2", "gptj"),
     *("gpt_neox", "falcon", "bloom", "phi", "phi3", "olmo", "olmo2", "stablelm", "starcoder2", "mixtral"),
     *("qwen3_moe", "mpt", "gpt_bigcode", "mamba", "nemotron", "glm4", "xglm", "ctrl"),
