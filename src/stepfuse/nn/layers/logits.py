@@ -62,9 +62,13 @@ class Head:
         size = min(_COLUMN_BYTES[device.type] // working.itemsize, max(_FEWEST_TOKENS, input.shape[1]))
         # Two chunks round a 16-bit sum twice, as their two products would be. More need a wider one.
         is_short = len(input) <= 2 * size and weight.dtype == working
+        # One chunk has nothing to add up, so bfloat16 is rounded once as it is written.
+        is_whole = len(input) <= size and weight.dtype is torch.bfloat16
         grads: Gradients = [
             products.empty(tensor.shape, dtype, device) if flag and tensor is not None else None
-            for tensor, dtype, flag in zip(tensors, (wide, working if is_short else wide, wide), wanted)
+            for tensor, dtype, flag in zip(
+                tensors, (wide, weight.dtype if is_short or is_whole else wide, wide), wanted
+            )
         ]
         losses = upstream.new_empty(len(input), dtype=torch.float64)
         chunks = [slice(start, start + size) for start in range(0, len(input), size)]
