@@ -24,7 +24,7 @@ import stepfuse as sf
         ("explain adamw lr", "NAME=VALUE"),
         ("explain adamw rate=1", "no hyper-parameter 'rate'"),
         ("explain adamw lr=fast", "adamw cannot be compiled"),
-        ("explain adamw state_dtype=int4", "state_dtype='int4'"),
+        ("explain adamw state_dtype=int2", "state_dtype='int2'"),
         ("explain adamw master_weights=true stochastic_rounding=true", "cannot be combined"),
         ("explain nowhere:rule", "No module named 'nowhere'"),
         ("explain nowhere.py:rule", "No such file"),

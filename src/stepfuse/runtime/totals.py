@@ -133,15 +133,13 @@ class SkipCounter:
         skip, device = statistics.skip, statistics.device
         if skip is False and not self._counts:
             return
-        if device == "cpu" and device not in self._counts:
-            self._counts[device] = [0, 0]
-        elif device not in self._counts:
+        if device not in self._counts:
             self._counts[device] = self._adapter.empty(2, "float64", device)[0]
             self._counts[device][...] = 0
-        counts, skip = self._counts[device], bool(skip) if device == "cpu" else skip
+        counts = self._counts[device]
         counts[0], counts[1] = counts[0] + skip, (counts[1] + 1) * skip
         self._steps += 1
-        if device == "cpu" or (self._steps % _STEPS_BETWEEN_READS == 0 and not self._adapter.capturing()):
+        if (device == "cpu" or self._steps % _STEPS_BETWEEN_READS == 0) and not self._adapter.capturing():
             # A scaler skips a few steps by design, while it looks for its scale.
             is_stuck = counts[1] >= (3 * _MANY_SKIPS if has_scaler else _MANY_SKIPS)
             if is_stuck and not self._has_warned:
