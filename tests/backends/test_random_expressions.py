@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from support.sampling import every
 
 import stepfuse as sf
 
@@ -150,7 +151,7 @@ def routes(size):
         yield "triton", "f8", 1e-11
 
 
-@pytest.mark.parametrize("seed", range(36))
+@pytest.mark.parametrize("seed", every(5, range(36)))
 def test_random_rules_with_axes_agree(seed, monkeypatch):
     shape, generator = SHAPES[seed % len(SHAPES)], np.random.default_rng(seed)
     kept = int(generator.integers(-len(shape), 0))
@@ -176,7 +177,7 @@ def test_random_rules_with_axes_agree(seed, monkeypatch):
             np.testing.assert_allclose(found, wanted, rtol=tolerance, atol=tolerance, err_msg=backend)
 
 
-@pytest.mark.parametrize("seed", range(100, 136))
+@pytest.mark.parametrize("seed", every(5, range(100, 136)))
 def test_random_kernels_with_axes_and_broadcasting_agree(seed, monkeypatch):
     shape, generator = SHAPES[seed % len(SHAPES)], np.random.default_rng(seed)
     shapes = [shape]

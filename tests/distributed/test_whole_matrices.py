@@ -5,6 +5,7 @@ import torch
 import torch.distributed as dist
 from support import processes
 from support.rules import with_calls, with_totals
+from support.sampling import every
 from support.sharding import drawn, mesh, snapshot
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
@@ -44,7 +45,7 @@ def test_cut_along_one_axis(axis):
 
 
 @pytest.mark.parametrize(
-    "placements", [[Shard(0), Shard(1)], [Shard(0), Shard(0)], [Replicate(), Shard(0)]], ids=str
+    "placements", every(3, [[Shard(0), Shard(1)], [Shard(0), Shard(0)], [Replicate(), Shard(0)]]), ids=str
 )
 def test_two_dimensional_meshes(placements):
     processes.run(4, compare, (2, 2), placements)

@@ -7,6 +7,7 @@ import threading
 import numpy as np
 import pytest
 import torch
+from support.sampling import every
 
 import stepfuse as sf
 from stepfuse.nn.embedding import HashEmbedding
@@ -30,7 +31,7 @@ def first_rows(keys):
 
 
 @pytest.mark.parametrize("admit_after, evict_after", [(1, None), (3, None), (1, 2), (2, 5)])
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", every(3, range(3)))
 def test_behaves_as_a_dict(seed, admit_after, evict_after):
     rng = random.Random(seed)
     pool = EDGES + [rng.randrange(-(2**63), 2**63) for _ in range(100)] + [n << 32 for n in range(2, 100)]

@@ -64,7 +64,7 @@ def check(rule, storage, target, mapped):
             assert len(re.findall(store, text)) >= wide_moves(stage.array_stores)
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", [pytest.param("sm_80", marks=pytest.mark.slow), "sm_90", "gfx942"])
 @pytest.mark.parametrize(
     ("rule", "storage", "mapped"),
     [
@@ -72,7 +72,7 @@ def check(rule, storage, target, mapped):
         ("lamb", "masters", False),
         ("lion", "int8", False),
         ("sgd", "float64", False),
-        ("adafactor", "float32", False),
+        ("rowwise_adagrad", "float32", False),
     ],
 )
 def test_aligned_tiles_move_128_bits_in_strict_arithmetic(rule, storage, mapped, target):

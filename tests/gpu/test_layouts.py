@@ -30,7 +30,13 @@ def test_more_tensors_than_one_prepare_instance_takes(device):
 
 
 @pytest.mark.parametrize(
-    "options", [{"max_grad_norm": 1.0}, {"state_dtype": torch.int8}, {"state_dtype": "int4"}], ids=str
+    "options",
+    [
+        {"max_grad_norm": 1.0},
+        {"state_dtype": torch.int8},
+        pytest.param({"state_dtype": "int4"}, marks=pytest.mark.slow),
+    ],
+    ids=str,
 )
 def test_elements_pair_by_logical_index(device, options):
     def scenario(device):

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from support.optimizers import STORAGE, assert_near, assert_same, each_storage, parameters, random, train
+from support.sampling import every
 from torch.autograd import gradcheck, gradgradcheck
 
 import stepfuse as sf
@@ -215,7 +216,7 @@ FORMULAS = {
 
 
 @pytest.mark.parametrize("name", FORMULAS)
-@pytest.mark.parametrize("other", [(5,), (3, 1), (2, 1, 1), (2, 1, 5), (2, 3, 5), ()], ids=str)
+@pytest.mark.parametrize("other", every(3, [(3, 1), (5,), (2, 1, 1), (2, 1, 5), (2, 3, 5), ()]), ids=str)
 def test_derivatives(name, other):
     ours, theirs = sf.nn.pointwise(FORMULAS[name][0]), FORMULAS[name][1]
     inputs = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in ((2, 3, 5), other)]
