@@ -1,4 +1,4 @@
-"""Trains the demo's model with averaged gradients and with AdaSum, plots the losses, and prints the last.
+"""Trains the byte transformer with averaged gradients and with AdaSum, plots the losses, and prints the last.
 
     torchrun --standalone --nproc-per-node 4 scripts/plot_adasum.py
 
@@ -50,7 +50,7 @@ def plot(curves: dict[str, np.ndarray], rate: float, path: Path) -> None:
         window = min(SMOOTHING, len(losses))
         smooth = np.convolve(losses, np.full(window, 1 / window), "valid")
         axes.plot(range(window, len(losses) + 1), smooth, label=name)
-    axes.set_title(f"The demo's model on {dist.get_world_size()} ranks: AdamW, peak rate {rate:g}")
+    axes.set_title(f"The byte transformer on {dist.get_world_size()} ranks: AdamW, peak rate {rate:g}")
     axes.set(xlabel="step", ylabel=f"training loss, nats per byte (mean of {SMOOTHING} steps)")
     axes.grid(alpha=0.3)
     axes.legend()

@@ -1,4 +1,4 @@
-"""Trains the demo's model with each storage option, plots the losses, and prints the final ones.
+"""Trains the byte transformer with each storage option, plots the losses, and prints the final ones.
 
     python scripts/plot_storage.py
 
