@@ -1,4 +1,4 @@
-"""Races optimizers to tuned AdamW's final held-out loss on the byte transformer, and plots loss against seconds.
+"""Races optimizers to tuned AdamW's final held-out loss, and plots loss against seconds.
 
     python scripts/plot_race.py
 

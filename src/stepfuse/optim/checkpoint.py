@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from stepfuse.bridge.tensors import private, shards
+from stepfuse.bridge.tensors import pages, private, shards
 from stepfuse.bridge.tensors.adapter import TORCH
 from stepfuse.lang.state import MASTER_BITS, MASTER_COPY
 from stepfuse.lang.storage import Storage
@@ -21,6 +21,7 @@ from stepfuse.runtime.request import Offload, TracedGroup
 
 # It goes in the groups, because distributed checkpoints drop any other top-level key.
 _FORMAT_KEY = "stepfuse_format"
+_LARGE = 1 << 18  # elements
 
 
 def _keyword_names(optimizer: GroupedOptimizer, group: Mapping[str, Any]) -> list[str]:
@@ -141,6 +142,8 @@ def _converted(
     loaded = loaded_state(TORCH, group, param, position, saved, offload, held) if saved else {}
     for name in loaded.keys() & saved.keys():  # or the state would be in memory twice until the load ends
         private.share_until_written(saved[name], loaded[name])
+    if loaded and param.numel() >= _LARGE:
+        pages.return_freed()
     return loaded
 
 

@@ -1,4 +1,4 @@
-"""Asks Linux for huge pages behind large state, as NumPy does for its own arrays.
+"""The pages behind tensors: huge ones for large state, those of files, and freed ones.
 
 A lazy step visits scattered rows, and with small pages spends most of its time translating their addresses.
 And a temporary is new memory at each step, whose faults take a sixth of the time with huge pages.
@@ -50,7 +50,7 @@ def _trim() -> Any:
 def return_freed() -> None:
     """Gives the heap's holes back to the system.
 
-    Small, lasting allocations split the place of each freed gradient, so glibc cannot use it for the next.
+    Small, lasting allocations split the place of each freed tensor, so glibc cannot use it for the next.
     """
     if _trim() is not None:
         _trim()(0)
