@@ -45,7 +45,7 @@ def scales_shape(shape: Shape, by_row: bool) -> Shape:
         return (flat,)
     row = math.prod(shape[1:])
     per_row = -(-row // BLOCK)
-    if by_row or shape[0] <= _FEW_ROWS or row >= 4 * BLOCK or shape[0] * per_row <= flat:
+    if by_row or shape[0] <= _FEW_ROWS or row >= 8 * BLOCK or shape[0] * per_row <= flat:
         return (shape[0], per_row)
     return (flat,)
 

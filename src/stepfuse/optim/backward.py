@@ -24,8 +24,6 @@ from stepfuse.runtime.plan import SaveState
 from stepfuse.runtime.request import Group, StepOptions, TracedGroup
 from stepfuse.runtime.updater import Updater
 
-_MOST_FREED = 8 << 20
-
 
 class Optimizer(graph.Steppable, Protocol):
     """The parts of an optimizer's step that run from backward."""
@@ -93,7 +91,7 @@ class GradientConsumer:
         self._had_gradient: set[int] = set()  # the parameters whose `.grad` would not be None by now
         self._zeroed: set[int] = set()  # those whose `.grad` would be zeros
         self._checked: list[int] = []
-        self._freed = 0  # bytes of gradients since the heap was last trimmed
+        self._heap = pages.HeapLimit()
         self.accumulating = False
         self._close()
 
@@ -141,32 +139,31 @@ class GradientConsumer:
             )
 
     def consume(self, param: Tensor) -> None:
-        self._take(param)
-        if self._freed >= _MOST_FREED:
-            self._freed = 0
-            pages.return_freed()
+        length = self._take(param)
+        self._heap.note_freed(length)
 
-    def _take(self, param: Tensor) -> None:
+    def _take(self, param: Tensor) -> int:
+        """Consumes a gradient if it may, and returns the bytes of the heap that this frees."""
         optimizer, grad = self._optimizer(), param.grad
         assert grad is not None
         if optimizer is None or (grad.layout is not torch.strided and optimizer._prepares_sparse_gradients):
-            return
+            return 0
         with optimizer._updater.turn, torch.no_grad():
             if not self._has_looked:
                 self._look_around(optimizer)
             if id(param) not in self._positions:  # it has been taken out of the groups
-                return
+                return 0
             if self._held is not None:
                 if grad.layout is not torch.strided or shards.is_distributed(grad):
-                    return
+                    return 0
                 self._held.add(param, grad)
             elif self.accumulating or (self._trainer is not None and self._trainer.is_accumulating()):
-                return
+                return 0
             else:
                 self._update(optimizer, param)
             self._had_gradient.add(id(param))
             param.grad = None
-            self._freed += shards.local(grad).nbytes if grad.is_cpu and grad.layout is torch.strided else 0
+            return shards.local(grad).nbytes if grad.is_cpu and grad.layout is torch.strided else 0
 
     def _look_around(self, optimizer: Optimizer) -> None:
         """Refuses the trainers and wrappers that need the gradients after backward."""

@@ -9,15 +9,22 @@ from stepfuse.bridge.tensors import products
 
 # With fewer multiplications in a product, a matrix is quick either way, and keeps torch's own bits.
 _FEWEST_TO_WIDEN = 1 << 19
+# From here on, one matrix keeps a CPU busy, so it takes the plain products that torch's Muon does.
+_FEWEST_ALONE = 1 << 24
 
 
 def _iterated(x: Tensor, a: float, b: float, c: float, steps: int) -> Tensor:
     def rounded(product: Tensor) -> Tensor:
         return product if product.dtype is torch.bfloat16 else product.copy_(product.bfloat16())
 
+    if x.ndim == 3 and x.is_cpu and x.shape[1] ** 2 * x.shape[2] >= _FEWEST_ALONE:
+        for matrix in x:
+            matrix.copy_(_iterated(matrix, a, b, c, steps))
+        return x
+    add_product = torch.baddbmm if x.ndim == 3 else torch.addmm
     for _ in range(steps):
         gram = rounded(x @ x.mT)
-        x = rounded(x.baddbmm(rounded(gram.baddbmm(gram, gram, beta=b, alpha=c)), x, beta=a))
+        x = rounded(add_product(x, rounded(add_product(gram, gram, gram, beta=b, alpha=c)), x, beta=a))
     return x
 
 

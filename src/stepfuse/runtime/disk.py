@@ -135,9 +135,14 @@ def evict(address: int, length: int) -> None:
         _libc().madvise(address + skipped, (length - skipped) // mmap.PAGESIZE * mmap.PAGESIZE, _PAGE_OUT)
 
 
-def _resident_file_bytes() -> int:
-    with open("/proc/self/statm") as file:
-        return int(file.read().split()[2]) * mmap.PAGESIZE
+def resident_bytes() -> tuple[int, int]:
+    """The process's memory, and the part of it that is files' pages. Both are 0 where Linux will not say."""
+    try:
+        with open("/proc/self/statm", "rb") as file:
+            pages = file.read().split()
+    except OSError:
+        return 0, 0
+    return int(pages[1]) * mmap.PAGESIZE, int(pages[2]) * mmap.PAGESIZE
 
 
 def release_while_alive(views: Iterable[Any]) -> None:
@@ -145,12 +150,12 @@ def release_while_alive(views: Iterable[Any]) -> None:
     references = [weakref.ref(view) for view in views]
 
     def watch() -> None:
-        floor = _resident_file_bytes()
+        floor = resident_bytes()[1]
         while any(reference() is not None for reference in references):
             time.sleep(0.005)
-            if _resident_file_bytes() > floor + _MOST_WHILE_READ:
+            if resident_bytes()[1] > floor + _MOST_WHILE_READ:
                 release_all()
-                floor = _resident_file_bytes()
+                floor = resident_bytes()[1]
 
     if references:
         threading.Thread(target=watch, name="stepfuse-release-pages", daemon=True).start()

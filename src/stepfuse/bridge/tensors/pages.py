@@ -17,6 +17,7 @@ import torch
 from stepfuse.runtime import disk
 
 _SMALLEST = 32 << 20  # bytes; from here on, malloc gives each array a mapping of its own
+_MOST_FREED = 8 << 20
 TEMPORARY = 1 << 20  # smaller ones lie side by side on the heap, where they can share a huge page
 
 
@@ -54,3 +55,20 @@ def return_freed() -> None:
     """
     if _trim() is not None:
         _trim()(0)
+
+
+class HeapLimit:
+    """Keeps freed tensors from raising the peak. It trims only near it, since new pages are slow to get."""
+
+    def __init__(self) -> None:
+        self._needed = 0  # the most that was resident with no holes in the heap
+        self._freed = 0
+
+    def note_freed(self, length: int) -> None:
+        self._freed += length
+        if self._freed < _MOST_FREED or _trim() is None:
+            return
+        if disk.resident_bytes()[0] + self._freed > self._needed:
+            return_freed()
+            self._needed = max(self._needed, disk.resident_bytes()[0] + self._freed)
+        self._freed = 0
