@@ -61,7 +61,7 @@ def movement(name, options, dtype):
 @pytest.mark.parametrize("subject", SUBJECTS)
 def test_a_combination_works_or_is_refused_as_documented(subject):
     name, options, dtype = SUBJECTS[subject]
-    refused, plain = documented(), movement(name, options, dtype)
+    refused = documented()
     for keyword, extra in KEYWORDS.items():
         if extra.keys() & options.keys():
             continue
@@ -69,4 +69,5 @@ def test_a_combination_works_or_is_refused_as_documented(subject):
             with pytest.raises(ValueError, match="cannot"):
                 getattr(sf.optim, name)(parameters([(4, 70)], dtype), **options, **extra)
         else:
+            plain = movement(name, options, dtype)
             assert (movement(name, {**options, **extra}, dtype) - plain).norm() < 0.05 * plain.norm(), keyword
