@@ -40,17 +40,14 @@ class HeldGradients:
 
     def _array_for(self, param: Tensor, grad: Tensor) -> Tensor:
         held = self._arrays.get(id(param))
-        if id(param) in self._filled or (
-            held is not None and (held.shape, held.dtype) == (grad.shape, grad.dtype)
-        ):
-            assert held is not None
+        if held is not None and (self.has(param) or (held.shape, held.dtype) == (grad.shape, grad.dtype)):
             return held
         held = self._arrays[id(param)] = pages.zeroed(torch.empty_like(grad, device="cpu"), self._directory)
         return held
 
     def add(self, param: Tensor, grad: Tensor) -> None:
         """Starts moving a gradient out. Its last piece travels while the caller goes on."""
-        held, adds = self._array_for(param, grad), id(param) in self._filled
+        held, adds = self._array_for(param, grad), self.has(param)
         order = sorted(range(held.ndim), key=lambda axis: -held.stride()[axis])
         target, source = held.permute(order), grad.detach().permute(order)
         device = str(grad.device)
@@ -95,7 +92,7 @@ class HeldGradients:
     def get(self, param: Tensor) -> Tensor | None:
         """The sum since the last `clear`."""
         self._land()
-        return self._arrays[id(param)] if id(param) in self._filled else None
+        return self._arrays[id(param)] if self.has(param) else None
 
     def has(self, param: Tensor) -> bool:
         return id(param) in self._filled
