@@ -17,8 +17,8 @@ import stepfuse as sf
 from stepfuse import backends, forks
 from stepfuse.bridge.tensors import private, shards
 from stepfuse.bridge.tensors.adapter import TORCH
-from stepfuse.lang.program import program_for
-from stepfuse.lang.storage import Format
+from stepfuse.compiler.program import program_for
+from stepfuse.compiler.storage import Format
 from stepfuse.runtime.executor import Launch
 from stepfuse.runtime.tasks import Task
 

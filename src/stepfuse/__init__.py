@@ -8,7 +8,7 @@ from __future__ import annotations
 import importlib
 from typing import Any
 
-from stepfuse import rules
+from stepfuse import rules, stored_names
 from stepfuse.explanation import explain
 from stepfuse.kernels import kernel
 from stepfuse.lang.calls import call
@@ -77,6 +77,7 @@ __all__ = [
     "where",
 ]
 _LAZY = ("compat", "distributed", "nn", "ops", "optim")
+stored_names.register()
 
 
 def __getattr__(name: str) -> Any:

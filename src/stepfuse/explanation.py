@@ -6,12 +6,13 @@ from typing import Any
 
 from stepfuse.backends.llvm.job import source
 from stepfuse.bridge.arrays import NUMPY
-from stepfuse.lang import extents, printing
-from stepfuse.lang.dtypes import FLOATS, dtype_name
-from stepfuse.lang.recipe import Dtypes, Recipe, recipe
+from stepfuse.compiler import printing
+from stepfuse.compiler.recipe import Dtypes, Recipe, recipe
+from stepfuse.ir import extents
+from stepfuse.ir.dtypes import FLOATS, dtype_name
 from stepfuse.lang.rule import Rule, require_rule
-from stepfuse.runtime.keywords import separate
-from stepfuse.runtime.request import TracedGroup
+from stepfuse.step.keywords import separate
+from stepfuse.step.request import TracedGroup
 
 
 def recipe_for(rule: Rule, dtype: Any, options: dict[str, Any]) -> Recipe:

@@ -8,12 +8,12 @@ from typing import Any
 
 from stepfuse.bridge import adapter_for
 from stepfuse.lang.rule import Rule, require_rule
-from stepfuse.runtime.checkpoints import awaited_state, format_of, loaded_state, require_known_format
-from stepfuse.runtime.evaluation import evaluation_weights
 from stepfuse.runtime.gradients import describe_floats
-from stepfuse.runtime.keywords import KeywordAttributes, separate
-from stepfuse.runtime.request import Group, TracedGroup, check_rule
-from stepfuse.runtime.updater import Updater
+from stepfuse.step.checkpoints import awaited_state, format_of, loaded_state, require_known_format
+from stepfuse.step.evaluation import evaluation_weights
+from stepfuse.step.keywords import KeywordAttributes, separate
+from stepfuse.step.request import Group, TracedGroup, check_rule
+from stepfuse.step.updater import Updater
 
 
 def _listed(arrays: Iterable[Any], name: str) -> list[Any]:

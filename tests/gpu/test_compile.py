@@ -6,7 +6,7 @@ import pytest
 
 import stepfuse as sf
 from stepfuse.explanation import recipe_for
-from stepfuse.lang.dtypes import ITEMSIZE
+from stepfuse.ir.dtypes import ITEMSIZE
 
 pytest.importorskip("triton")
 

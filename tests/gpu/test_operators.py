@@ -8,10 +8,10 @@ from support.gpu import assert_identical, assert_same_as_llvm, randn
 
 import stepfuse as sf
 from stepfuse.bridge.tensors.adapter import TORCH
+from stepfuse.compiler.program import program_for
+from stepfuse.ir.extents import TENSOR
+from stepfuse.ir.graph import Slot
 from stepfuse.lang.expr import leaf
-from stepfuse.lang.extents import TENSOR
-from stepfuse.lang.graph import Slot
-from stepfuse.lang.program import program_for
 from stepfuse.runtime.executor import Launch
 from stepfuse.runtime.tasks import Task
 

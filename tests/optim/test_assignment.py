@@ -7,7 +7,7 @@ from support.optimizers import ADAMW, assert_same, parameters, snapshot, train
 
 import stepfuse as sf
 from stepfuse.compat import mindspore, paddle
-from stepfuse.runtime.keywords import NAMES, Keywords
+from stepfuse.step.keywords import NAMES, Keywords
 
 ASSIGNABLE = {
     "max_grad_norm": 0.5,

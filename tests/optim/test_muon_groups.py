@@ -8,7 +8,7 @@ from torch import nn
 
 import stepfuse as sf
 from stepfuse.bridge.tensors import products
-from stepfuse.optim import newton_schulz
+from stepfuse.optim.linalg import newton_schulz
 from stepfuse.runtime import calls
 
 

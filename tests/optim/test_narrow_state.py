@@ -168,7 +168,7 @@ def test_a_new_optimizer_does_not_repeat_the_noise_of_the_last(dtype):
 
 
 def decoded(codes, scales):
-    """The 8-bit code, from the table in lang/quantize.py."""
+    """The 8-bit code, from the table in compiler/quantize.py."""
     values = np.zeros(codes.shape)
     for (row, column), code in np.ndenumerate(codes):
         scale = float(scales[row, column // 64])

@@ -1,4 +1,4 @@
-"""Optimizers that release 0.1.0 pickled, with their models, still load and go on training."""
+"""Optimizers that releases 0.1.0 and 0.2.0 pickled, with their models, still load and go on training."""
 
 import copy
 import pickle
@@ -9,16 +9,17 @@ import torch
 from support.optimizers import assert_same
 from support.pickled import EXACT, RUNS, STEPS_BEFORE, train, weights
 
-FOLDER = Path(__file__).parents[1] / "data" / "pickles_v1"
+DATA = Path(__file__).parents[1] / "data"
 LATER = range(STEPS_BEFORE, STEPS_BEFORE + 3)
 
 
-def load(name):
-    return pickle.loads((FOLDER / f"{name}.pkl").read_bytes())
+@pytest.fixture(params=["pickles_v1", "pickles_v2"])
+def load(request):
+    return lambda name: pickle.loads((DATA / request.param / f"{name}.pkl").read_bytes())
 
 
 @pytest.mark.parametrize("name", RUNS)
-def test_a_pickle_goes_on_like_a_new_optimizer_that_loads_its_checkpoint(name):
+def test_a_pickle_goes_on_like_a_new_optimizer_that_loads_its_checkpoint(load, name):
     saved = load(name)
     model, optimizer = RUNS[name]()
     for weight, value in zip(weights(model), saved["weights"]):
@@ -33,7 +34,7 @@ def test_a_pickle_goes_on_like_a_new_optimizer_that_loads_its_checkpoint(name):
 
 
 @pytest.mark.parametrize("name", RUNS)
-def test_a_pickle_goes_on_like_a_run_that_never_stopped(name):
+def test_a_pickle_goes_on_like_a_run_that_never_stopped(load, name):
     saved = load(name)
     found = train(saved["model"], saved["optimizer"], LATER)
     expected = train(*RUNS[name](), range(LATER.stop))
@@ -45,7 +46,7 @@ def test_a_pickle_goes_on_like_a_run_that_never_stopped(name):
 
 
 @pytest.mark.parametrize("name", RUNS)
-def test_a_loaded_pickle_can_be_copied_and_pickled_again(name):
+def test_a_loaded_pickle_can_be_copied_and_pickled_again(load, name):
     saved = load(name)
     pair = saved["model"], saved["optimizer"]
     copies = [copy.deepcopy(pair), pickle.loads(pickle.dumps(pair))]
@@ -54,7 +55,7 @@ def test_a_loaded_pickle_can_be_copied_and_pickled_again(name):
         assert_same(train(*other, LATER), expected)
 
 
-def test_a_pickle_keeps_its_step_keywords():
+def test_a_pickle_keeps_its_step_keywords(load):
     saved = load("clipped")
     model, optimizer = saved["model"], saved["optimizer"]
     assert (optimizer.max_grad_norm, optimizer.loss_scale) == (2.0, 4.0)
@@ -64,6 +65,6 @@ def test_a_pickle_keeps_its_step_keywords():
     assert optimizer.skipped
 
 
-def test_a_pickle_keeps_mindspores_order_of_parameters():
+def test_a_pickle_keeps_mindspores_order_of_parameters(load):
     saved = load("mindspore_ordered")
     assert list(map(id, saved["optimizer"].parameters)) == list(map(id, saved["model"].parameters()))

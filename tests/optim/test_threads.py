@@ -15,7 +15,7 @@ import torch
 from support.optimizers import ADAMW, BY_NAME, assert_same, parameters, set_grads, train, trained
 
 import stepfuse as sf
-from stepfuse.runtime.updater import Updater
+from stepfuse.step.updater import Updater
 
 SHAPES = [(700, 900), (70_001,), (5,)]
 

@@ -9,9 +9,10 @@ from support.optimizers import BY_NAME, assert_near, assert_same, each, paramete
 
 import stepfuse as sf
 from stepfuse.bridge.tensors.adapter import TORCH
-from stepfuse.runtime import executor, plan
-from stepfuse.runtime.request import StepOptions
-from stepfuse.runtime.updater import Updater
+from stepfuse.runtime import executor
+from stepfuse.step import plan
+from stepfuse.step.request import StepOptions
+from stepfuse.step.updater import Updater
 
 SHAPES = [(5, 70), (5, 70), (3, 64), (2, 3, 4), (5, 70)]
 STORAGE = [

@@ -15,8 +15,8 @@ from omegaconf import OmegaConf
 from support.optimizers import assert_same, parameters, train
 
 import stepfuse as sf
-from stepfuse.optim.step_keywords import StepKeywords
-from stepfuse.runtime.keywords import NAMES
+from stepfuse.optim.core.step_keywords import StepKeywords
+from stepfuse.step.keywords import NAMES
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
 CLASSES = [name for name in sf.optim.__all__ if inspect.isclass(getattr(sf.optim, name))]

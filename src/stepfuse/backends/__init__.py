@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from stepfuse.backends.llvm import jit
 from stepfuse.backends.work import Job, Layout, Library
-from stepfuse.lang.program import Program
+from stepfuse.compiler.program import Program
 
 NAMES = ("llvm", "triton", "eager")
 

@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 
 from stepfuse.backends.work import Access, ArgumentRows, Layout, Library, Memory
-from stepfuse.lang.dtypes import integer_dtype
-from stepfuse.lang.graph import BLOCK, Node, Slot
-from stepfuse.lang.interpreter import Interpreter
-from stepfuse.lang.program import ALWAYS, Program
-from stepfuse.lang.stages import Sweep
+from stepfuse.compiler.program import ALWAYS, Program
+from stepfuse.compiler.stages import Sweep
+from stepfuse.ir.dtypes import integer_dtype
+from stepfuse.ir.graph import BLOCK, Node, Slot
+from stepfuse.ir.interpreter import Interpreter
 
 
 class _Task(Interpreter):

@@ -21,10 +21,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from stepfuse.backends.work import Access, Layout
-from stepfuse.lang.extents import Shape, shape_at
-from stepfuse.lang.graph import BLOCK, Node, Slot
-from stepfuse.lang.program import Program
-from stepfuse.lang.stages import Sweep, direction
+from stepfuse.compiler.program import Program
+from stepfuse.compiler.stages import Sweep, direction
+from stepfuse.ir.extents import Shape, shape_at
+from stepfuse.ir.graph import BLOCK, Node, Slot
 
 OUTER, LINES, WIDTH, CHUNK_LINES, CHUNK_WIDTH, LINE_BLOCKS, COLUMN_BLOCKS = range(7)
 MAPPED = 7  # some operand has a map, or is scattered

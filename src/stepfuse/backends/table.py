@@ -9,7 +9,7 @@ import numpy as np
 
 from stepfuse.backends import geometry
 from stepfuse.backends.work import Layout, Memory
-from stepfuse.lang.program import Program
+from stepfuse.compiler.program import Program
 
 GROUP = 0  # the task's row of arguments
 

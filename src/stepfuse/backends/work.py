@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from stepfuse.lang.extents import Shape
-from stepfuse.lang.graph import Slot
-from stepfuse.lang.interpreter import Arrays
+from stepfuse.ir.extents import Shape
+from stepfuse.ir.graph import Slot
+from stepfuse.ir.interpreter import Arrays
 
 # One row for each group of tasks, with a number or a 0-d array for each of `Program.arguments`.
 ArgumentRows = Sequence[Sequence[Any]]

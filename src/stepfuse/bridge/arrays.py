@@ -12,11 +12,11 @@ import numpy as np
 
 from stepfuse.backends.work import Location, Queue, Threads
 from stepfuse.bridge.foreign import as_numpy, mark_written
-from stepfuse.lang.dtypes import compute_dtype, kernel_dtype, numpy_dtype
-from stepfuse.lang.extents import ELEMENT
-from stepfuse.lang.graph import Slot
-from stepfuse.lang.interpreter import NumpyArrays
-from stepfuse.lang.storage import Format
+from stepfuse.compiler.storage import Format
+from stepfuse.ir.dtypes import compute_dtype, kernel_dtype, numpy_dtype
+from stepfuse.ir.extents import ELEMENT
+from stepfuse.ir.graph import Slot
+from stepfuse.ir.interpreter import NumpyArrays
 from stepfuse.runtime import disk
 from stepfuse.runtime.adapter import ABSENT, IRREGULAR, fingerprint
 from stepfuse.runtime.tasks import Buffer

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stepfuse.lang.dtypes import numpy_dtype
+from stepfuse.ir.dtypes import numpy_dtype
 
 _HOST_DEVICES = (1, 3)  # the CPU, and its memory pinned for CUDA
 _READ_ONLY, _COPIED = 1, 2

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from stepfuse.bridge import dlpack
-from stepfuse.lang.dtypes import numpy_dtype
+from stepfuse.ir.dtypes import numpy_dtype
 
 # These libraries' arrays must never change, though their exports do not say so.
 _IMMUTABLE = ("jax", "jaxlib", "tensorflow")

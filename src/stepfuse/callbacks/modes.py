@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from stepfuse.optim.base import FusedOptimizer
-from stepfuse.optim.evaluation import EvaluatingOptimizer
+from stepfuse.optim.core.base import FusedOptimizer
+from stepfuse.optim.weights.evaluation import EvaluatingOptimizer
 
 
 class Modes:

@@ -9,7 +9,7 @@ from typing import Any
 from stepfuse.cli.arguments import UsageError
 from stepfuse.cli.rule_names import find_rule
 from stepfuse.explanation import explain
-from stepfuse.lang.dtypes import FLOATS
+from stepfuse.ir.dtypes import FLOATS
 
 _WORDS = {"true": True, "false": False, "none": None, "inf": float("inf")}
 

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import torch
 
 from stepfuse.bridge.tensors.private import in_checkpoint_helper, untraced
-from stepfuse.optim import graph
-from stepfuse.optim.base import FusedOptimizer
-from stepfuse.optim.groups import name_in
-from stepfuse.runtime.checkpoints import FORMAT
-from stepfuse.runtime.keywords import NAMES
-from stepfuse.runtime.request import Group
+from stepfuse.optim.core import graph
+from stepfuse.optim.core.base import FusedOptimizer
+from stepfuse.optim.core.groups import name_in
+from stepfuse.step.checkpoints import FORMAT
+from stepfuse.step.keywords import NAMES
+from stepfuse.step.request import Group
 
 
 class Named(NamedTuple):

@@ -1,1 +1,1 @@
-"""The rule language: an expression graph, tracing, rewrites and staging into passes."""
+"""What a user writes: expressions, functions, rules and formulas, and how they are traced and derived."""

@@ -6,9 +6,9 @@ import functools
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
-from stepfuse.lang.dtypes import FLOATS, dtype_name
+from stepfuse.ir.dtypes import FLOATS, dtype_name
+from stepfuse.ir.graph import Callee, node
 from stepfuse.lang.expr import Expr, library_call
-from stepfuse.lang.graph import Callee, node
 from stepfuse.lang.plain import has_plain_form
 from stepfuse.lang.purity import captured
 

@@ -13,9 +13,9 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from stepfuse.ir.graph import Axes, Node, const, node, spread, walk
 from stepfuse.lang.expr import Expr, Value, as_node, tracing
 from stepfuse.lang.functions import cos, exp, log, sign, sin, where
-from stepfuse.lang.graph import Axes, Node, const, node, spread, walk
 
 
 class _Term(NamedTuple):

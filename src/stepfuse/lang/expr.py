@@ -9,9 +9,9 @@ from typing import Any, NoReturn, Protocol, TypeAlias
 
 import numpy as np
 
+from stepfuse.ir.extents import ARRAY, TENSOR
+from stepfuse.ir.graph import Callee, Kind, Node, Size, Total, const, node, spread
 from stepfuse.lang import remedies
-from stepfuse.lang.extents import ARRAY, TENSOR
-from stepfuse.lang.graph import Callee, Kind, Node, Size, Total, const, node, spread
 
 
 class Tracing(Protocol):

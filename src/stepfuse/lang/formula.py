@@ -9,11 +9,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from stepfuse.lang.derivatives import gradients
-from stepfuse.lang.expr import Expr, as_node, tracing
-from stepfuse.lang.extents import ELEMENT, Extent, Shape, extent_within, shape_at
-from stepfuse.lang.functions import exp, log
-from stepfuse.lang.graph import (
+from stepfuse.ir.extents import ELEMENT, Extent, Shape, extent_within, shape_at
+from stepfuse.ir.graph import (
     REDUCTIONS,
     Axes,
     Node,
@@ -25,6 +22,9 @@ from stepfuse.lang.graph import (
     spread,
     walk,
 )
+from stepfuse.lang.derivatives import gradients
+from stepfuse.lang.expr import Expr, as_node, tracing
+from stepfuse.lang.functions import exp, log
 from stepfuse.lang.reductions import AxisError, from_the_end
 from stepfuse.lang.tracing import Arguments, Outputs, Ranks, Tracer
 

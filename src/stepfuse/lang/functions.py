@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from stepfuse.ir.graph import Kind, node
 from stepfuse.lang.expr import Expr, Value, apply, as_node
-from stepfuse.lang.graph import Kind, node
 from stepfuse.lang.plain import has_plain_form
 
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from enum import Enum
 from typing import NamedTuple
 
+from stepfuse.ir.graph import Axes, Node, Total, const, node
 from stepfuse.lang.expr import Expr, leaf
 from stepfuse.lang.functions import minimum, sqrt
-from stepfuse.lang.graph import Axes, Node, Total, const, node
 from stepfuse.lang.plain import has_plain_form
 
 SQUARES = Total("the gradients' squares")

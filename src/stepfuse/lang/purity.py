@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from stepfuse.lang.graph import Node, walk
+from stepfuse.ir.graph import Node, walk
 
 _TRIALS = 8
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)

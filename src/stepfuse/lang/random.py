@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 
+from stepfuse.ir.graph import LOGICAL
 from stepfuse.lang import bits
 from stepfuse.lang.expr import Expr, Value, apply, as_node, leaf, tracing
 from stepfuse.lang.functions import cos, log, sqrt
-from stepfuse.lang.graph import LOGICAL
 from stepfuse.lang.plain import has_plain_form
 
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import operator
 from typing import TypeAlias
 
+from stepfuse.ir.extents import ARRAY, TENSOR, Extent
+from stepfuse.ir.graph import Axes, Node, Size, node, spread
 from stepfuse.lang.expr import Expr, Value, as_node, leaf, tracing
-from stepfuse.lang.extents import ARRAY, TENSOR, Extent
 from stepfuse.lang.functions import abs, sqrt
-from stepfuse.lang.graph import Axes, Node, Size, node, spread
 from stepfuse.lang.plain import has_plain_form
 
 Axis: TypeAlias = int | tuple[int, ...] | None

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from stepfuse.lang.extents import ARRAY, ELEMENT
-from stepfuse.lang.graph import Node, source, unspread, walk
+from stepfuse.ir.extents import ARRAY, ELEMENT
+from stepfuse.ir.graph import Node, source, unspread, walk
 
 _PARAM, _GRAD = source("param"), source("grad")
 

@@ -11,8 +11,8 @@ from numbers import Real
 from typing import Any, overload
 from weakref import WeakValueDictionary
 
+from stepfuse.ir.graph import Node, source, spread, walk
 from stepfuse.lang.expr import Expr, Value, as_node, tracing
-from stepfuse.lang.graph import Node, source, spread, walk
 from stepfuse.lang.state import RESERVED, Alias, State, StateView, call_by_names, declarations, fitted
 from stepfuse.lang.trace import EVALUATION, finish
 from stepfuse.lang.tracing import Outputs, Tracer

@@ -11,10 +11,10 @@ from numbers import Integral, Real
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from stepfuse.lang import extents
+from stepfuse.ir import extents
+from stepfuse.ir.extents import ARRAY, ELEMENT, TENSOR, Extent, Shape
+from stepfuse.ir.graph import Fresh, Node, Shared, node, source, spread
 from stepfuse.lang.expr import Expr, Value, as_node, leaf, tracing
-from stepfuse.lang.extents import ARRAY, ELEMENT, TENSOR, Extent, Shape
-from stepfuse.lang.graph import Fresh, Node, Shared, node, source, spread
 from stepfuse.lang.reductions import Axis, AxisError, from_the_end, listed_axes
 
 STEP = source("step", TENSOR)  # the updates before this one

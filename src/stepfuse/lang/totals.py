@@ -5,8 +5,8 @@ from __future__ import annotations
 import inspect
 from typing import NamedTuple
 
+from stepfuse.ir.graph import Node, Total, const, substitute, walk
 from stepfuse.lang.expr import Expr, Value, leaf, tracing
-from stepfuse.lang.graph import Node, Total, const, substitute, walk
 from stepfuse.lang.plain import has_plain_form
 from stepfuse.lang.reductions import sum
 from stepfuse.lang.state import STEP

@@ -7,11 +7,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from stepfuse.ir.extents import ARRAY, TENSOR, Shape
+from stepfuse.ir.graph import Fresh, Node, Shared, Total, attributes, const, rewrite, unspread, walk
+from stepfuse.ir.interpreter import evaluate
 from stepfuse.lang import roles
 from stepfuse.lang.expr import Expr
-from stepfuse.lang.extents import ARRAY, TENSOR, Shape
-from stepfuse.lang.graph import Fresh, Node, Shared, Total, attributes, const, rewrite, unspread, walk
-from stepfuse.lang.interpreter import evaluate
 from stepfuse.lang.state import STEP, State, StateSpec, old_value
 from stepfuse.lang.totals import SharedUpdate, shared_update
 

@@ -15,11 +15,11 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
+from stepfuse.ir.extents import TENSOR
+from stepfuse.ir.graph import REDUCTIONS, Node, Slot, Total, attributes, const, node, walk
+from stepfuse.ir.interpreter import evaluate
 from stepfuse.lang import purity
 from stepfuse.lang.expr import leaf, tracing
-from stepfuse.lang.extents import TENSOR
-from stepfuse.lang.graph import REDUCTIONS, Node, Slot, Total, attributes, const, node, walk
-from stepfuse.lang.interpreter import evaluate
 
 Outputs = dict[Any, Node]
 Result = TypeVar("Result")

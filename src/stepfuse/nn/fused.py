@@ -13,7 +13,7 @@ from stepfuse import backends
 from stepfuse.bridge.tensors import fingerprints, private
 from stepfuse.bridge.tensors.adapter import TORCH
 from stepfuse.bridge.tensors.pages import TEMPORARY, advise_huge
-from stepfuse.lang.dtypes import dtype_name
+from stepfuse.ir.dtypes import dtype_name
 from stepfuse.nn.invocation import Invocation
 from stepfuse.nn.repeat import MOST_ELEMENTS, Repeat
 from stepfuse.runtime import executor, formulas

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from stepfuse.lang.extents import Shape
+from stepfuse.ir.extents import Shape
 from stepfuse.lang.formula import Operator
 
 

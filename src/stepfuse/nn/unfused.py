@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from stepfuse.bridge.tensors.adapter import TORCH
-from stepfuse.lang.extents import shape_at, size_along
-from stepfuse.lang.graph import Node
-from stepfuse.lang.interpreter import Interpreter
+from stepfuse.ir.extents import shape_at, size_along
+from stepfuse.ir.graph import Node
+from stepfuse.ir.interpreter import Interpreter
 from stepfuse.nn.invocation import Invocation
 
 

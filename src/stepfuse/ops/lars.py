@@ -8,8 +8,8 @@ from typing import Any
 
 from stepfuse import rules
 from stepfuse.bridge import adapter_for
+from stepfuse.ir.dtypes import compute_dtype
 from stepfuse.kernels import kernel, run_together
-from stepfuse.lang.dtypes import compute_dtype
 from stepfuse.lang.expr import Expr, Value
 from stepfuse.ops.arguments import listed, per_tensor, scalars
 from stepfuse.runtime.gradients import describe_floats

@@ -11,7 +11,7 @@ from stepfuse.optim.came import CAME
 from stepfuse.optim.custom import from_rule
 from stepfuse.optim.descent import ASGD, SGD
 from stepfuse.optim.layerwise import LAMB, LARS
-from stepfuse.optim.model_groups import muon_groups
+from stepfuse.optim.linalg.model_groups import muon_groups
 from stepfuse.optim.moments import Adam, Adamax, AdamW, NAdam, RAdam
 from stepfuse.optim.muon import Muon, MuonAdamW
 from stepfuse.optim.prodigy import Prodigy

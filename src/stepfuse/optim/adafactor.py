@@ -11,13 +11,13 @@ from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
 from stepfuse.bridge.tensors.adapter import TORCH
-from stepfuse.optim import ranges
-from stepfuse.optim.base import own_arguments
-from stepfuse.optim.matrices import MatrixOptimizer
-from stepfuse.optim.ranges import Range, Ranges
-from stepfuse.optim.step_keywords import StepKeywords
+from stepfuse.optim.core import ranges
+from stepfuse.optim.core.base import own_arguments
+from stepfuse.optim.core.ranges import Range, Ranges
+from stepfuse.optim.core.step_keywords import StepKeywords
+from stepfuse.optim.linalg.matrices import MatrixOptimizer
 from stepfuse.rules.matrices import adafactor
-from stepfuse.runtime.request import Group
+from stepfuse.step.request import Group
 
 _EPSILONS: Ranges = {f"epsilon{n}": Range(complaint=f"epsilon{n} should be >= 0 but is") for n in (1, 2)}
 

@@ -13,10 +13,10 @@ from typing_extensions import Unpack
 from stepfuse import rules
 from stepfuse.bridge.tensors.adapter import TORCH
 from stepfuse.bridge.tensors.private import untraced
-from stepfuse.optim.base import FusedOptimizer, own_arguments
-from stepfuse.optim.ranges import COMMON, Range, Ranges
-from stepfuse.optim.step_keywords import StepKeywords
-from stepfuse.runtime.checkpoints import initial_state
+from stepfuse.optim.core.base import FusedOptimizer, own_arguments
+from stepfuse.optim.core.ranges import COMMON, Range, Ranges
+from stepfuse.optim.core.step_keywords import StepKeywords
+from stepfuse.step.checkpoints import initial_state
 
 
 def _is_unused(state: dict[str, Any]) -> bool:

@@ -9,10 +9,10 @@ from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
 from stepfuse import rules
-from stepfuse.optim.base import own_arguments
-from stepfuse.optim.published import CountingOptimizer, check_optional
-from stepfuse.optim.ranges import BETAS, COMMON, Range, Ranges
-from stepfuse.optim.step_keywords import StepKeywords
+from stepfuse.optim.core.base import own_arguments
+from stepfuse.optim.core.published import CountingOptimizer, check_optional
+from stepfuse.optim.core.ranges import BETAS, COMMON, Range, Ranges
+from stepfuse.optim.core.step_keywords import StepKeywords
 from stepfuse.rules.counting import taking
 
 

@@ -11,13 +11,13 @@ from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
 from stepfuse import rules
-from stepfuse.lang.storage import Storage
-from stepfuse.optim.base import own_arguments
-from stepfuse.optim.matrices import MatrixOptimizer
-from stepfuse.optim.published import PublishedOptimizer
-from stepfuse.optim.ranges import COMMON, EPSILON, Range, Ranges
-from stepfuse.optim.step_keywords import StepKeywords
-from stepfuse.runtime.request import Group
+from stepfuse.compiler.storage import Storage
+from stepfuse.optim.core.base import own_arguments
+from stepfuse.optim.core.published import PublishedOptimizer
+from stepfuse.optim.core.ranges import COMMON, EPSILON, Range, Ranges
+from stepfuse.optim.core.step_keywords import StepKeywords
+from stepfuse.optim.linalg.matrices import MatrixOptimizer
+from stepfuse.step.request import Group
 
 
 class CAME(MatrixOptimizer, PublishedOptimizer):

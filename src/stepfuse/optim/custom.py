@@ -14,12 +14,12 @@ from typing_extensions import Unpack
 from stepfuse.bridge.tensors import private
 from stepfuse.bridge.tensors.adapter import TORCH
 from stepfuse.lang.rule import Rule, require_rule
-from stepfuse.optim import ranges
-from stepfuse.optim.base import FusedOptimizer
-from stepfuse.optim.evaluation import EvaluatingOptimizer
-from stepfuse.optim.graph import Given
-from stepfuse.optim.step_keywords import StepKeywords
-from stepfuse.runtime.request import check_rule
+from stepfuse.optim.core import ranges
+from stepfuse.optim.core.base import FusedOptimizer
+from stepfuse.optim.core.graph import Given
+from stepfuse.optim.core.step_keywords import StepKeywords
+from stepfuse.optim.weights.evaluation import EvaluatingOptimizer
+from stepfuse.step.request import check_rule
 
 
 class _RuleOptimizer(FusedOptimizer):

@@ -11,9 +11,9 @@ from typing_extensions import Unpack
 
 from stepfuse import rules
 from stepfuse.lang.rule import Rule
-from stepfuse.optim.base import FusedOptimizer, own_arguments
-from stepfuse.optim.ranges import COMMON, Range, Ranges
-from stepfuse.optim.step_keywords import StepKeywords
+from stepfuse.optim.core.base import FusedOptimizer, own_arguments
+from stepfuse.optim.core.ranges import COMMON, Range, Ranges
+from stepfuse.optim.core.step_keywords import StepKeywords
 
 
 def _require_matching_betas(betas: tuple[Any, Any]) -> None:

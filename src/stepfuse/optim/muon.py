@@ -16,14 +16,14 @@ from stepfuse.lang.calls import call
 from stepfuse.lang.expr import Expr, Value
 from stepfuse.lang.functions import maximum, sqrt
 from stepfuse.lang.rule import rule
-from stepfuse.optim import ranges
-from stepfuse.optim.base import own_arguments
-from stepfuse.optim.matrices import MatrixOptimizer
-from stepfuse.optim.newton_schulz import orthogonalized
-from stepfuse.optim.ranges import ANY, COMMON, Range, Ranges
-from stepfuse.optim.step_keywords import StepKeywords
+from stepfuse.optim.core import ranges
+from stepfuse.optim.core.base import own_arguments
+from stepfuse.optim.core.ranges import ANY, COMMON, Range, Ranges
+from stepfuse.optim.core.step_keywords import StepKeywords
+from stepfuse.optim.linalg.matrices import MatrixOptimizer
+from stepfuse.optim.linalg.newton_schulz import orthogonalized
 from stepfuse.rules.steps import shrink, toward
-from stepfuse.runtime.request import Group
+from stepfuse.step.request import Group
 
 _COEFFICIENTS = (3.4445, -4.775, 2.0315)
 _SCALINGS = (None, "original", "match_rms_adamw", "spectral_unclamped")

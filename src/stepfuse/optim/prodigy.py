@@ -13,10 +13,10 @@ from typing_extensions import Unpack
 from stepfuse import rules
 from stepfuse.bridge.tensors import shards
 from stepfuse.bridge.tensors.adapter import TORCH
-from stepfuse.optim.base import own_arguments
-from stepfuse.optim.published import CountingOptimizer, check_counts, check_optional
-from stepfuse.optim.ranges import ANY, COMMON, EPSILON, Range, Ranges
-from stepfuse.optim.step_keywords import StepKeywords
+from stepfuse.optim.core.base import own_arguments
+from stepfuse.optim.core.published import CountingOptimizer, check_counts, check_optional
+from stepfuse.optim.core.ranges import ANY, COMMON, EPSILON, Range, Ranges
+from stepfuse.optim.core.step_keywords import StepKeywords
 from stepfuse.rules.counting import taking
 
 # The first group holds these between steps. The rule leaves their new values in its shared state.

@@ -9,12 +9,12 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from stepfuse.optim import ranges
-from stepfuse.optim.base import own_arguments
-from stepfuse.optim.evaluation import EvaluatingOptimizer
-from stepfuse.optim.published import CountingOptimizer
-from stepfuse.optim.ranges import ANY, BETAS, COMMON, Range, Ranges
-from stepfuse.optim.step_keywords import StepKeywords
+from stepfuse.optim.core import ranges
+from stepfuse.optim.core.base import own_arguments
+from stepfuse.optim.core.published import CountingOptimizer
+from stepfuse.optim.core.ranges import ANY, BETAS, COMMON, Range, Ranges
+from stepfuse.optim.core.step_keywords import StepKeywords
+from stepfuse.optim.weights.evaluation import EvaluatingOptimizer
 from stepfuse.rules.schedule_free import Weighting, schedule_free_step, weighting
 
 _START = {"k": 0, "train_mode": False, "weight_sum": 0.0, "lr_max": -1.0, "scheduled_lr": 0.0}

@@ -9,9 +9,9 @@ from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
 from stepfuse import rules
-from stepfuse.optim.base import FusedOptimizer, own_arguments
-from stepfuse.optim.ranges import ANY, COMMON, Range, Ranges
-from stepfuse.optim.step_keywords import StepKeywords
+from stepfuse.optim.core.base import FusedOptimizer, own_arguments
+from stepfuse.optim.core.ranges import ANY, COMMON, Range, Ranges
+from stepfuse.optim.core.step_keywords import StepKeywords
 
 _ETAS = "Invalid eta values: {whole[0]}, {whole[1]}"
 

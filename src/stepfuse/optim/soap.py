@@ -17,12 +17,12 @@ from stepfuse.lang.functions import sqrt
 from stepfuse.lang.reductions import mean
 from stepfuse.lang.rule import rule
 from stepfuse.lang.state import State
-from stepfuse.optim.base import own_arguments
-from stepfuse.optim.eigenbases import Axes, accumulated, eigenbases, refreshed, rotated
-from stepfuse.optim.matrices import MatrixOptimizer
-from stepfuse.optim.published import CountingOptimizer, check_counts, check_optional
-from stepfuse.optim.ranges import COMMON, Range, Ranges
-from stepfuse.optim.step_keywords import StepKeywords
+from stepfuse.optim.core.base import own_arguments
+from stepfuse.optim.core.published import CountingOptimizer, check_counts, check_optional
+from stepfuse.optim.core.ranges import COMMON, Range, Ranges
+from stepfuse.optim.core.step_keywords import StepKeywords
+from stepfuse.optim.linalg.eigenbases import Axes, accumulated, eigenbases, refreshed, rotated
+from stepfuse.optim.linalg.matrices import MatrixOptimizer
 from stepfuse.rules.moments import Betas
 from stepfuse.rules.steps import average, average_square, objective_grad, shrink
 

@@ -1,1 +1,1 @@
-"""Checks buffers, keeps work tables between steps, and runs a step's phases through an array adapter."""
+"""Runs programs on arrays: launches, batches, library calls and offload. It knows no rule and no state."""

@@ -8,9 +8,9 @@ from typing import Any, Protocol
 import numpy as np
 
 from stepfuse.backends.work import Library
-from stepfuse.lang.extents import Shape
-from stepfuse.lang.graph import Slot
-from stepfuse.lang.storage import Format
+from stepfuse.compiler.storage import Format
+from stepfuse.ir.extents import Shape
+from stepfuse.ir.graph import Slot
 from stepfuse.runtime.tables import Table
 from stepfuse.runtime.tasks import Buffer
 

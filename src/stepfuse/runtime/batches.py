@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stepfuse.lang.dtypes import ITEMSIZE
-from stepfuse.lang.extents import ELEMENT, TENSOR, shape_at
-from stepfuse.lang.graph import Slot
+from stepfuse.ir.dtypes import ITEMSIZE
+from stepfuse.ir.extents import ELEMENT, TENSOR, shape_at
+from stepfuse.ir.graph import Slot
 from stepfuse.runtime.adapter import Adapter
 from stepfuse.runtime.tasks import Cuts, Entry, Kind
 

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from stepfuse.compiler.program import Program
+from stepfuse.compiler.stages import Call
+from stepfuse.ir.extents import ARRAY, TENSOR, Shape, shape_at
+from stepfuse.ir.graph import Callee, Node, Slot, attributes
+from stepfuse.ir.interpreter import Interpreter, evaluate
 from stepfuse.lang.calls import NEVER_WRITES
-from stepfuse.lang.extents import ARRAY, TENSOR, Shape, shape_at
-from stepfuse.lang.graph import Callee, Node, Slot, attributes
-from stepfuse.lang.interpreter import Interpreter, evaluate
-from stepfuse.lang.program import Program
-from stepfuse.lang.stages import Call
 from stepfuse.runtime.adapter import Adapter
 from stepfuse.runtime.batches import Batch, BatchMemory
 from stepfuse.runtime.owners import Owners, Pieces

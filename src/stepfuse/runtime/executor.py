@@ -10,9 +10,9 @@ import numpy as np
 
 from stepfuse import backends
 from stepfuse.backends.work import Job
-from stepfuse.lang.graph import Total
-from stepfuse.lang.program import Program
-from stepfuse.lang.stages import Call, Combine, Sweep
+from stepfuse.compiler.program import Program
+from stepfuse.compiler.stages import Call, Combine, Sweep
+from stepfuse.ir.graph import Total
 from stepfuse.runtime.adapter import Adapter
 from stepfuse.runtime.batches import Arrays, Batch, BatchMemory, batches_of
 from stepfuse.runtime.cache import Cache

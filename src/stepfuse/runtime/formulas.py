@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stepfuse.lang.dtypes import SIXTEEN_BIT
-from stepfuse.lang.extents import TENSOR, Shape, extent_within
+from stepfuse.compiler.program import Program, program_for
+from stepfuse.ir.dtypes import SIXTEEN_BIT
+from stepfuse.ir.extents import TENSOR, Shape, extent_within
+from stepfuse.ir.graph import Slot, node, spread, substitute
 from stepfuse.lang.formula import Operator
-from stepfuse.lang.graph import Slot, node, spread, substitute
-from stepfuse.lang.program import Program, program_for
 from stepfuse.runtime.adapter import Adapter
 from stepfuse.runtime.tasks import Buffer, Task
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from stepfuse.backends.geometry import is_flat
-from stepfuse.lang.dtypes import FLOATS
+from stepfuse.ir.dtypes import FLOATS
 from stepfuse.runtime.adapter import Adapter
 from stepfuse.runtime.tasks import Buffer, Rows
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stepfuse.lang.dtypes import compute_dtype
-from stepfuse.lang.extents import extent_within
+from stepfuse.ir.dtypes import compute_dtype
+from stepfuse.ir.extents import extent_within
 from stepfuse.lang.formula import Formula, Signature
 from stepfuse.lang.tracing import split
 from stepfuse.runtime import formulas

@@ -15,9 +15,9 @@ from stepfuse.backends import geometry
 from stepfuse.backends.llvm import driver
 from stepfuse.backends.llvm.job import LlvmJob
 from stepfuse.backends.work import Access, ArgumentRows, Layout, Memory
-from stepfuse.lang.dtypes import ITEMSIZE
-from stepfuse.lang.graph import Slot
-from stepfuse.lang.program import Program
+from stepfuse.compiler.program import Program
+from stepfuse.ir.dtypes import ITEMSIZE
+from stepfuse.ir.graph import Slot
 from stepfuse.runtime import disk
 from stepfuse.runtime.adapter import Adapter
 

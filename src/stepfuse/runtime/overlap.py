@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from stepfuse.lang.dtypes import ITEMSIZE
+from stepfuse.ir.dtypes import ITEMSIZE
 from stepfuse.runtime.tasks import Buffer
 
 

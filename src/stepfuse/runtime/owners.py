@@ -11,8 +11,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 from stepfuse.backends.geometry import row_major
-from stepfuse.lang.extents import ARRAY, TENSOR, Shape, shape_at
-from stepfuse.lang.graph import Slot
+from stepfuse.ir.extents import ARRAY, TENSOR, Shape, shape_at
+from stepfuse.ir.graph import Slot
 from stepfuse.runtime.adapter import Adapter
 from stepfuse.runtime.batches import Batch
 from stepfuse.runtime.tasks import Buffer, chunk

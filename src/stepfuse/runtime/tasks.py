@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 from stepfuse import backends
 from stepfuse.backends.geometry import row_major
 from stepfuse.backends.work import Access, Layout, Library
-from stepfuse.lang.extents import ARRAY, TENSOR, Shape, size_along
-from stepfuse.lang.graph import Size, Slot
-from stepfuse.lang.program import Program
+from stepfuse.compiler.program import Program
+from stepfuse.ir.extents import ARRAY, TENSOR, Shape, size_along
+from stepfuse.ir.graph import Size, Slot
 
 # Each process group across which a tensor is cut, with the axis, counted from the end.
 Cuts = tuple[tuple[Any, int], ...]

@@ -13,9 +13,9 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from stepfuse.backends.llvm.body import LANES, Body
 from stepfuse.backends.llvm.instructions import TYPES, Register, item_of, literal
-from stepfuse.lang.graph import BLOCK, Node, Slot, walk
-from stepfuse.lang.lowering import speculated
-from stepfuse.lang.stages import Sweep
+from stepfuse.compiler.lowering import speculated
+from stepfuse.compiler.stages import Sweep
+from stepfuse.ir.graph import BLOCK, Node, Slot, walk
 
 _TILE_BLOCKS = 8
 _TILE = _TILE_BLOCKS * BLOCK

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 
 from stepfuse.backends.llvm.instructions import TYPES, Function, Register, item_of, literal
-from stepfuse.lang.graph import Node, Slot
-from stepfuse.lang.stages import Sweep, direction
+from stepfuse.compiler.stages import Sweep, direction
+from stepfuse.ir.graph import Node, Slot
 
 LANES = 16  # the same on every processor, so that reductions are too; LLVM splits vectors to fit
 

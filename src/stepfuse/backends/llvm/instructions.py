@@ -10,7 +10,7 @@ import struct
 import numpy as np
 
 from stepfuse.backends.llvm.jit import MATH_FUNCTIONS
-from stepfuse.lang.graph import Node
+from stepfuse.ir.graph import Node
 
 TYPES = {
     "int8": "i8",

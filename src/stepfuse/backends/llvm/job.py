@@ -13,12 +13,12 @@ from stepfuse.backends.llvm import driver, jit, staging
 from stepfuse.backends.llvm.render import lanes_of, own_columns, render
 from stepfuse.backends.table import Columns, Table
 from stepfuse.backends.work import ArgumentRows, Layout, Library, Memory, Threads
-from stepfuse.lang.dtypes import ITEMSIZE
-from stepfuse.lang.extents import ELEMENT
-from stepfuse.lang.graph import BLOCK
-from stepfuse.lang.lowering import lower
-from stepfuse.lang.program import Program
-from stepfuse.lang.stages import Sweep, direction
+from stepfuse.compiler.lowering import lower
+from stepfuse.compiler.program import Program
+from stepfuse.compiler.stages import Sweep, direction
+from stepfuse.ir.dtypes import ITEMSIZE
+from stepfuse.ir.extents import ELEMENT
+from stepfuse.ir.graph import BLOCK
 
 # Rules with several passes finish whole tensors of at least this many elements together, while in cache.
 _WAVE = 8 * driver.CHUNK

@@ -9,9 +9,9 @@ from stepfuse.backends.llvm.blocks import BlockBody
 from stepfuse.backends.llvm.body import LANES, Body
 from stepfuse.backends.llvm.instructions import TYPES, Function, item_of, literal
 from stepfuse.backends.table import Columns
-from stepfuse.lang.graph import BLOCK, walk
-from stepfuse.lang.program import Program
-from stepfuse.lang.stages import Sweep
+from stepfuse.compiler.program import Program
+from stepfuse.compiler.stages import Sweep
+from stepfuse.ir.graph import BLOCK, walk
 
 
 def lanes_of(sweep: Sweep) -> int:

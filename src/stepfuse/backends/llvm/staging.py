@@ -22,7 +22,7 @@ from stepfuse.backends.geometry import (
 )
 from stepfuse.backends.llvm.native import clear, copy, peek, poke, prefetch
 from stepfuse.backends.work import Access
-from stepfuse.lang.graph import BLOCK
+from stepfuse.ir.graph import BLOCK
 
 TILE = 512  # elements
 TILE_BYTES = 8 * TILE

@@ -11,9 +11,9 @@ from typing import NamedTuple
 from stepfuse.backends import geometry
 from stepfuse.backends.triton.operators import Function
 from stepfuse.backends.work import Access
-from stepfuse.lang.dtypes import SIXTEEN_BIT
-from stepfuse.lang.graph import BLOCK, Slot
-from stepfuse.lang.stages import Sweep
+from stepfuse.compiler.stages import Sweep
+from stepfuse.ir.dtypes import SIXTEEN_BIT
+from stepfuse.ir.graph import BLOCK, Slot
 
 
 class Place(NamedTuple):

@@ -16,7 +16,7 @@ from stepfuse.backends.triton.launch import launcher
 from stepfuse.backends.triton.render import ARGUMENT_KINDS, TASKS_AT_ONCE, lowered, sources
 from stepfuse.backends.triton.sweep import chunking
 from stepfuse.backends.work import ArgumentRows, Layout, Library, Memory, Queue
-from stepfuse.lang.program import Program
+from stepfuse.compiler.program import Program
 
 _NUMBERS = (float, int, np.generic)
 _TOTALS_PER_SHARE, _MOST_SHARES = 256, 256  # how a task's fold along axes is spread over instances

@@ -14,8 +14,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from stepfuse.backends.geometry import HEADER, OPERAND_WORDS, REDUCTION_WORDS
-from stepfuse.lang.graph import Node
-from stepfuse.lang.stages import Sweep
+from stepfuse.compiler.stages import Sweep
+from stepfuse.ir.graph import Node
 
 # What every kernel is given: the parts of `image.Image`, the partials, and the number of tasks.
 SIGNATURE = {

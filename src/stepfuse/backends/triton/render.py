@@ -27,10 +27,10 @@ from stepfuse.backends.triton.operators import (
     reduction_word,
 )
 from stepfuse.backends.triton.sweep import render_sweep
-from stepfuse.lang.graph import Node, walk
-from stepfuse.lang.lowering import lower
-from stepfuse.lang.program import ALWAYS, Program
-from stepfuse.lang.stages import Sweep, direction
+from stepfuse.compiler.lowering import lower
+from stepfuse.compiler.program import ALWAYS, Program
+from stepfuse.compiler.stages import Sweep, direction
+from stepfuse.ir.graph import Node, walk
 
 TASKS_AT_ONCE = 64
 _PARTIALS_AT_ONCE = 1024

@@ -23,9 +23,9 @@ from stepfuse.backends.triton.operators import (
     reduction_word,
 )
 from stepfuse.backends.work import Layout
-from stepfuse.lang.graph import BLOCK, Node, Slot
-from stepfuse.lang.program import Program
-from stepfuse.lang.stages import Sweep, direction
+from stepfuse.compiler.program import Program
+from stepfuse.compiler.stages import Sweep, direction
+from stepfuse.ir.graph import BLOCK, Node, Slot
 
 CHUNK = 8192  # elements
 THREADS = 128

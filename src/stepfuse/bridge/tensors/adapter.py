@@ -18,10 +18,10 @@ from stepfuse.backends.work import Threads
 from stepfuse.bridge.arrays import NUMPY, DirectCopies, row_indices, sparse_pair
 from stepfuse.bridge.tensors import fingerprints, pages, private, queues, shards
 from stepfuse.bridge.tensors.copy_stream import CudaCopyStream
-from stepfuse.lang.dtypes import ITEMSIZE
-from stepfuse.lang.extents import ELEMENT
-from stepfuse.lang.graph import Slot
-from stepfuse.lang.storage import Format, Scalar, Shaped
+from stepfuse.compiler.storage import Format, Scalar, Shaped
+from stepfuse.ir.dtypes import ITEMSIZE
+from stepfuse.ir.extents import ELEMENT
+from stepfuse.ir.graph import Slot
 from stepfuse.runtime.adapter import CopyStream
 from stepfuse.runtime.tables import KeylessTable, Table
 from stepfuse.runtime.tasks import Buffer

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from stepfuse.backends.work import Location, Queue
-from stepfuse.lang.dtypes import dtype_name
+from stepfuse.ir.dtypes import dtype_name
 
 
 def capturing() -> bool:

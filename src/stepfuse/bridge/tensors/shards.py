@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from stepfuse.bridge.tensors import private
-from stepfuse.lang.extents import Extent, Shape
+from stepfuse.ir.extents import Extent, Shape
 from stepfuse.runtime.tasks import Shard, chunk
 
 

@@ -11,7 +11,7 @@ from stepfuse.cli.arguments import UsageError, positive_int
 from stepfuse.cli.bench import catalog, report
 from stepfuse.cli.bench.settings import Settings
 from stepfuse.cli.bench.shapes import MODELS
-from stepfuse.lang.dtypes import FLOATS
+from stepfuse.ir.dtypes import FLOATS
 
 
 def _fraction(text: str) -> float:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from stepfuse.cli.arguments import UsageError
 from stepfuse.cli.rule_names import find_rule, folded
+from stepfuse.compiler import printing
 from stepfuse.explanation import recipe_for
-from stepfuse.lang import printing
 from stepfuse.lang.expr import Expr, Value
 from stepfuse.lang.functions import sqrt
 from stepfuse.lang.rule import Rule, rule

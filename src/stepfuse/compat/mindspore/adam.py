@@ -9,10 +9,10 @@ from typing_extensions import Unpack
 
 from stepfuse.compat.mindspore.arguments import flag, moment_settings
 from stepfuse.compat.mindspore.rows import RowSparseOptimizer
-from stepfuse.optim.step_keywords import KeywordsBesideLossScale
+from stepfuse.optim.core.step_keywords import KeywordsBesideLossScale
 from stepfuse.rules import mindspore
-from stepfuse.runtime.keywords import NAMES
-from stepfuse.runtime.request import StepOptions
+from stepfuse.step.keywords import NAMES
+from stepfuse.step.request import StepOptions
 
 
 class Adam(RowSparseOptimizer):

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from stepfuse.optim.ranges import Range
+from stepfuse.optim.core.ranges import Range
 
 POSITIVE = Range(ends="()")
 NON_NEGATIVE = Range(ends="[)")

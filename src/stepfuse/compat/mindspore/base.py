@@ -13,10 +13,10 @@ from stepfuse.compat.base import PortedOptimizer
 from stepfuse.compat.mindspore import groups
 from stepfuse.compat.mindspore.arguments import POSITIVE, number, one_for_each
 from stepfuse.compat.mindspore.schedules import LearningRateSchedule
-from stepfuse.optim import flat
-from stepfuse.optim.graph import Given
-from stepfuse.optim.ranges import ANY, COMMON, Ranges
-from stepfuse.runtime.request import Group
+from stepfuse.optim.core import flat
+from stepfuse.optim.core.graph import Given
+from stepfuse.optim.core.ranges import ANY, COMMON, Ranges
+from stepfuse.step.request import Group
 
 
 class _Trait(NamedTuple):

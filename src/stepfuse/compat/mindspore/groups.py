@@ -11,7 +11,7 @@ import torch
 from stepfuse.compat.base import Named, named
 from stepfuse.compat.mindspore.arguments import NON_NEGATIVE, flag, is_number, number
 from stepfuse.compat.mindspore.schedules import LearningRateSchedule
-from stepfuse.runtime.keywords import PER_GROUP
+from stepfuse.step.keywords import PER_GROUP
 
 _KEYS = ("params", "lr", "weight_decay", "grad_centralization", *PER_GROUP)
 

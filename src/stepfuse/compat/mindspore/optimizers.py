@@ -8,8 +8,8 @@ from typing_extensions import Unpack
 
 from stepfuse.compat.mindspore.arguments import NON_NEGATIVE, flag, moment_settings, strict_float
 from stepfuse.compat.mindspore.base import Optimizer
-from stepfuse.optim.ranges import ANY
-from stepfuse.optim.step_keywords import KeywordsBesideLossScale, StepKeywords
+from stepfuse.optim.core.ranges import ANY
+from stepfuse.optim.core.step_keywords import KeywordsBesideLossScale, StepKeywords
 from stepfuse.rules import mindspore
 
 

@@ -13,8 +13,8 @@ from stepfuse.compat.mindspore.base import Given, Optimizer
 from stepfuse.kernels import Kernel
 from stepfuse.rules import mindspore
 from stepfuse.runtime.gradients import describe_gradient
-from stepfuse.runtime.request import Group
 from stepfuse.runtime.tables import Table
+from stepfuse.step.request import Group
 
 _prepared_rows = Kernel(mindspore.listed_rows, inplace=(), mixed_dtypes=True)
 _ALREADY_PREPARED = {"weight_decay": 0.0, "centralize": False}

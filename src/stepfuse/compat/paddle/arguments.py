@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from stepfuse.compat.paddle.clip import ClipGradBase
-from stepfuse.optim import ranges
-from stepfuse.optim.ranges import ANY, RATE, Range, Ranges
+from stepfuse.optim.core import ranges
+from stepfuse.optim.core.ranges import ANY, RATE, Range, Ranges
 
 _BETA = Range(0, 1, "[)")
 RANGES: Ranges = {

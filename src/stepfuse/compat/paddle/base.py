@@ -12,8 +12,8 @@ from stepfuse.bridge.tensors.private import untraced
 from stepfuse.compat.base import Named, PortedOptimizer, named
 from stepfuse.compat.paddle import arguments, gradients
 from stepfuse.compat.paddle.scheduler import LRScheduler, require_state
-from stepfuse.optim import graph, ranges
-from stepfuse.runtime.request import Group
+from stepfuse.optim.core import graph, ranges
+from stepfuse.step.request import Group
 
 _SCHEDULER_KEY = "LR_Scheduler"
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from stepfuse.bridge.tensors import private
-from stepfuse.optim.graph import Given
+from stepfuse.optim.core.graph import Given
 
 
 def is_frozen(param: Tensor) -> bool:

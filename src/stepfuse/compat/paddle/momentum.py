@@ -12,7 +12,7 @@ from stepfuse.compat.paddle.arguments import required_name
 from stepfuse.compat.paddle.base import Optimizer, Trait
 from stepfuse.compat.paddle.clip import ClipGradBase
 from stepfuse.compat.paddle.scheduler import LRScheduler
-from stepfuse.optim.step_keywords import StepKeywords
+from stepfuse.optim.core.step_keywords import StepKeywords
 from stepfuse.rules import paddle
 
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from stepfuse.bridge.tensors.private import untraced
-from stepfuse.runtime.checkpoints import FORMAT, require_known_format
+from stepfuse.step.checkpoints import FORMAT, require_known_format
 
 
 class LRScheduler:

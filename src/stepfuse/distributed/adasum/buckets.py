@@ -11,10 +11,10 @@ import torch
 import torch.distributed as dist
 
 from stepfuse.bridge.tensors.adapter import TORCH
+from stepfuse.compiler.program import Program, program_for
+from stepfuse.compiler.storage import Format
 from stepfuse.distributed.adasum.halving import Level, exchange, levels, overlap
-from stepfuse.lang.dtypes import dtype_name
-from stepfuse.lang.program import Program, program_for
-from stepfuse.lang.storage import Format
+from stepfuse.ir.dtypes import dtype_name
 from stepfuse.rules.adasum import adasum
 from stepfuse.runtime.executor import Launch
 from stepfuse.runtime.tasks import Shard, Task

@@ -9,18 +9,18 @@ from typing import Any
 import torch
 
 from stepfuse.bridge.tensors.adapter import TORCH
+from stepfuse.compiler.recipe import assignment
+from stepfuse.compiler.storage import Format, param_format
 from stepfuse.distributed.adasum.buckets import Bucket
-from stepfuse.lang.dtypes import SIXTEEN_BIT, dtype_name
-from stepfuse.lang.recipe import assignment
+from stepfuse.ir.dtypes import SIXTEEN_BIT, dtype_name
 from stepfuse.lang.state import WEIGHT_KEYS
-from stepfuse.lang.storage import Format, param_format
-from stepfuse.optim.base import FusedOptimizer
+from stepfuse.optim.core.base import FusedOptimizer
 from stepfuse.rules.adasum import adopt
 from stepfuse.runtime.executor import Launch
-from stepfuse.runtime.keywords import Keywords
-from stepfuse.runtime.request import Group, StepOptions
 from stepfuse.runtime.tasks import Buffer, Task
-from stepfuse.runtime.updater import Updater
+from stepfuse.step.keywords import Keywords
+from stepfuse.step.request import Group, StepOptions
+from stepfuse.step.updater import Updater
 
 Tensors = Sequence[torch.Tensor]
 

@@ -9,8 +9,8 @@ import torch
 
 from stepfuse.bridge.tensors.adapter import TORCH
 from stepfuse.rules.adasum import keep
-from stepfuse.runtime.request import Group, StepOptions
-from stepfuse.runtime.updater import Updater
+from stepfuse.step.request import Group, StepOptions
+from stepfuse.step.updater import Updater
 
 
 class Detector:

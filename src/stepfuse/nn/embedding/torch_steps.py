@@ -16,7 +16,9 @@ from stepfuse.nn.embedding.hook import TableHook
 
 def _tables(optimizer: torch.optim.Optimizer) -> list[tuple[torch.Tensor, TableHook]]:
     """The tables whose steps this optimizer does not report by itself, each with its weight."""
-    from stepfuse.optim.base import FusedOptimizer  # slow to import, and a serving process never needs it
+    from stepfuse.optim.core.base import (
+        FusedOptimizer,  # slow to import, and a serving process never needs it
+    )
 
     if isinstance(optimizer, FusedOptimizer):
         return []

@@ -1,0 +1,85 @@
+"""Lowers a sweep to the small set of operators that compiled back ends render."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from stepfuse.compiler.elementary import EXPANSIONS
+from stepfuse.compiler.stages import Sweep
+from stepfuse.ir.dtypes import SIXTEEN_BIT
+from stepfuse.ir.extents import ELEMENT
+from stepfuse.ir.graph import Node, Slot, at_full_extent, rewrite, unspread
+from stepfuse.lang import bits
+from stepfuse.lang.expr import Expr, leaf
+from stepfuse.lang.functions import where
+
+
+def _is_number(value: Node) -> bool:
+    literal = unspread(value)
+    return literal.op == "const" and literal.attr == literal.attr
+
+
+def _extremum(op: str, first: Node, second: Node) -> Node:
+    if _is_number(first):
+        first, second = second, first
+    a, b = Expr(first), Expr(second)
+    # The comparison is false for a NaN, which keeps `a`; only a NaN in `b` needs a test of its own.
+    takes_b = b > a if op == "maximum" else b < a
+    return where(takes_b if _is_number(second) else takes_b | (b != b), b, a).node
+
+
+def _store_bits(slot: Slot, value: Node) -> Node:
+    if slot.dtype in SIXTEEN_BIT and value.kind == "real":
+        return bits.round_nearest(Expr(value), slot.dtype).node
+    return value
+
+
+def _rewritten(sweep: Sweep, change: Callable[[Node], Node]) -> Sweep:
+    values = at_full_extent(rewrite([*sweep.reductions.values(), *sweep.stores.values()], change))
+    count = len(sweep.reductions)
+    return replace(
+        sweep, reductions=dict(zip(sweep.reductions, values)), stores=dict(zip(sweep.stores, values[count:]))
+    )
+
+
+def lower(sweep: Sweep, native_half: bool) -> Sweep:
+    """Removes 16-bit loads and stores, `minimum`, `maximum`, and float32 elements' library functions.
+
+    Without `native_half`, float16 conversions become integer arithmetic too.
+    """
+
+    def expand(current: Node) -> Node:
+        if current.op == "load" and current.attr.dtype in SIXTEEN_BIT:
+            return bits.widen(leaf("load_bits", current.attr), current.attr.dtype).node
+        if current.op in EXPANSIONS and current.extent == ELEMENT and sweep.real == "float32":
+            return EXPANSIONS[current.op](*map(Expr, current.args)).node
+        return current
+
+    def simplify(current: Node) -> Node:
+        if current.op in ("minimum", "maximum"):
+            return _extremum(current.op, *current.args)
+        is_round_trip = current.op == "from_bits" and current.args[0].op == "bits"
+        if is_round_trip and current.extent == ELEMENT and sweep.real == "float32":
+            return current.args[0].args[0]
+        if current.op == "from_half" and not native_half:
+            return bits.emulated_from_half(Expr(current.args[0])).node
+        if current.op == "half_bits" and not native_half:
+            return bits.emulated_half_bits(Expr(current.args[0])).node
+        return current
+
+    rounded = replace(sweep, stores={slot: _store_bits(slot, value) for slot, value in sweep.stores.items()})
+    return _rewritten(_rewritten(rounded, expand), simplify)
+
+
+def speculated(sweep: Sweep) -> tuple[Sweep, list[Node]]:
+    """The sweep as it is where its `likely` conditions hold, and those conditions."""
+    guards: dict[Node, None] = {}
+
+    def assume(current: Node) -> Node:
+        if current.op != "where" or current.args[0].op != "likely":
+            return current
+        guards[current.args[0].args[0]] = None
+        return current.args[1]
+
+    return _rewritten(sweep, assume), list(guards)

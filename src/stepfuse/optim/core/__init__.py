@@ -1,0 +1,1 @@
+"""What every optimizer class shares: groups, keywords, the step, and what a user reads from it."""

@@ -1,0 +1,1 @@
+"""Takes gradients during backward, to apply them at once or to keep them in less memory."""

@@ -1,0 +1,217 @@
+"""The checks for one parameter: everything that can fail, before anything is written."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from stepfuse.backends.work import Access
+from stepfuse.compiler.recipe import NEW_ROWS, Dtypes, Recipe, recipe
+from stepfuse.ir.extents import TENSOR
+from stepfuse.ir.graph import Size
+from stepfuse.lang.trace import Trace
+from stepfuse.runtime.adapter import Adapter
+from stepfuse.runtime.gradients import describe_gradient
+from stepfuse.runtime.overlap import require_distinct_elements
+from stepfuse.runtime.owners import require_chunks
+from stepfuse.runtime.tasks import Buffer, Entry, Rows, Task
+from stepfuse.step.conversion import adopt
+from stepfuse.step.request import Group, Offload, StepOptions, TracedGroup
+from stepfuse.step.state import ParamState
+
+
+@dataclass
+class Binding:
+    """A checked parameter, with its gradient and state, ready to join a job.
+
+    Attributes:
+        read: The names of the buffers that it only reads.
+        written: The buffers that the update may write, each with its name for errors.
+        state: Set while the binding holds arrays, which makes it good for one step only.
+    """
+
+    position: int
+    group: int
+    trace: Trace
+    recipe: Recipe
+    measurement: Entry | None
+    sums: list[Entry]
+    update: Entry | None
+    buffers: dict[str, Buffer]
+    read: list[str]
+    written: dict[str, str]
+    rows: Rows | None
+    state: ParamState | None
+    state_changed: bool
+
+    def without_arrays(self) -> Binding:
+        """A copy to keep between steps. Holding arrays would keep replaced tensors in memory."""
+        buffers = {name: buffer._replace(array=None) for name, buffer in self.buffers.items()}
+        return replace(self, buffers=buffers, state=None)
+
+
+def _require_real(state: ParamState, rule: str, trace: Trace, chosen: Recipe) -> None:
+    sizes = [name for name in chosen.update.constants if isinstance(name, Size) and name != Size()]
+    if trace.has_arrays or (trace.ndim is not None and (chosen.update.axes or sizes)):
+        raise ValueError(
+            f"{rule} works along axes or on whole arrays, but {state.name} is complex, and is updated as "
+            "pairs of reals. Give it an element-wise rule."
+        )
+
+
+def _require_separate_rows(state: ParamState, rule: str, chosen: Recipe, dims: int) -> None:
+    """Refuses what needs the rows that a lazy step leaves out."""
+    program, shape = chosen.update, state.param.shape
+    crossed = sorted(axis + len(shape) for axis in program.axes if axis + len(shape) < dims)
+    remedy = "Use a rule that works row by row" + (", or lazy=False." if state.table is None else ".")
+    if crossed:
+        raise ValueError(
+            f"{rule} reduces across rows, along axis {crossed[0]} of {state.name} with shape {shape}, but a "
+            f"lazy step sees only the rows that its gradient names. {remedy}"
+        )
+    if program.calls or any(sweep.extent != TENSOR for own in chosen.sums for sweep in own.sweeps):
+        raise ValueError(
+            f"{rule} needs all of {state.name} at once, so it cannot be updated lazily. {remedy}"
+        )
+    if program.blocked and (dims != 1 or len(shape) < 2):
+        raise ValueError(
+            f"The gradient of {state.name} names less than whole rows of shape {shape}, but low-bit state is "
+            "kept in blocks along rows. Give this parameter a group with state_dtype=None or lazy=False."
+        )
+
+
+def _inputs(
+    state: ParamState, group: Group, param: Any, given: Mapping[str, Any], copy: bool
+) -> dict[str, Buffer]:
+    """The rule's second tensors."""
+    adapter, buffers = state.adapter, {}
+    for name, is_needed in group.rule._inputs.items():
+        label = f"The input {name!r} of {state.name}"
+        if name not in given and not is_needed:
+            continue
+        if given.get(name) is None:
+            raise ValueError(f"{label} is missing. Feed one for each parameter that has a gradient.")
+        buffer, rows = describe_gradient(
+            adapter, adapter.aligned(given[name], param), state.param, label, False, False
+        )
+        buffers[name] = _copy(adapter, state.param, buffer, rows) if copy or rows else buffer
+    return buffers
+
+
+def _copy(adapter: Adapter, param: Buffer, values: Buffer, rows: Rows | None) -> Buffer:
+    """A dense copy of a gradient."""
+    if rows is None:
+        return adapter.describe(adapter.convert(values.array, values.dtype, values.device), "gradient")
+    return adapter.describe(rows.written_out(adapter, param.shape, values), "gradient")
+
+
+def _task(
+    state: ParamState,
+    chosen: Recipe,
+    grad: Buffer | None,
+    inputs: Mapping[str, Buffer],
+    rows: Rows | None,
+    offload: Offload | None,
+) -> Task:
+    adapter, shard = state.adapter, state.param.shard
+    buffers = state.visiting(rows, inputs)
+    if grad is not None:
+        buffers["grad"] = grad._replace(access=Access.SCATTERED) if rows and not rows.lazy else grad
+    if offload:
+        buffers.update(
+            {n: buffers[n]._replace(access=Access.REMOTE) for n in ("param", "grad", *inputs) if n in buffers}
+        )
+    count = rows.indices.size if rows else state.param.shape[0] if state.table else 0
+    if NEW_ROWS in chosen.update.slots:
+        buffers[NEW_ROWS.name] = adapter.describe(adapter.zeros((count, 1), "float32", state.device), "flags")
+    if shard and state.table and any(isinstance(name, Size) for name in chosen.update.constants):
+        groups = tuple(group for group, _ in shard.cuts)  # a mean runs over all ranks' rows
+        total = adapter.all_reduce(adapter.convert(count, "float64", "cpu"), "sum", groups)
+        shard = shard._replace(shape=(int(total), *shard.shape[1:]))
+    return Task(state.param.shape, buffers, state.constants, rows=rows, shard=shard)
+
+
+def bind(
+    adapter: Adapter,
+    traced: TracedGroup,
+    number: int,
+    options: StepOptions,
+    position: int,
+    arrays: tuple[Any, Any, Mapping[str, Any], Mapping[str, Any]],
+    copy_gradient: bool = False,
+) -> Binding:
+    """Checks a parameter of group `number`, and makes the state that it lacks without storing it.
+
+    Args:
+        arrays: The parameter, its gradient, its state and its inputs. With no gradient, only its average
+            moves.
+        copy_gradient: Read the gradient through a copy, for when it lies in memory that the step writes.
+    """
+    (param, given, old_state, fed), group = arrays, traced.group
+    own_state, name = old_state, f"the gradient of {group.label(param, position)}"
+    if (table := adapter.table(param)) is not None:  # first, since it may move the rows
+        own_state, given = table.before_step(old_state), table.by_slots(given, name)
+    state = ParamState(adapter, group, param, position, options.offload)
+    trace, rule = traced.trace_for(param, position, old_state), f"The rule {group.rule.__name__}"
+    scalars = adopt(state, trace, own_state, group.scalar_dtype)
+    grad, rows, inputs = None, None, {}
+    if given is not None:
+        grows = table is not None
+        like = state.param
+        if options.offload and getattr(given, "is_cpu", False):  # it may have left its device already
+            like = like._replace(device="cpu")
+        grad, rows = describe_gradient(
+            adapter, adapter.aligned(given, param), like, name, group.lazy or grows, grows
+        )
+        if options.offload and rows is not None:  # buckets are cut from dense memory
+            grad, rows = _copy(adapter, state.param, grad, rows), None
+        elif copy_gradient:
+            grad = _copy(adapter, state.param, grad, None)
+        inputs = _inputs(state, group, param, fed, copy_gradient)
+    fed_dtypes = tuple((name, buffer.dtype) for name, buffer in inputs.items())
+    dtypes = Dtypes(state.param.dtype, grad.dtype if grad else None, scalars, fed_dtypes)
+    chosen = recipe(trace, state.storage, options.handling_in(group), dtypes, table is not None)
+    if len(state.param.shape) != len(param.shape):
+        _require_real(state, rule, trace, chosen)
+    if table is not None or (rows is not None and rows.lazy):
+        _require_separate_rows(state, rule, chosen, rows.dims if rows else 1)
+    if trace.has_arrays and state.param.shard:
+        require_chunks(adapter, state.param, state.name)
+    if group.differentiable and (trace.has_arrays or trace.totals):
+        raise ValueError(
+            f"{rule} has library calls, totals or shared state, which autograd does not follow. Drop "
+            "differentiable=True."
+        )
+    state.complete(chosen, traced.numbers)
+
+    task = replace(_task(state, chosen, grad, inputs, rows, options.offload), group=number, position=position)
+    update = task.entry(chosen.update, adapter, group.differentiable) if chosen.update.stages else None
+    sums, measurement = [task.entry(program, adapter) for program in chosen.sums], None
+    if chosen.measurement is not None and grad is not None:
+        if state.directory is not None and grad.device == "cpu":  # it may be on disk, so it goes in buckets
+            grad = grad._replace(access=Access.REMOTE)
+        alone = Task(grad.shape, {"grad": grad}, group=number, shard=task.shard, position=position)
+        measurement = alone.entry(chosen.measurement, adapter)
+    read = [] if grad is None else ["grad", *inputs]
+    written = {"param": state.name, **{name: state.label(name) for name in state.buffers}}
+    for name, label in written.items():
+        require_distinct_elements(task.buffers[name], label)
+    changed = state.arrays.keys() != old_state.keys() or any(
+        v is not old_state[k] for k, v in state.arrays.items()
+    )
+    return Binding(
+        position,
+        number,
+        trace,
+        chosen,
+        measurement,
+        sums,
+        update,
+        task.buffers,
+        read,
+        written,
+        rows,
+        state,
+        changed,
+    )

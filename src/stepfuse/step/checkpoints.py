@@ -1,0 +1,145 @@
+"""State outside a step: a parameter's first state, and what a checkpoint must hold."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable, Mapping
+from numbers import Real
+from typing import Any
+
+from stepfuse.compiler.recipe import Dtypes, recipe
+from stepfuse.ir.graph import Fresh, attributes
+from stepfuse.lang.gradients import GradientHandling
+from stepfuse.lang.state import AVERAGE, AVERAGE_COUNT, LIVE_WEIGHTS, MASTER_BITS, MASTER_COPY, STORAGE_KEYS
+from stepfuse.lang.trace import Trace
+from stepfuse.runtime.adapter import Adapter
+from stepfuse.step.conversion import adopt
+from stepfuse.step.request import Offload, TracedGroup
+from stepfuse.step.state import ParamState
+
+# The versions of the state layouts that torch does not have. A checkpoint takes the oldest that describes it.
+FORMAT = 1
+_NEWEST = 2  # adds 4-bit codes, blocks that run on across short rows, and the average's own keys
+
+
+def format_of(states: Iterable[Mapping[str, Any]]) -> int:
+    """The version that some parameters' state needs."""
+    for state in states:
+        if AVERAGE_COUNT in state or LIVE_WEIGHTS in state:
+            return _NEWEST
+        for name in filter(lambda name: name.endswith("_scales"), state):
+            stem, scales = name.removesuffix("_scales"), state[name]
+            codes = state.get(f"{stem}_codes")
+            if f"{stem}_nibbles" in state or (codes is not None and scales.ndim == 1 and codes.ndim > 1):
+                return _NEWEST
+    return FORMAT
+
+
+def require_known_format(version: Any) -> None:
+    """Refuses a checkpoint whose layouts are newer than this code."""
+    if version not in (FORMAT, _NEWEST):
+        raise ValueError(
+            f"The checkpoint has stepfuse_format {version!r}, and this release reads up to "
+            f"{_NEWEST}. Upgrade stepfuse."
+        )
+
+
+def initial_state(
+    adapter: Adapter, traced: TracedGroup, param: Any, position: int, offload: Offload | None
+) -> dict[str, Any]:
+    """The rule's state before a parameter's first update. The weight average waits for that update."""
+    state, trace = (
+        ParamState(adapter, traced.group, param, position, offload),
+        traced.trace_for(param, position, {}),
+    )
+    dtypes = Dtypes(state.param.dtype, state.param.dtype, adopt(state, trace, {}, traced.group.scalar_dtype))
+    with adapter.recording(False):
+        state.complete(
+            recipe(trace, state.storage._replace(ema=False), GradientHandling(), dtypes), traced.numbers
+        )
+    return state.arrays
+
+
+def _missing(trace: Trace, saved: Mapping[str, Any]) -> list[str]:
+    """The state that the next step would start afresh, though the parameter has been stepped."""
+    held = {name for name, value in saved.items() if name in trace.state or hasattr(value, "shape")}
+    if not held - {*STORAGE_KEYS, *trace.shared}:
+        return []
+    updates = [value for name, value in trace.updates.items() if name != "step"]
+    expected = {c.state for c in attributes(updates, "tensor_constant") if isinstance(c, Fresh)}
+    if not any(slot.name == "step" for slot in attributes(updates, "input")):
+        expected.add("step")  # nothing but rounding noise depends on it
+    return [
+        name
+        for name in (*trace.starts, *trace.shared)
+        if name not in expected and not any(name + end in saved for end in ("", "_codes", "_scales"))
+    ]
+
+
+def awaited_state(
+    traced: TracedGroup, param: Any, position: int, state: Mapping[str, Any]
+) -> dict[str, None]:
+    """Entries that mark state which a changed hyper-parameter has called for, and no step has made yet."""
+    return dict.fromkeys(_missing(traced.trace_for(param, position, state), state)) if state else {}
+
+
+def _was_switched_on(adapter: Adapter, traced: TracedGroup, ndim: int, saved: Mapping[str, Any]) -> bool:
+    """Whether the state would be whole with one number at zero, as before a schedule raises a momentum."""
+    group = traced.group
+    for name, value in group.hypers.items():
+        if isinstance(value, Real) and not isinstance(value, bool):
+            earlier = TracedGroup(adapter, group._replace(hypers={**group.hypers, name: 0.0}))
+            try:
+                trace = earlier.trace(ndim)
+            except Exception:  # the rule need not take a zero there
+                continue
+            if not _missing(trace, saved) and trace.starts.keys() - {"step"}:
+                return True
+    return False
+
+
+def _warn_of_loss(name: str, dtype: str) -> None:
+    if name == AVERAGE:
+        message = "The checkpoint's weight average is dropped. Pass ema_decay to this optimizer to keep it."
+    else:
+        message = (
+            f"The checkpoint's master weights are dropped, and training goes on from the {dtype} weights "
+            "alone. To keep them, pass master_weights=True, with parameters of the type that was saved."
+        )
+    warnings.warn(message, stacklevel=1)
+
+
+def loaded_state(
+    adapter: Adapter,
+    traced: TracedGroup,
+    param: Any,
+    position: int,
+    saved: Mapping[str, Any],
+    offload: Offload | None,
+    held: Mapping[str, Any] = {},
+) -> dict[str, Any]:
+    """A copy of one parameter's saved state, in the formats that its group asks for.
+
+    `held` is the state that it replaces. A checkpoint that was read into those very arrays is not copied.
+    """
+    state = ParamState(adapter, traced.group, param, position, offload, write=False)
+    trace = traced.trace_for(param, position, saved)
+    if missing := _missing(trace, saved):
+        lacks = f"The checkpoint lacks state {', '.join(map(repr, missing))} of {state.name}"
+        if not _was_switched_on(adapter, traced, len(param.shape), saved):
+            raise ValueError(
+                f"{lacks}, which {traced.group.rule.__name__} needs beside {sorted(saved)}. Load a "
+                "checkpoint of the same optimizer, or set what is missing to None in the checkpoint to "
+                "start it afresh."
+            )
+        warnings.warn(f"{lacks}, which will start afresh.", stacklevel=1)
+    own = set(adapter.fingerprints(list(held.values()))[0].tolist()) if held else set()
+    with adapter.recording(False):
+        adopt(state, trace, saved, traced.group.scalar_dtype, loading=True, own=own)
+    if lost := [
+        name
+        for name in (AVERAGE, MASTER_BITS, MASTER_COPY)
+        if saved.get(name) is not None and name not in state.arrays
+    ]:
+        _warn_of_loss(lost[0], state.param.dtype)
+    return state.arrays

@@ -1,0 +1,172 @@
+"""The part of a step that belongs to all parameters at once: a rule's totals, and its shared state.
+
+Every parameter's state holds the same 0-d array for a shared name. So any way of saving state saves it.
+"""
+
+from __future__ import annotations
+
+import graphlib
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from stepfuse.compiler.program import program_for
+from stepfuse.ir.extents import TENSOR
+from stepfuse.ir.graph import Node, Shared, Slot, Total, attributes, node
+from stepfuse.ir.interpreter import evaluate
+from stepfuse.lang.expr import leaf
+from stepfuse.lang.totals import COUNTS, PARAMETERS, SQUARED_COUNTS
+from stepfuse.lang.trace import Trace
+from stepfuse.runtime import executor
+from stepfuse.runtime.tasks import Task
+from stepfuse.step import totals
+from stepfuse.step.plan import Checked, Step
+
+Numbers = dict[int, dict[Any, Any]]  # each group's arguments
+_OUR_OWN = frozenset({PARAMETERS, COUNTS, SQUARED_COUNTS})
+
+
+def _rounds(traces: Iterable[Trace]) -> list[list[Total]]:
+    """The totals, in sets that need only earlier ones."""
+    order: graphlib.TopologicalSorter[Total] = graphlib.TopologicalSorter()
+    for trace in traces:
+        for name, needs in trace.needs.items():
+            order.add(name, *needs)
+    order.prepare()
+    rounds = []
+    while order.is_active():
+        rounds.append(sorted(order.get_ready()))
+        order.done(*rounds[-1])
+    return rounds
+
+
+def held_value(step: Step, name: str, device: str) -> Any:
+    """The array that holds some shared state, or None before it is created."""
+    copies = list(
+        {id(state[name]): state[name] for state in step.states if state.get(name) is not None}.values()
+    )
+    if len(copies) > 1 and len(values := {repr(float(copy)) for copy in copies}) > 1:
+        raise ValueError(
+            f"State {name!r} is shared, but parameters hold different values of it: {sorted(values)}. Change "
+            "it in place, or load one whole checkpoint."
+        )
+    if not copies:
+        return None
+    fits = str(getattr(copies[0], "dtype", "")).endswith("float64") and copies[0].shape == ()
+    if fits and str(getattr(copies[0], "device", "cpu")) == device:
+        return copies[0]
+    return step.adapter.convert(float(copies[0]), "float64", device)
+
+
+class SharedWork:
+    """One `apply`'s totals and shared state. Nothing is written before `store`.
+
+    Attributes:
+        arrays: The shared state, by name.
+        is_new: Whether some of it is being created.
+    """
+
+    def __init__(self, step: Step, traces: Sequence[tuple[int, Trace]]) -> None:
+        self._step, self._traces = step, traces
+        self._device = "cpu" if step.options.offload else step.adapter.device_for_sums(step.params)
+        reached = [set(trace.totals) - _OUR_OWN for _, trace in traces]
+        for total in set.union(*reached) - set.intersection(*reached):
+            raise ValueError(
+                f"Only some parameters reach {total.name}, but it adds up all of them. Call it outside the "
+                "branch, and give it 0 for the parameters to leave out."
+            )
+        self.arrays: dict[str, Any] = {}
+        self.is_new = False
+        self._numbers: dict[Any, Any] = {}
+        for name in dict.fromkeys(name for _, trace in traces for name in trace.shared):
+            array = held_value(step, name, self._device)
+            self._numbers[Shared(name, fresh=True)] = float(array is None)
+            if array is None:
+                group, start = self._agreed(name, "start")
+                known = {key: float(step.traced(group).numbers[key]) for key in attributes([start], "arg")}
+                array = step.adapter.convert(evaluate(start, known), "float64", self._device)
+                self.is_new = True
+            self._numbers[Shared(name)] = self.arrays[name] = array
+        written = {
+            name for _, trace in traces for name, own in trace.shared.items() if own.update is not None
+        }
+        self._updates = {name: self._agreed(name, "update") for name in self.arrays if name in written}
+
+    def _agreed(self, name: str, part: str) -> tuple[int, Node]:
+        """A formula for some shared state, and a group to read its arguments from. All must give the same."""
+        found = [(group, getattr(trace.shared.get(name), part, None)) for group, trace in self._traces]
+        (first, formula), *rest = [(group, formula) for group, formula in found if formula is not None]
+        remedy = "Give all groups the same value, or move it inside sf.total."
+        for group, other in rest:
+            if other is not formula:
+                raise ValueError(
+                    f"state.{name} is shared, but parameters take different branches to its {part}. Compute "
+                    "it outside any branch on `ndim`, or on a hyper-parameter that differs between groups."
+                )
+            ours, theirs = self._step.traced(first).numbers, self._step.traced(group).numbers
+            for key in attributes([formula], "arg") if group != first else ():
+                if key in ours and float(ours[key]) != float(theirs[key]):
+                    raise ValueError(
+                        f"state.{name} is shared and depends on {key}, which is {float(ours[key])} in one "
+                        f"group and {float(theirs[key])} in another. {remedy}"
+                    )
+        return first, formula
+
+    def add_up(self, checked: Checked, numbers: Numbers) -> Numbers:
+        """Takes the totals, and returns the arguments with those and the shared state among them."""
+        step, known, terms = self._step, dict(self._numbers), []
+        waiting = [batch for plan in checked.plans for batch in plan.sums]
+        rounds = _rounds(trace for _, trace in self._traces)
+        missing = {name for names in rounds for name in names}
+        for names in rounds:
+            ready = [batch for batch in waiting if missing.isdisjoint(batch.program.arguments)]
+            waiting = [batch for batch in waiting if batch not in ready]
+            given = {group: {**own, **known} for group, own in numbers.items()}
+            terms += executor.run(step.adapter, ready, checked.arrays, given)
+            known.update(totals.add_up(step.adapter, names, terms, step.groups, step.options, self._device))
+            missing.difference_update(names)
+        if COUNTS in known and not math.isclose(
+            float(known[COUNTS]) ** 2, float(known[SQUARED_COUNTS] * known[PARAMETERS]), rel_tol=1e-14
+        ):
+            raise ValueError(
+                f"Shared state among {list(self._updates)} depends on state.step, but the parameters' counts "
+                "differ, since some have had no gradient. Count steps in shared state of your own."
+            )
+        return {group: {**own, **known} for group, own in numbers.items()}
+
+    def attach(self, positions: Sequence[int]) -> None:
+        """Puts the shared arrays in the state of these parameters, and in place of any other copy."""
+        step, stepped = self._step, set(positions or [0])
+        for position, state in enumerate(step.states if self.arrays else ()):
+            holds = position in stepped or not self.arrays.keys().isdisjoint(state)
+            if holds and any(state.get(name) is not array for name, array in self.arrays.items()):
+                step.save(position, {**state, **self.arrays})
+
+    def store(self, numbers: Mapping[int, Mapping[Any, Any]]) -> None:
+        """Writes the new values. It comes last, since the parameters' kernels read the old ones."""
+        adapter = self._step.adapter
+        enabled = node("and", self._step.options.handling.enabled, (leaf("arg", PARAMETERS) > 0).node)
+        by_group: dict[int, dict[Slot, Node]] = {}
+        for name, (group, formula) in self._updates.items():
+            by_group.setdefault(group, {})[Slot(name, "float64", TENSOR)] = formula
+        work = []
+        for group, stores in by_group.items():
+            buffers = {slot.name: adapter.describe(self.arrays[slot.name], slot.name) for slot in stores}
+            work.append((program_for(stores, "float64", enabled), Task((), buffers, group=group)))
+        old = {
+            Shared(name): adapter.convert(array, "float64", self._device)
+            for name, array in self.arrays.items()
+        }
+        executor.Launch(adapter, work).run({group: {**numbers[group], **old} for group in by_group})
+
+
+def shared_work(step: Step, checked: Checked) -> SharedWork | None:
+    """The work, if the rule has any."""
+    if any(plan.sums for plan in checked.plans):
+        return SharedWork(step, list(dict.fromkeys(item for plan in checked.plans for item in plan.traces)))
+    if step.options.norm_group is None or any(plan.traces for plan in checked.plans):
+        return None
+    # The other ranks may have gradients, and will wait for this one's share of the totals.
+    ranks = [len(group.params[0].shape) if group.params else 2 for group in step.groups]
+    traces = [(number, step.traced(number).trace(ndim)) for number, ndim in enumerate(ranks)]
+    return SharedWork(step, traces) if any(trace.totals for _, trace in traces) else None
