@@ -16,7 +16,6 @@ resolve() {
 }
 
 resolve '.[torch]'
-resolve '.[gpu]'
 resolve --constraint requirements-dev.txt '.[torch]'
 for file in requirements*.txt; do
     resolve --requirement "$file" '.[torch]'

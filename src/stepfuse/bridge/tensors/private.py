@@ -1,6 +1,7 @@
 """The names of torch's that are not public. A later torch may drop any, so none is needed for a plain step.
 
-Nothing here imports Dynamo with the module. A test checks that each name is still there.
+tests/test_private_names.py finds each name in this file and checks it. A guard whose name is gone gives the
+answer that leaves the work to torch. Nothing here imports Dynamo with the module.
 """
 
 from __future__ import annotations
@@ -84,17 +85,25 @@ def tensor_layout() -> list[int]:
     ]
 
 
-def _predicate(owner: Any, name: str) -> Callable[..., Any]:
-    """A function that answers no if torch has dropped it, and so presumably what it asked about."""
-    return getattr(owner, name, lambda *_: False)
+def _cannot_tell() -> bool:
+    return True
 
 
-_is_zero_tensor = _predicate(Tensor, "_is_zerotensor")
-_is_functional = _predicate(torch, "_is_functional_tensor")
-_is_transformed = _predicate(getattr(torch._C, "_functorch", None), "is_functorch_wrapped_tensor")
-_is_batched = _predicate(getattr(torch._C, "_functorch", None), "is_legacy_batchedtensor")
-has_dispatch_mode = _predicate(torch._C, "_len_torch_dispatch_stack")
-has_transform = _predicate(torch._C, "_are_functorch_transforms_active")
+def _lacks_memory(tensor: Tensor) -> bool:
+    """The slower, public way to find a tensor that wraps another or stands for zeros."""
+    try:
+        return tensor.numel() > 0 and not tensor.untyped_storage().data_ptr()
+    except RuntimeError:
+        return True
+
+
+_transforms = getattr(torch._C, "_functorch", None)
+_is_zero_tensor = getattr(Tensor, "_is_zerotensor", _lacks_memory)
+_is_functional = getattr(torch, "_is_functional_tensor", _lacks_memory)
+_is_transformed = getattr(_transforms, "is_functorch_wrapped_tensor", _lacks_memory)
+_is_batched = getattr(_transforms, "is_legacy_batchedtensor", _lacks_memory)
+has_dispatch_mode = getattr(torch._C, "_len_torch_dispatch_stack", _cannot_tell)
+has_transform = getattr(torch._C, "_are_functorch_transforms_active", _cannot_tell)
 is_jit_tracing = getattr(torch._C, "_is_tracing", torch.jit.is_tracing)
 
 
@@ -338,7 +347,7 @@ def backward_pass() -> int:
 
 def will_run(node: Any) -> bool:
     """Whether the backward pass that is running visits this node."""
-    return _predicate(torch._C, "_will_engine_execute_node")(node)
+    return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
 
 
 _frames = getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None)
@@ -385,8 +394,8 @@ def is_function_mode_active(mode: object) -> bool:
 
 
 def saved_tensor_hooks() -> object:
-    """The hooks that would pack a tensor that autograd saved now, or None."""
-    return getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", lambda _: None)(False)
+    """The hooks that would pack a tensor that autograd saved now, or None. If unknown, they always differ."""
+    return getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", lambda _: object())(False)
 
 
 def hollow_tensor(kind: type[Any], shape: Iterable[int], **options: Any) -> Any:
