@@ -1,7 +1,7 @@
 """The names of torch's that are not public. A later torch may drop any, so none is needed for a plain step.
 
-tests/test_private_names.py finds each name in this file and checks it. A guard whose name is gone gives the
-answer that leaves the work to torch. Nothing here imports Dynamo with the module.
+tests/test_private_names.py finds each name in this file and checks it. A guard whose name is gone gives
+the answer that leaves the work to torch. Nothing here imports Dynamo with the module.
 """
 
 from __future__ import annotations

@@ -23,9 +23,9 @@ from stepfuse.nn.fused import PLAIN
 from stepfuse.nn.layers.dropout import draw_seed
 from stepfuse.nn.layers.replay import gradients_of
 from stepfuse.nn.routing import is_eager
-from stepfuse.rules import tiles
+from stepfuse.rules import attention
 
-_FORWARD, _BACKWARD = Formula(tiles.attention), Formula(tiles.attention_gradient)
+_FORWARD, _BACKWARD = Formula(attention.attention), Formula(attention.attention_gradient)
 _BY_TORCH: Any = functional.scaled_dot_product_attention
 
 _QUERIES = 64  # in a block, for each head
