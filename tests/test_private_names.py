@@ -1,4 +1,4 @@
-"""torch's private names: each that stepfuse uses is still there, and a guard without its name says no to us."""
+"""Each private name of torch that stepfuse uses is still there, and a guard without its name is safe."""
 
 import ast
 import importlib
