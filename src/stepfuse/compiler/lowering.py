@@ -9,7 +9,7 @@ from stepfuse.compiler.elementary import EXPANSIONS
 from stepfuse.compiler.stages import Sweep
 from stepfuse.ir.dtypes import SIXTEEN_BIT
 from stepfuse.ir.extents import ELEMENT
-from stepfuse.ir.graph import Node, Slot, at_full_extent, rewrite, unspread
+from stepfuse.ir.graph import Node, Slot, at_full_extent, node, rewrite, unspread
 from stepfuse.lang import bits
 from stepfuse.lang.expr import Expr, leaf
 from stepfuse.lang.functions import where
@@ -35,6 +35,27 @@ def _store_bits(slot: Slot, value: Node) -> Node:
     return value
 
 
+def _contracted(current: Node) -> Node:
+    """A sum with a product in it, as one fused operation.
+
+    The choice depends on the expression alone, so a value has the same bits in every kernel and on every path
+    through one. A compiler's own choice would depend on the code around it.
+    """
+    if current.op not in ("add", "sub") or current.kind != "real" or current.extent != ELEMENT:
+        return current
+    first, second = current.args
+    is_difference = current.op == "sub"
+    # `x * scale - max(x * scale)` must be zero at the maximum, so that product has to be rounded.
+    if is_difference and (first is second or "spread" in (first.op, second.op)):
+        return current
+    if second.op == "mul":
+        factor, other = second.args
+        return node("fma", node("neg", factor) if is_difference else factor, other, first)
+    if first.op == "mul":
+        return node("fma", *first.args, node("neg", second) if is_difference else second)
+    return current
+
+
 def _rewritten(sweep: Sweep, change: Callable[[Node], Node]) -> Sweep:
     values = at_full_extent(rewrite([*sweep.reductions.values(), *sweep.stores.values()], change))
     count = len(sweep.reductions)
@@ -43,15 +64,19 @@ def _rewritten(sweep: Sweep, change: Callable[[Node], Node]) -> Sweep:
     )
 
 
-def lower(sweep: Sweep, native_half: bool) -> Sweep:
+def lower(sweep: Sweep, native_half: bool, quick: bool = False) -> Sweep:
     """Removes 16-bit loads and stores, `minimum`, `maximum`, and float32 elements' library functions.
 
-    Without `native_half`, float16 conversions become integer arithmetic too.
+    Without `native_half`, float16 conversions become integer arithmetic too. With `quick`, `exp` is left to
+    the device, and products are fused with sums.
     """
+    quick = quick and sweep.real == "float32"
 
     def expand(current: Node) -> Node:
         if current.op == "load" and current.attr.dtype in SIXTEEN_BIT:
             return bits.widen(leaf("load_bits", current.attr), current.attr.dtype).node
+        if quick and current.op == "exp":
+            return current
         if current.op in EXPANSIONS and current.extent == ELEMENT and sweep.real == "float32":
             return EXPANSIONS[current.op](*map(Expr, current.args)).node
         return current
@@ -66,7 +91,7 @@ def lower(sweep: Sweep, native_half: bool) -> Sweep:
             return bits.emulated_from_half(Expr(current.args[0])).node
         if current.op == "half_bits" and not native_half:
             return bits.emulated_half_bits(Expr(current.args[0])).node
-        return current
+        return _contracted(current) if quick else current
 
     rounded = replace(sweep, stores={slot: _store_bits(slot, value) for slot, value in sweep.stores.items()})
     return _rewritten(_rewritten(rounded, expand), simplify)

@@ -23,13 +23,21 @@ class Program:
         scratch: The arrays that kernels write for later stages, or read from earlier ones.
         arguments: The numbers that it reads at each run.
         constants: The numbers that are fixed for each tensor.
+        quick: Its precision. A quick program lets a GPU use fused multiply-add, approximate division, roots
+            and `exp`, and float32 sums. A strict one rounds each operation correctly, on every device.
     """
 
     def __init__(
-        self, stores: tuple[tuple[Slot, Node], ...], compute: str, enabled: Node, totals: tuple[Node, ...]
+        self,
+        stores: tuple[tuple[Slot, Node], ...],
+        compute: str,
+        enabled: Node,
+        totals: tuple[Node, ...],
+        quick: bool,
     ) -> None:
         assert all(value.extent == slot.extent for slot, value in stores)
         self.stores, self.compute, self.enabled, self.totals = dict(stores), compute, enabled, totals
+        self.quick = quick
         self.stages = schedule(self.stores, totals, compute)
         self.sweeps = [stage for stage in self.stages if isinstance(stage, Sweep)]
         self.calls = [stage for stage in self.stages if isinstance(stage, Call)]
@@ -69,14 +77,20 @@ class Program:
         stores = {
             slot._replace(extent=moved(slot.extent)): done[value] for slot, value in self.stores.items()
         }
-        return program_for(stores, self.compute, self.enabled, [done[total] for total in self.totals])
+        totals = [done[total] for total in self.totals]
+        return program_for(stores, self.compute, self.enabled, totals, quick=self.quick)
 
 
 _interned = functools.lru_cache(maxsize=2048)(Program)
 
 
 def program_for(
-    stores: Mapping[Slot, Node], compute: str, enabled: Node = ALWAYS, totals: Sequence[Node] = ()
+    stores: Mapping[Slot, Node],
+    compute: str,
+    enabled: Node = ALWAYS,
+    totals: Sequence[Node] = (),
+    *,
+    quick: bool = False,
 ) -> Program:
     """The program for a graph.
 
@@ -85,5 +99,6 @@ def program_for(
         compute: The type of element arithmetic.
         enabled: A condition on arguments. Where it is false, nothing is stored.
         totals: The `total` nodes that the program adds to.
+        quick: Whether a GPU may trade the last bits of float32 results for speed. Float64 is always strict.
     """
-    return _interned(tuple(stores.items()), compute, enabled, tuple(totals))
+    return _interned(tuple(stores.items()), compute, enabled, tuple(totals), quick and compute == "float32")

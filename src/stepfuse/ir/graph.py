@@ -11,6 +11,7 @@ all others in float64. `spread` is the only way to a larger extent, and a reduct
 | `load`, `load_bits` | a `Slot`'s value as a real, or its sign-extended bits as a word |
 | `index` | the element's place in the order of the visit, as a word |
 | `add sub mul div pow neg abs sqrt floor exp expm1 log log1p tanh erf sin cos atan2` | IEEE arithmetic |
+| `fma` | `a * b + c`, rounded once; only lowering makes it |
 | `minimum maximum` | these propagate NaN |
 | `lt le eq ne`, `and or xor not`, `where` | comparison, logic, selection |
 | `add sub mul and or xor shl shr lt le eq ne` on words | unsigned 32-bit arithmetic that wraps |

@@ -1,7 +1,7 @@
 """The table of operators, and the text of one Triton function.
 
 Every value is a tensor of a stated type, literals too, so Triton's promotion rules never decide anything.
-Words are uint32. Division and square roots name their correctly rounded forms.
+Words are uint32. In strict programs, division and square roots name their correctly rounded forms.
 """
 
 from __future__ import annotations
@@ -57,6 +57,13 @@ _OPERATORS = {
         "to_word": "{0}.to(tl.int64).to(tl.uint32)",
     },
 }
+_QUICK = {
+    **_OPERATORS["float32"],
+    "div": "{0} / {1}",
+    "sqrt": "tl.sqrt({0})",
+    "exp": "tl.exp({0})",
+    "fma": "tl.fma({0}, {1}, {2})",
+}
 
 
 def literal(value: float | int | bool, real: str, shape: str) -> str:
@@ -93,8 +100,9 @@ def combine(reduction: Node, total: str, value: str) -> str:
 class Function:
     """The lines of one kernel, and the variable that holds each node."""
 
-    def __init__(self, name: str, real: str) -> None:
+    def __init__(self, name: str, real: str, quick: bool = False) -> None:
         self.real = real
+        self._operators = _QUICK if quick and real == "float32" else _OPERATORS[real]
         self.values: dict[Node, str] = {}
         self._lines = ["@jit", f"def {name}({', '.join(SIGNATURE)}):"]
         self._depth = 1
@@ -119,7 +127,7 @@ class Function:
         return name
 
     def operate(self, current: Node) -> str:
-        template = _OPERATORS[self.real][current.op]
+        template = self._operators[current.op]
         return template.format(*(self.values[arg] for arg in current.args), real=self.real)
 
     def collapse(self, reduction: Node, lanes: str, axis: int = 0) -> str:
@@ -127,7 +135,7 @@ class Function:
         if reduction.op != "max":
             return self.emit(f"tl.reduce({lanes}, {axis}, add)")
         # Triton's maximum drops NaNs, so a sum carries them.
-        floor = literal(-math.inf, "float64", "[]")
+        floor = literal(-math.inf, "float32", "[]")  # it widens to the type of the lanes
         largest = self.emit(f"tl.reduce(tl.where({lanes} != {lanes}, {floor}, {lanes}), {axis}, larger)")
         nan = self.emit(f"tl.reduce(tl.where({lanes} != {lanes}, {lanes}, 0.0), {axis}, add)")
         return self.emit(f"tl.where({nan} != {nan}, {nan}, {largest})")

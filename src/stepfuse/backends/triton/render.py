@@ -136,7 +136,7 @@ def _fold(name: str, program: Program, number: int, sweep: Sweep) -> str:
 
 @functools.lru_cache(maxsize=1024)
 def lowered(program: Program) -> list[Sweep]:
-    return [lower(sweep, native_half=True) for sweep in program.sweeps]
+    return [lower(sweep, native_half=True, quick=program.quick) for sweep in program.sweeps]
 
 
 @functools.lru_cache(maxsize=1024)

@@ -54,7 +54,7 @@ def _tiles(sweep: Sweep) -> tuple[int, int]:
 
 class _Renderer:
     def __init__(self, name: str, program: Program, number: int, sweep: Sweep, mapped: bool) -> None:
-        self.out = Function(name, sweep.real)
+        self.out = Function(name, sweep.real, program.quick)
         self.sweep, self.number, self.columns, self.mapped = sweep, number, Columns(program), mapped
         self.whole, self.masked = _tiles(sweep)
         self.row_length = _TILE_WIDTH if sweep.needs_lines else BLOCK if sweep.blocked else 0
