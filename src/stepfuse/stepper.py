@@ -79,6 +79,7 @@ class Stepper(KeywordAttributes):
         self._updater = Updater(self._adapter)
 
     def __getstate__(self) -> dict[str, Any]:
+        self._updater.require_whole("A copy")
         return {name: value for name, value in vars(self).items() if name not in ("_adapter", "_updater")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -161,6 +162,7 @@ class Stepper(KeywordAttributes):
     def state_dict(self) -> dict[str, Any]:
         """A copy of the state and hyper-parameters."""
         with self._updater.turn:
+            self._updater.require_whole("state_dict()")
             traced = TracedGroup(self._adapter, self._group({}))
             states = [
                 {**state, **awaited_state(traced, param, position, state)}
@@ -195,3 +197,4 @@ class Stepper(KeywordAttributes):
                 for position, (param, state) in enumerate(zip(self.params, state_dict["state"]))
             ]
             self.hypers = dict(group.hypers)
+            self._updater.is_torn = False

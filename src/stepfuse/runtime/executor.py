@@ -98,7 +98,12 @@ def _combine(adapter: Adapter, waiting: Sequence[_Unfinished], all_reduce: AllRe
 
 
 def _stages(
-    adapter: Adapter, batch: Batch, memory: BatchMemory, numbers: Numbers, terms: list[Terms]
+    adapter: Adapter,
+    batch: Batch,
+    memory: BatchMemory,
+    numbers: Numbers,
+    terms: list[Terms],
+    before_write: Callable[[], None] | None,
 ) -> Iterator[_Unfinished]:
     """Runs one batch's stages, and pauses wherever it needs other ranks."""
     program, key = batch.program, _key(adapter, batch)
@@ -108,10 +113,16 @@ def _stages(
     for step in _steps(program, batch.cut_axes):
         if isinstance(step, range):
             assert job is not None
+            if before_write and any(
+                slot in program.stores for n in step for slot in program.sweeps[n].stores
+            ):
+                before_write()
             job.run(step, memory, arguments)
         elif isinstance(step, list):
             assert calls is not None
             calls.run(step)
+            if before_write and any(call.result in program.stores for call in step):
+                before_write()
         elif step.totals:
             terms += [Terms(total, batch, memory.scratch[slot]) for total, slot in step.totals.items()]
         else:
@@ -126,6 +137,7 @@ def run(
     arrays: Arrays,
     numbers: Numbers,
     all_reduce: AllReduce | None = None,
+    before_write: Callable[[], None] | None = None,
 ) -> list[Terms]:
     """Runs every stage of some batches, and returns what they add to sums over the step."""
     terms: list[Terms] = []
@@ -135,7 +147,7 @@ def run(
         # Shards wait for one another's reductions, unless their scratch is too large to keep that long.
         waits = batch.cuts and not batch.program.calls
         memory = BatchMemory(adapter, batch, arrays, {} if waits else spare)
-        stages = _stages(adapter, batch, memory, numbers, terms)
+        stages = _stages(adapter, batch, memory, numbers, terms, before_write)
         for unfinished in stages:
             if waits:
                 paused.append((stages, unfinished))

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from stepfuse import forks
+from stepfuse import forks, interrupts
 from stepfuse.compiler.recipe import NEW_ROWS
 from stepfuse.lang.gradients import FINITE, SQUARES, Option
 from stepfuse.lang.plain import is_debugging
@@ -27,7 +27,9 @@ class Updater:
     Attributes:
         statistics: The last step's gradient norm and skip flag.
         skips: How many steps have been skipped.
-        turn: Held through a step. Callers hold it too, while they read or replace the state.
+        turn: Held through a step. Callers hold it too, while they read or replace the state. Signal
+            handlers wait for its end.
+        is_torn: Whether a step raised after it had written something. Whoever loads a checkpoint clears it.
     """
 
     def __init__(self, adapter: Adapter) -> None:
@@ -36,7 +38,8 @@ class Updater:
         self._recorder = totals.Recorder(adapter)
         self._step: Step | None = None
         self._has_warned = False
-        self.turn = forks.Lock()
+        self.turn = interrupts.Turn()
+        self.is_torn = False
         self.statistics = GradientStatistics()
         self.skips = totals.SkipCounter(adapter)
 
@@ -55,6 +58,14 @@ class Updater:
             finally:
                 self.abandon()
 
+    def require_whole(self, action: str) -> None:
+        """Refuses to go on from, or to save, what a failed step has left."""
+        if self.is_torn:
+            raise RuntimeError(
+                f"{action} is refused, since an earlier step raised halfway: some weights and state have "
+                "taken that step, and some have not. Load the model and the optimizer from a checkpoint."
+            )
+
     def note(self, statistics: GradientStatistics, has_scaler: bool = True) -> None:
         """Records how a step went. A wrapper that skips a step itself calls this."""
         self.statistics = statistics
@@ -68,6 +79,7 @@ class Updater:
 
     def begin(self, groups: Sequence[Group], states: States, save: SaveState, options: StepOptions) -> None:
         """Starts a step. Positions count through all groups' parameters, as `states` does."""
+        self.require_whole("A step")
         given = {Option.LOSS_SCALE: options.loss_scale, Option.MAX_GRAD_NORM: options.max_grad_norm}
         self._numbers = option_numbers(self._adapter, given)
         self._differentiable = any(group.differentiable for group in groups)
@@ -96,13 +108,13 @@ class Updater:
             self._applied.update(positions)
             if numbers is None:
                 return
-            if shared is None:
-                self._update(step, checked, numbers, {})
-                return
-            numbers = shared.add_up(checked, numbers)
-            shared.attach([position for position, grad in zip(positions, grads) if grad is not None])
-            self._update(step, checked, numbers, shared.arrays)
-            shared.store(numbers)
+            if shared is not None:
+                numbers = shared.add_up(checked, numbers)
+            self._update(step, checked, numbers, shared.arrays if shared else {})
+            if shared is not None:
+                shared.attach([position for position, grad in zip(positions, grads) if grad is not None])
+                shared.store(numbers)
+            self.is_torn = False
 
     def end(self) -> None:
         """Ends the step. The weight average of a parameter that had no gradient follows it all the same."""
@@ -163,6 +175,9 @@ class Updater:
             numbers[number] = {**own, **self._numbers, **found, Option.SKIP: statistics.skip}
         return numbers
 
+    def _tear(self) -> None:
+        self.is_torn = True
+
     def _update(
         self, step: Step, checked: Checked, numbers: dict[int, dict[Any, Any]], shared: dict[str, Any]
     ) -> None:
@@ -173,14 +188,15 @@ class Updater:
                     self._has_warned = True
                     warnings.warn(caution, stacklevel=1)
         for binding, state, _ in tables:
+            self._tear()
             flags = binding.buffers.get(NEW_ROWS.name)
             state.renew_rows(binding.recipe, binding.rows, numbers[binding.group], flags and flags.array)
+        for plan in checked.plans:
+            self._adapter.mark_written([step.params[position] for position in plan.moved])
+            executor.run(self._adapter, plan.updates, checked.arrays, numbers, before_write=self._tear)
         for binding in checked.uncached:
             if binding.state_changed and binding.state is not None:
                 step.save(binding.position, {**binding.state.arrays, **shared})
-        for plan in checked.plans:
-            self._adapter.mark_written([step.params[position] for position in plan.moved])
-            executor.run(self._adapter, plan.updates, checked.arrays, numbers)
         for binding, _, table in tables:
             rows = binding.rows
             table.after_step(rows.indices.array if rows is not None and rows.dims == 1 else None)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
@@ -28,6 +28,7 @@ from stepfuse.runtime.tasks import Buffer
 
 _NAMES = {getattr(torch, name): name for name in ITEMSIZE}
 _COMPLEX = {"float16": torch.complex32, "float32": torch.complex64, "float64": torch.complex128}
+_AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu", "xla", "hpu")
 _UNCHANGED = nullcontext()
 _SPARSE_LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 
@@ -41,6 +42,20 @@ def _openmp() -> tuple[int, ...]:
 
 
 _threads_lent = ContextVar("threads_lent", default=0)
+
+
+@contextmanager
+def _without_autocast(inner: Callable[[], AbstractContextManager[Any]]) -> Iterator[None]:
+    """A rule's library calls choose their own types, wherever the step is taken."""
+    devices = list(filter(torch.is_autocast_enabled, _AUTOCAST_DEVICES))
+    for device in devices:
+        torch.set_autocast_enabled(device, False)
+    try:
+        with inner():
+            yield
+    finally:
+        for device in devices:
+            torch.set_autocast_enabled(device, True)
 
 
 @contextmanager
@@ -86,6 +101,8 @@ class TorchAdapter:
         )
 
     def recording(self, enabled: bool) -> AbstractContextManager[Any]:
+        if any(map(torch.is_autocast_enabled, _AUTOCAST_DEVICES)):
+            return _without_autocast(lambda: self.recording(enabled))
         if forks.is_child():
             return _without_openmp(enabled)
         return _UNCHANGED if torch.is_grad_enabled() == enabled else torch.set_grad_enabled(enabled)
@@ -231,6 +248,7 @@ class TorchAdapter:
         return KeylessTable(found) if isinstance(found, torch.Tensor) else found
 
     def mark_written(self, arrays: list[Any]) -> None:
+        torch.clear_autocast_cache()  # an open autocast block would go on using its casts of the old values
         try:
             torch.autograd.graph.increment_version(arrays)
         except RuntimeError:  # some belong to another library
