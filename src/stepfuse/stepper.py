@@ -11,7 +11,7 @@ from stepfuse.lang.rule import Rule, require_rule
 from stepfuse.runtime.gradients import describe_floats
 from stepfuse.step.checkpoints import awaited_state, format_of, loaded_state, require_known_format
 from stepfuse.step.evaluation import evaluation_weights
-from stepfuse.step.keywords import KeywordAttributes, separate
+from stepfuse.step.keywords import KeywordAttributes, Keywords, separate
 from stepfuse.step.request import Group, TracedGroup, check_rule
 from stepfuse.step.updater import Updater
 
@@ -60,6 +60,11 @@ class Stepper(KeywordAttributes):
                 "in_backward=True needs torch's autograd, and a Stepper is handed its gradients. Use "
                 "sf.optim.from_rule(rule)."
             )
+        if self._keywords.grad_dtype is not None:
+            raise ValueError(
+                f"grad_dtype={self._keywords.grad_dtype!r} needs torch's autograd, and a Stepper is handed "
+                "its gradients. Use sf.optim.from_rule(rule)."
+            )
         self.hypers = rule._complete(hypers)
         self.state: list[dict[str, Any]] = [{} for _ in self.params]
         self._start()
@@ -80,10 +85,11 @@ class Stepper(KeywordAttributes):
 
     def __getstate__(self) -> dict[str, Any]:
         self._updater.require_whole("A copy")
-        return {name: value for name, value in vars(self).items() if name not in ("_adapter", "_updater")}
+        state = {name: value for name, value in vars(self).items() if name not in ("_adapter", "_updater")}
+        return {**state, "_keywords": self._keywords.given}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update(state, _keywords=Keywords(**state["_keywords"]))
         self._start()
 
     def __setattr__(self, name: str, value: Any) -> None:

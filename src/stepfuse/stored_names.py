@@ -14,7 +14,7 @@ from typing import Any
 _MOVED = {
     "stepfuse.distributed.embedding_exchange": {"Peers": "stepfuse.distributed.embedding.exchange"},
     "stepfuse.lang.storage": {"Storage": __name__},
-    "stepfuse.runtime.keywords": {"Keywords": "stepfuse.step.keywords"},
+    "stepfuse.runtime.keywords": {"Keywords": __name__},
     "stepfuse.runtime.request": {"Controls": __name__},
 }
 
@@ -27,6 +27,13 @@ class _Derived:
 
 
 Controls = Storage = _Derived
+
+
+class Keywords(dict[str, Any]):
+    """The step keywords, which are now stored as a plain dict of those that were given."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.update({name: value for name, value in state.items() if not isinstance(value, _Derived)})
 
 
 class _Alias(ModuleType):

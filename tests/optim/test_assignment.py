@@ -37,7 +37,7 @@ ALL = {**MAKERS, "Stepper": lambda params, **keywords: sf.Stepper(sf.rules.sgd, 
 
 @pytest.mark.parametrize("make", ALL.values(), ids=ALL)
 def test_every_keyword_can_be_read(make):
-    assert {*ASSIGNABLE, *FIXED, "in_backward", "offload_dir"} == set(NAMES)
+    assert {*ASSIGNABLE, *FIXED, "in_backward", "offload_dir", "grad_dtype"} == set(NAMES)
     for name, value in {**ASSIGNABLE, **FIXED}.items():
         assert getattr(make(parameters([(2,)])), name) == getattr(Keywords(), name)
         assert getattr(make(parameters([(2,)]), **{name: value}), name) == value

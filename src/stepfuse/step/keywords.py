@@ -1,14 +1,13 @@
-"""The keywords that every optimizer takes: their ranges, and which of them combine."""
+"""The keywords that every optimizer takes: their defaults and ranges, and which of them combine."""
 
 from __future__ import annotations
 
 import functools
 import math
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -18,39 +17,112 @@ from stepfuse.lang.rule import Rule
 from stepfuse.runtime import disk
 from stepfuse.step.request import Group, Offload, StepOptions
 
-STATE_DTYPES = ("float32", "bfloat16", *LOW_BIT)
-# These may differ between parameter groups. The others span the whole step.
-PER_GROUP = (
-    "max_tensor_norm",
-    "ema_decay",
-    "ema_warmup",
-    "master_weights",
-    "stochastic_rounding",
-    "state_dtype",
-    "lazy",
-)
-# These may be assigned between steps. The others decide where and how the state is kept.
-_ASSIGNABLE = ("max_grad_norm", "max_tensor_norm", "skip_nonfinite", "loss_scale", "ema_decay")
+# Raises unless the named keyword may have this value.
+Check = Callable[[str, Any], None]
+
+
+def _number(wanted: str, holds: Callable[[Any], bool]) -> Check:
+    def check(name: str, value: Any) -> None:
+        is_array = hasattr(value, "shape") and math.prod(value.shape) == 1
+        if isinstance(value, bool) or not (isinstance(value, Real) or is_array):
+            raise TypeError(f"{name}={value!r} is not a number. Give {wanted}.")
+        if not getattr(value, "is_cuda", False) and not holds(value):  # reading a GPU's value would wait
+            raise ValueError(f"{name}={value!r} is out of range. Give {wanted}.")
+
+    return check
+
+
+def _flag(name: str, value: Any) -> None:
+    if not isinstance(value, (bool, np.bool_)):
+        raise TypeError(f"{name}={value!r} is not a flag. Give True or False.")
+
+
+def _dtype(*names: str) -> Check:
+    def check(name: str, value: Any) -> None:
+        if dtype_name(value) not in names:
+            raise ValueError(f"{name}={value!r} is not supported. Give None or one of {names}.")
+
+    return check
+
+
+def _place(name: str, value: Any) -> None:
+    if value not in ("cpu", "disk"):
+        raise ValueError(f"{name}={value!r} is not supported. Give None, 'cpu' or 'disk'.")
+
+
+_LIMIT = _number("None, or a number above 0", lambda value: value > 0)
+_SCALE = _number("a finite number above 0", lambda value: 0 < value < math.inf)
+_DECAY = _number("None, or a number in [0, 1]", lambda value: 0 <= value <= 1)
+
+
+class Keyword(property):
+    """The declaration of one step keyword, which is also its attribute on an optimizer.
+
+    Args:
+        per_group: Whether a parameter group may have a value of its own.
+        assignable: Whether it may change between steps.
+        saved: Whether it shapes training, and so goes in checkpoints. The others say where things are kept.
+    """
+
+    def __init__(
+        self,
+        default: Any,
+        check: Check | None = None,
+        *,
+        per_group: bool = False,
+        assignable: bool = False,
+        saved: bool = True,
+    ) -> None:
+        self.default, self.check = default, check
+        self.per_group, self.assignable, self.saved = per_group, assignable, saved
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        def read(owner: KeywordAttributes) -> Any:
+            return getattr(owner._keywords, name)
+
+        def write(owner: KeywordAttributes, value: Any) -> None:
+            owner._set_keyword(name, value)
+
+        read.__doc__ = (
+            f"The step keyword. It {'may' if self.assignable else 'may not'} be assigned between steps."
+        )
+        read.__name__, read.__qualname__ = name, f"{owner.__name__}.{name}"
+        super().__init__(read, write)
+
+
+class KeywordAttributes:
+    """The step keywords. Each is an attribute, so that an assignment is never silently ignored."""
+
+    max_grad_norm = Keyword(None, _LIMIT, assignable=True)
+    max_tensor_norm = Keyword(None, _LIMIT, per_group=True, assignable=True)
+    skip_nonfinite = Keyword(False, _flag, assignable=True)
+    loss_scale = Keyword(1.0, _SCALE, assignable=True)
+    ema_decay = Keyword(None, _DECAY, per_group=True, assignable=True)
+    ema_warmup = Keyword(False, _flag, per_group=True)
+    master_weights = Keyword(False, _flag, per_group=True)
+    stochastic_rounding = Keyword(False, _flag, per_group=True)
+    state_dtype = Keyword(None, _dtype("float32", "bfloat16", *LOW_BIT), per_group=True)
+    lazy = Keyword(False, _flag, per_group=True)
+    grad_dtype = Keyword(None, _dtype("int8"))
+    in_backward = Keyword(False, _flag, saved=False)
+    offload = Keyword(None, _place, saved=False)
+    offload_dir = Keyword(None, saved=False)
+    norm_group = Keyword(None, saved=False)
+
+    _keywords: Keywords
+
+    def _set_keyword(self, name: str, value: Any) -> None:
+        raise NotImplementedError
+
+
+KEYWORDS = {name: found for name, found in vars(KeywordAttributes).items() if isinstance(found, Keyword)}
+NAMES = tuple(KEYWORDS)
+PER_GROUP = tuple(name for name in NAMES if KEYWORDS[name].per_group)
 _CONFLICTS = {
     ("master_weights", "stochastic_rounding"): "a master copy keeps the bits that rounding would drop",
     ("ema_decay", "lazy"): "the average of the rows that a step leaves out would go stale",
     ("offload", "lazy"): "offloading moves whole tensors, so a step would not be lazy",
 }
-_RANGES = {
-    "max_grad_norm": ("None, or a number above 0", lambda value: value > 0),
-    "max_tensor_norm": ("None, or a number above 0", lambda value: value > 0),
-    "loss_scale": ("a finite number above 0", lambda value: 0 < value < math.inf),
-    "ema_decay": ("None, or a number in [0, 1]", lambda value: 0 <= value <= 1),
-}
-
-
-def _check_number(name: str, value: Any) -> None:
-    wanted, holds = _RANGES[name]
-    is_array = hasattr(value, "shape") and math.prod(value.shape) == 1
-    if isinstance(value, bool) or not (isinstance(value, Real) or is_array):
-        raise TypeError(f"{name}={value!r} is not a number. Give {wanted}.")
-    if not getattr(value, "is_cuda", False) and not holds(value):  # reading a GPU's value would wait
-        raise ValueError(f"{name}={value!r} is out of range. Give {wanted}.")
 
 
 def needs_all_gradients(what: str) -> ValueError:
@@ -62,45 +134,27 @@ def needs_all_gradients(what: str) -> ValueError:
     )
 
 
-@dataclass(frozen=True)
 class Keywords:
-    """Checked values of the step keywords, which docs/step-keywords.md describes."""
+    """Checked values of the step keywords, each as an attribute. It never changes.
 
-    max_grad_norm: Any = None
-    skip_nonfinite: bool = False
-    loss_scale: Any = 1.0
-    ema_decay: Any = None
-    master_weights: bool = False
-    stochastic_rounding: bool = False
-    state_dtype: Any = None
-    lazy: bool = False
-    offload: str | None = None
-    norm_group: Any = None
-    max_tensor_norm: Any = None
-    ema_warmup: bool = False
-    in_backward: bool = False
-    offload_dir: Any = None
+    Attributes:
+        given: The values that were asked for. The others have their defaults.
+    """
 
-    def __post_init__(self) -> None:
-        for name in _RANGES:
-            if getattr(self, name) is not None or name == "loss_scale":
-                _check_number(name, getattr(self, name))
-        for name in (
-            "skip_nonfinite",
-            "master_weights",
-            "stochastic_rounding",
-            "lazy",
-            "ema_warmup",
-            "in_backward",
-        ):
-            if not isinstance(getattr(self, name), (bool, np.bool_)):
-                raise TypeError(f"{name}={getattr(self, name)!r} is not a flag. Give True or False.")
-        if self.state_dtype is not None and dtype_name(self.state_dtype) not in STATE_DTYPES:
-            raise ValueError(
-                f"state_dtype={self.state_dtype!r} is not supported. Give None or one of {STATE_DTYPES}."
-            )
-        if self.offload not in (None, "cpu", "disk"):
-            raise ValueError(f"offload={self.offload!r} is not supported. Give None, 'cpu' or 'disk'.")
+    def __init__(self, **given: Any) -> None:
+        self.given = given
+        for name, keyword in KEYWORDS.items():
+            value = given.get(name, keyword.default)
+            if keyword.check is not None and value is not keyword.default:
+                keyword.check(name, value)
+            setattr(self, name, value)
+        self._check_together()
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+
+    def _check_together(self) -> None:
         if self.offload_dir is not None and self.offload != "disk":
             raise ValueError(f"offload_dir={self.offload_dir!r} would not be used. Pass offload='disk' too.")
         in_use = self.in_use
@@ -111,13 +165,6 @@ class Keywords:
             if all(name in in_use for name in pair):
                 first, second = (f"{name}={getattr(self, name)!r}" for name in pair)
                 raise ValueError(f"{first} cannot be combined with {second}: {reason}. Drop one of them.")
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in NAMES}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        # Version 0.1.0 also pickled what it had worked out from these.
-        vars(self).update({name: value for name, value in state.items() if name in NAMES})
 
     @property
     def in_use(self) -> list[str]:
@@ -168,6 +215,9 @@ class Keywords:
                     f"{_CONFLICTS[name, 'lazy']}. Give the table a group, or an optimizer, without {name}."
                 )
 
+    def replace(self, **changes: Any) -> Keywords:
+        return Keywords(**{**self.given, **changes})
+
     def assigned(self, rule: Rule, name: str, value: Any) -> Keywords:
         """These keywords with one changed between steps, if it may be."""
         if name in rule._defaults:
@@ -175,20 +225,17 @@ class Keywords:
                 f"{name}={value!r} cannot be assigned here, because {rule.__name__} has a hyper-parameter of "
                 "that name. Set that in param_groups, or in a Stepper's hypers."
             )
-        if name not in _ASSIGNABLE and value is not getattr(self, name):
+        if not KEYWORDS[name].assignable and value is not getattr(self, name):
             raise AttributeError(
                 f"{name}={value!r} cannot be assigned after construction. Pass it to a new optimizer, and "
                 "load this one's state_dict() there."
             )
-        return replace(self, **{name: value})
+        return self.replace(**{name: value})
 
     def for_group(self, rule: Rule, group: Mapping[str, Any]) -> Keywords:
         """These keywords with a parameter group's own values in their place."""
         own = {name: group[name] for name in PER_GROUP if name in group and name not in rule._defaults}
-        return replace(self, **own) if own else self
-
-
-NAMES = tuple(field.name for field in fields(Keywords))
+        return self.replace(**own) if own else self
 
 
 def separate(rule: Rule, options: Mapping[str, Any]) -> tuple[Keywords, dict[str, Any]]:
@@ -197,40 +244,3 @@ def separate(rule: Rule, options: Mapping[str, Any]) -> tuple[Keywords, dict[str
     if ours.get("offload") == "disk":
         disk.check_directory(ours.get("offload_dir"))
     return Keywords(**ours), {name: value for name, value in options.items() if name not in ours}
-
-
-def _attribute(name: str) -> Any:
-    def read(owner: KeywordAttributes) -> Any:
-        return getattr(owner._keywords, name)
-
-    def write(owner: KeywordAttributes, value: Any) -> None:
-        owner._set_keyword(name, value)
-
-    may = "may" if name in _ASSIGNABLE else "may not"
-    read.__doc__ = f"The step keyword. It {may} be assigned between steps."
-    read.__name__, read.__qualname__ = name, f"KeywordAttributes.{name}"
-    return property(read, write)
-
-
-class KeywordAttributes:
-    """Makes each step keyword an attribute, so that an assignment is never silently ignored."""
-
-    _keywords: Keywords
-
-    max_grad_norm = _attribute("max_grad_norm")
-    skip_nonfinite = _attribute("skip_nonfinite")
-    loss_scale = _attribute("loss_scale")
-    ema_decay = _attribute("ema_decay")
-    master_weights = _attribute("master_weights")
-    stochastic_rounding = _attribute("stochastic_rounding")
-    state_dtype = _attribute("state_dtype")
-    lazy = _attribute("lazy")
-    offload = _attribute("offload")
-    norm_group = _attribute("norm_group")
-    max_tensor_norm = _attribute("max_tensor_norm")
-    ema_warmup = _attribute("ema_warmup")
-    in_backward = _attribute("in_backward")
-    offload_dir = _attribute("offload_dir")
-
-    def _set_keyword(self, name: str, value: Any) -> None:
-        raise NotImplementedError

@@ -18,8 +18,8 @@ from stepfuse.distributed.adasum import deltas, gradients, rank_agreement
 from stepfuse.distributed.adasum.buckets import Bucket, fuse
 from stepfuse.distributed.adasum.overflow import Detector
 from stepfuse.distributed.groups import get_world_size
+from stepfuse.integrations.wrappers import Wrappable
 from stepfuse.optim.core.base import FusedOptimizer
-from stepfuse.optim.core.wrappers import Wrappable
 from stepfuse.runtime.gradients import describe_floats
 from stepfuse.step.keywords import NAMES
 from stepfuse.step.totals import GradientStatistics

@@ -1,11 +1,12 @@
-"""What every stepfuse optimizer shares: the step, checkpoints and copies."""
+"""The class that every stepfuse optimizer is: a `torch.optim.Optimizer` that runs a rule."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, repeat
 from operator import attrgetter, is_
 from typing import Any, ClassVar
@@ -13,16 +14,21 @@ from typing import Any, ClassVar
 import torch
 from torch.optim.optimizer import ParamsT
 
-from stepfuse.bridge.tensors import private
+from stepfuse.bridge.tensors import private, shards
 from stepfuse.bridge.tensors.adapter import TORCH
 from stepfuse.bridge.tensors.private import untraced
-from stepfuse.optim.core import graph, wrappers
-from stepfuse.optim.core.readable import ReadableOptimizer
+from stepfuse.integrations import wrappers
+from stepfuse.ir.dtypes import dtype_name
+from stepfuse.lang.rule import Rule
+from stepfuse.optim.core import flat, graph, inspection, ranges
+from stepfuse.optim.core.groups import KeywordCopies, name_in, require_no_own_value
 from stepfuse.optim.gradients import backward, claims
 from stepfuse.optim.saving import checkpoint
+from stepfuse.optim.saving.host_state import HostState
 from stepfuse.optim.weights import averaging
+from stepfuse.step.keywords import KEYWORDS, NAMES, KeywordAttributes, Keywords, separate
 from stepfuse.step.plan import SaveState
-from stepfuse.step.request import Group, StepOptions
+from stepfuse.step.request import Group, StepOptions, TracedGroup
 from stepfuse.step.updater import Updater
 
 _NO_STATE: dict[str, Any] = {}
@@ -38,18 +44,35 @@ def own_arguments(frame: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-class FusedOptimizer(ReadableOptimizer):
-    """A torch optimizer that runs a rule. Subclasses name the rule, and pass their arguments up."""
+class FusedOptimizer(KeywordAttributes, wrappers.Wrappable):
+    """A torch optimizer that runs a rule. Subclasses name the rule, and pass their arguments up.
 
-    # Attributes that copies and pickles carry, besides torch's.
-    _persistent: ClassVar[tuple[str, ...]] = ("_keywords", "_first_keywords", private.UNSCALES_ITSELF)
+    It turns torch's groups into the runtime's, and hands them to an `Updater` with the gradients.
+    """
 
+    _rule: ClassVar[Rule]
+    _ranges: ClassVar[ranges.Ranges] = ranges.COMMON
+    # torch keeps per-tensor scalars in float32 even for float64 parameters, and its checkpoints show it.
+    _torch_scalars: ClassVar[bool] = False
+    # Attributes that copies and pickles carry, besides torch's and the step keywords.
+    _persistent: ClassVar[tuple[str, ...]] = (private.UNSCALES_ITSELF,)
     # Whether a subclass works on sparse gradients before the step, so that they must wait for it.
     _prepares_sparse_gradients: ClassVar[bool] = False
 
+    _traced_groups: list[dict[str, Any]]
+
     def __init__(self, params: ParamsT, defaults: dict[str, Any], options: Mapping[str, Any]) -> None:
+        self._keywords, rest = separate(self._rule, options)
+        ranges.check_names(type(self).__name__, rest, self._rule._defaults, [*defaults, *NAMES])
+        defaults = {**defaults, **rest}
+        ranges.check(defaults, self._ranges)
+        ranges.check_flags(defaults)
+        if defaults.get("fused"):
+            # Only on request, as in torch: Lightning refuses to clip for optimizers that declare this.
+            setattr(self, private.UNSCALES_ITSELF, True)
         self._restart()
-        super().__init__(params, defaults, options)
+        super().__init__(params, defaults)
+        self._check_params()
         if self._keywords.in_backward and not self._keywords.offload:
             backward.require_separable(self._groups())
         claims.release(graph.parameters(self))  # from an older optimizer, which a scheduler may keep alive
@@ -59,6 +82,10 @@ class FusedOptimizer(ReadableOptimizer):
         wrappers.extend_holders(type(self))
 
     def _restart(self) -> None:
+        """Makes all that a pickle leaves out."""
+        groups = vars(self).get("param_groups", [])
+        self._origin = flat.Origin(groups)
+        self._copies = KeywordCopies(groups)
         self._updater = Updater(TORCH)
         self._averaging = False
         self._holds_average = False  # since `swap_in_average`, here or in the optimizer that was saved
@@ -72,71 +99,156 @@ class FusedOptimizer(ReadableOptimizer):
             self._consumer = self._consumer or backward.GradientConsumer(self._real)
             self._consumer.claim(graph.parameters(self))
 
+    def __getstate__(self) -> dict[str, Any]:
+        self._updater.require_whole("A copy")
+        self._copies.settle(self)
+        own = {name: vars(self)[name] for name in self._persistent if name in vars(self)}
+        return {**super().__getstate__(), **own, "_keywords": self._keywords.given}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Ends `load_state_dict`, as well as unpickling."""
+        super().__setstate__(state)
+        self.param_groups = vars(self)["param_groups"]  # torch has gone round the setter
+        if "_keywords" in state:
+            self._keywords = Keywords(**state["_keywords"])
+            self._restart()
+        if self._keywords.offload:
+            self.state.update({param: HostState(arrays) for param, arrays in self._held_state().items()})
+        self._holds_average = bool(averaging.live_weights(self))
+        self._claim_gradients()
+        wrappers.extend_holders(type(self))  # Accelerate may be imported late, and loads a state dict first
+
+    def __repr__(self) -> str:
+        lines = [f"    {name}: {getattr(self._keywords, name)}\n" for name in self._keywords.in_use]
+        text = super().__repr__()
+        return f"{text[:-1]}\nStep keywords\n{''.join(lines)})" if lines else text
+
+    # Groups and their keywords
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        return self._traced_groups if torch.compiler.is_compiling() else vars(self._real)["param_groups"]
+
+    @param_groups.setter
+    def param_groups(self, groups: list[dict[str, Any]]) -> None:
+        # The same list under a second name, which a compiled step can read without a guard on each rate.
+        vars(self._real).update(param_groups=groups, _traced_groups=groups)
+
     @untraced
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Adds a group. It may have its own `lazy`, `max_tensor_norm`, storage and average."""
         self._require_between_steps("add_param_group()")
         super().add_param_group(param_group)
+        try:
+            self._copies.admit(self, self.param_groups[-1])
+            self._check_group(self.param_groups[-1])
+        except BaseException:
+            self.param_groups.pop()
+            raise
+        self._origin.add(self.param_groups[-1]["params"])
         if self._consumer is not None:
             self._claim_gradients()
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), **{n: vars(self)[n] for n in self._persistent if n in vars(self)}}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if "_updater" not in vars(self):
-            self._restart()
-        self._holds_average = bool(averaging.live_weights(self))
-        self._claim_gradients()
-        wrappers.extend_holders(type(self))  # Accelerate may be imported late, and loads a state dict first
-
-    def _check_gradients(self, params: list[torch.Tensor], grads: list[torch.Tensor | None]) -> None:
-        """Refuses gradients that the runtime would take but that this optimizer must not."""
-
-    def _states(self, params: list[torch.Tensor]) -> list[dict[str, Any]]:
-        # Hashing a tensor runs Python code, so the usual case, state in the parameters' order, avoids it.
-        state = self.state
-        if len(state) == len(params) and all(map(is_, state, params)):
-            return list(state.values())
-        return list(map(state.get, params, repeat(_NO_STATE)))
-
-    def _step_options(self) -> StepOptions:
-        options = self._keywords.step_options
-        # GradScaler sets these for the length of a step, if the optimizer has `fused=True`.
-        scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
-        if scale is not None:
-            own = 1.0 if options.loss_scale is None else options.loss_scale
-            options = options._replace(
-                loss_scale=TORCH.convert(scale, "float64", TORCH.wide_device(str(scale.device))) * own
+    def _check_group(self, group: dict[str, Any]) -> None:
+        """Refuses what cannot work. Subclasses add their own reasons."""
+        ranges.check(group, self._ranges, types_only=True)
+        for name in self._ranges.keys() & group.keys():
+            if isinstance(self._ranges[name], list) and hasattr(group[name], "shape"):
+                group[name] = tuple(group[name])  # such as an array of two betas
+        keywords = self._keywords_of(group)
+        if group.get("differentiable") and keywords.in_use:
+            raise ValueError(
+                f"differentiable=True cannot be combined with {keywords.in_use[0]}: autograd does not see "
+                "through the step keywords. Drop one of them."
             )
-        return options if found_inf is None else options._replace(found_inf=found_inf)
+        self._check_members(group, keywords)
 
-    def _before_step(self) -> None:
-        """Refuses a step that may not start, and reads schedules. It may run twice for one step."""
-        self._require_outside_block("step()")
-        self._require_live_weights("A step")
+    def _check_members(self, group: dict[str, Any], keywords: Keywords) -> None:
+        for param in group["params"]:
+            shards.check_param(
+                param, keywords.norm_group, bool(keywords.offload), bool(group.get("differentiable"))
+            )
+            keywords.check_param(param.is_complex(), dtype_name(param.dtype), TORCH.table(param) is not None)
 
-    def _prepare_step(self) -> tuple[list[Group], list[torch.Tensor]]:
-        """The groups as this step takes them, and all their parameters."""
-        self._before_step()
-        groups = self._groups()
-        params = list(chain.from_iterable(group.params for group in groups))
-        if (ids := list(map(id, params))) != self._checked:
-            self._check_params()
-            self._checked = ids
-        if self._fed:
-            groups = [
-                group._replace(
-                    inputs={n: [own.get(id(p)) for p in group.params] for n, own in self._fed.items()}
-                )
-                for group in groups
-            ]
-        return groups, params
+    def _check_params(self) -> None:
+        """Checks all parameters together. It runs again when a trainer has swapped some for others."""
+        for group in self.param_groups:
+            self._check_members(group, self._keywords_of(group))
+        if found := self._origin.flat_shards(self.param_groups):
+            by_fsdp = not self._origin.is_flattened(self.param_groups)
+            flat.check(type(self).__name__, found, self._groups(), self._keywords, by_fsdp)
 
-    def _saver(self, params: list[torch.Tensor]) -> SaveState:
-        store = weakref.WeakMethod(self._real._store)  # a step that backward has begun must not keep us alive
-        return lambda position, arrays: store()(params[position], arrays)  # type: ignore[misc]
+    def _rule_of(self, group: Mapping[str, Any]) -> Rule:
+        return self._rule
+
+    def _keywords_of(self, group: Mapping[str, Any]) -> Keywords:
+        return self._keywords.for_group(self._rule_of(group), group)
+
+    @untraced
+    def _set_keyword(self, name: str, value: Any) -> None:
+        with self._updater.turn:
+            before, after = self._keywords, self._keywords.assigned(self._rule, name, value)
+            if KEYWORDS[name].per_group and KEYWORDS[name].assignable:
+                require_no_own_value(self.param_groups, name, value)
+            self._keywords = after
+            try:
+                if after.in_use != before.in_use:
+                    for group in self.param_groups:
+                        self._check_group(group)
+                    self._check_params()
+            except BaseException:
+                self._keywords = before
+                raise
+
+    def _hypers(self, group: Mapping[str, Any]) -> dict[str, Any]:
+        """The rule's arguments for a group in this step."""
+        return {name: group.get(name, default) for name, default in self._rule_of(group)._defaults.items()}
+
+    def _group(
+        self, group: Mapping[str, Any], params: Sequence[torch.Tensor], hypers: Mapping[str, Any]
+    ) -> Group:
+        """Some or all of a torch group's parameters, as the runtime takes them."""
+        wide = torch.get_default_dtype() is torch.float64
+        return (
+            self._keywords_of(group)
+            .group(self._rule_of(group), params, hypers)
+            ._replace(
+                differentiable=bool(group.get("differentiable")),
+                name_of=functools.partial(name_in, group),
+                scalar_dtype=("float64" if wide else "float32") if self._torch_scalars else None,
+            )
+        )
+
+    def _groups(self) -> list[Group]:
+        """Every parameter once, in an order that never changes."""
+        return [self._group(group, group["params"], self._hypers(group)) for group in self.param_groups]
+
+    def _members(self) -> list[tuple[TracedGroup, torch.Tensor]]:
+        """Every parameter in the order of its position, with its group as it stands now."""
+        groups = [TracedGroup(TORCH, group) for group in self._groups()]
+        return [(traced, param) for traced in groups for param in traced.group.params]
+
+    # The step
+
+    @private.unwrapped_by_schedulers
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Updates every parameter that has a gradient, after calling `closure` if there is one."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        if torch.compiler.is_compiling() and graph.is_traceable(self):
+            graph.traced_step(self)
+        else:
+            self._run()
+        return loss
+
+    @untraced
+    def _run(self, given: graph.Given | None = None) -> None:
+        """Takes a step, for `step()` or for a compiled graph."""
+        private.note_step(self)
+        with self._updater.turn:
+            self._update(given)
 
     def _update(self, given: graph.Given | None = None) -> None:
         """Runs the step. `given` maps a parameter's id to the tensor to write and the gradient to use."""
@@ -152,6 +264,43 @@ class FusedOptimizer(ReadableOptimizer):
             self._check_gradients(params, grads)
             self._updater.step(groups, grads, self._states(params), self._saver(params), self._step_options())
         self._fed = {}
+
+    def _prepare_step(self) -> tuple[list[Group], list[torch.Tensor]]:
+        """The groups as this step takes them, and all their parameters."""
+        self._before_step()
+        self._copies.settle(self)
+        groups = self._groups()
+        params = list(chain.from_iterable(group.params for group in groups))
+        if (ids := list(map(id, params))) != self._checked:
+            self._check_params()
+            self._checked = ids
+        if self._fed:
+            groups = [
+                group._replace(
+                    inputs={n: [own.get(id(p)) for p in group.params] for n, own in self._fed.items()}
+                )
+                for group in groups
+            ]
+        return groups, params
+
+    def _before_step(self) -> None:
+        """Refuses a step that may not start, and reads schedules. It may run twice for one step."""
+        self._require_outside_block("step()")
+        self._require_live_weights("A step")
+
+    def _check_gradients(self, params: list[torch.Tensor], grads: list[torch.Tensor | None]) -> None:
+        """Refuses gradients that the runtime would take but that this optimizer must not."""
+
+    def _step_options(self) -> StepOptions:
+        options = self._keywords.step_options
+        # GradScaler sets these for the length of a step, if the optimizer has `fused=True`.
+        scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
+        if scale is not None:
+            own = 1.0 if options.loss_scale is None else options.loss_scale
+            options = options._replace(
+                loss_scale=TORCH.convert(scale, "float64", TORCH.wide_device(str(scale.device))) * own
+            )
+        return options if found_inf is None else options._replace(found_inf=found_inf)
 
     @untraced
     def feed(self, **inputs: Mapping[torch.Tensor, Any] | Iterable[Any]) -> None:
@@ -179,31 +328,6 @@ class FusedOptimizer(ReadableOptimizer):
                 raise ValueError(f"{name} has a key that is none of this optimizer's parameters. Use those.")
         with self._updater.turn:
             self._fed.update(fed)
-
-    @untraced
-    def _run(self, given: graph.Given | None = None) -> None:
-        """Takes a step, for `step()` or for a compiled graph."""
-        private.note_step(self)
-        recording = torch.is_grad_enabled()
-        try:
-            with self._updater.turn:
-                self._update(given)
-        finally:
-            # Ctrl-C can land on the edge of the step's own no-grad block, and leave autograd off for good.
-            torch.set_grad_enabled(recording)
-
-    @private.unwrapped_by_schedulers
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Updates every parameter that has a gradient, after calling `closure` if there is one."""
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
-        if torch.compiler.is_compiling() and graph.is_traceable(self):
-            graph.traced_step(self)
-        else:
-            self._run()
-        return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drops every gradient, or fills it with zeros."""
@@ -233,13 +357,91 @@ class FusedOptimizer(ReadableOptimizer):
         finally:
             consumer.accumulating = outer
 
+    def _require_between_steps(self, action: str) -> None:
+        if self._consumer is not None:
+            self._consumer.require_between_steps(action)
+
+    # What the last step found
+
+    @property
+    @untraced
+    def grad_norm(self) -> torch.Tensor | None:
+        """The last step's gradient norm, unscaled and before clipping, if a keyword needed it measured."""
+        norm = self._updater.statistics.norm
+        if norm is None:
+            return None
+        wide = any(param.dtype is torch.float64 for group in self.param_groups for param in group["params"])
+        return norm.clone() if wide else norm.float()
+
+    @property
+    @untraced
+    def skipped(self) -> bool:
+        """Whether the last step was skipped for an inf or NaN gradient. On a GPU, reading it waits."""
+        return bool(self._updater.statistics.skip)
+
+    @property
+    @untraced
+    def skipped_steps(self) -> int:
+        """How many steps have been skipped since this optimizer was made."""
+        return self._updater.skips.total
+
+    @property
+    @untraced
+    def nonfinite(self) -> list[str | int]:
+        """The last step's parameters with an inf or NaN gradient, if a keyword had the norm measured.
+
+        Each is given by its name if it came with one, or else by its position in the groups.
+        """
+        positions = self._updater.nonfinite()
+        if not positions:
+            return []
+        params = [param for group in self.param_groups for param in group["params"]]
+        members, listed = self._members(), {id(param): at for at, param in enumerate(params)}
+        found = sorted((members[position] for position in positions), key=lambda pair: listed[id(pair[1])])
+        return [traced.group.name_of(param) or listed[id(param)] for traced, param in found]
+
+    # State and checkpoints
+
+    @property
+    @untraced  # a compiled step does not declare its state, so traced code must not see it
+    def state(self) -> defaultdict[torch.Tensor, Any]:
+        return vars(self._real)["state"]
+
+    @state.setter
+    def state(self, value: defaultdict[torch.Tensor, Any]) -> None:
+        vars(self._real)["state"] = value
+
+    def _held_state(self) -> dict[torch.Tensor, dict[str, Any]]:
+        """The parameters' state, without the entries that other libraries keep beside it."""
+        return {key: value for key, value in self.state.items() if isinstance(key, torch.Tensor)}
+
+    def _store(self, param: torch.Tensor, arrays: Mapping[str, Any]) -> None:
+        """Replaces a parameter's state."""
+        if self._keywords.offload and not isinstance(self.state[param], HostState):
+            self.state[param] = HostState()
+        self.state[param].clear()
+        self.state[param].update(arrays)
+
+    def _states(self, params: list[torch.Tensor]) -> list[dict[str, Any]]:
+        # Hashing a tensor runs Python code, so the usual case, state in the parameters' order, avoids it.
+        state = self.state
+        if len(state) == len(params) and all(map(is_, state, params)):
+            return list(state.values())
+        return list(map(state.get, params, repeat(_NO_STATE)))
+
+    def _saver(self, params: list[torch.Tensor]) -> SaveState:
+        store = weakref.WeakMethod(self._real._store)  # a step that backward has begun must not keep us alive
+        return lambda position, arrays: store()(params[position], arrays)  # type: ignore[misc]
+
     @untraced
     def state_dict(self) -> dict[str, Any]:
         """torch's layout. Step keywords are left out: they belong to the constructor."""
         self._require_between_steps("state_dict()")
+        self._copies.settle(self)
         if private.in_checkpoint_helper():  # its loader would leave the waiting weights out
             self._require_live_weights("A distributed checkpoint")
         with self._updater.turn, self.register_state_dict_post_hook(checkpoint.export, prepend=True):
+            self._updater.require_whole("state_dict()")
             return super().state_dict()
 
     @untraced
@@ -254,18 +456,79 @@ class FusedOptimizer(ReadableOptimizer):
             self.register_load_state_dict_post_hook(loader.install, prepend=True),
         ):
             super().load_state_dict(state_dict)
+            self._updater.is_torn = False
             self._holds_average = bool(averaging.live_weights(self))
 
-    @property
-    @untraced  # a compiled step does not declare its state, so traced code must not see it
-    def state(self) -> defaultdict[torch.Tensor, Any]:
-        return vars(self._real)["state"]
-
-    @state.setter
-    def state(self, value: defaultdict[torch.Tensor, Any]) -> None:
-        vars(self._real)["state"] = value
-
     @untraced
-    def _set_keyword(self, name: str, value: Any) -> None:
+    def state_of(self, param: torch.Tensor) -> dict[str, Any]:
+        """A copy of a parameter's state under the rule's own names, with low-bit state decoded."""
         with self._updater.turn:
-            super()._set_keyword(name, value)
+            return inspection.state_of(self, param)
+
+    def master_state_dict(self, model: torch.nn.Module) -> dict[str, Any]:
+        """A copy of `model.state_dict()` with the float32 weights that 16-bit parameters stand for."""
+        self._require_live_weights("master_state_dict()")
+        with self._updater.turn:
+            return averaging.export(self, model, inspection.masters(self), keep_dtypes=False)
+
+    def summary(self) -> str:
+        """A table with each parameter's name, rule, storage and bytes of state, and the totals."""
+        with self._updater.turn:
+            return inspection.summary(self)
+
+    # The weight average
+
+    def _require_outside_block(self, action: str) -> None:
+        if self._averaging:
+            raise RuntimeError(
+                f"{action} was called inside `with optimizer.averaged():`. Leave the block first."
+            )
+
+    def _require_live_weights(self, action: str) -> None:
+        if self._holds_average:
+            raise RuntimeError(
+                f"{action} needs the live weights, but the model holds the weight average, as a trainer's "
+                "callback leaves and saves it. Use that callback here too, or call "
+                "optimizer.swap_out_average() before the forward pass."
+            )
+
+    @contextlib.contextmanager
+    def averaged(self) -> Iterator[None]:
+        """Swaps the weight average of `ema_decay` into the parameters, and the weights back at the end."""
+        with self._updater.turn:  # waits for a step that another thread has begun
+            outer, self._averaging = self._averaging, True
+        try:
+            with averaging.swapped(self):
+                yield
+        finally:
+            self._averaging = outer
+
+    def averaged_state_dict(self, model: torch.nn.Module) -> dict[str, Any]:
+        """A copy of `model.state_dict()` with the weight average in place of each parameter."""
+        with self._updater.turn:
+            return averaging.export(self, model, averaging.averages(self), keep_dtypes=True)
+
+    def swap_in_average(self) -> None:
+        """Puts the weight average in the model until `swap_out_average`. Checkpoints keep both."""
+        with self._updater.turn:
+            self._require_outside_block("swap_in_average()")
+            self._require_between_steps("swap_in_average()")
+            if not self._holds_average:
+                averaging.swap_in(self)
+                self._holds_average = bool(averaging.live_weights(self))
+
+    def swap_out_average(self) -> None:
+        """Puts the live weights back, bit for bit, unless other weights have been loaded since."""
+        with self._updater.turn:
+            self._require_outside_block("swap_out_average()")
+            if self._holds_average:
+                averaging.swap_out(self)
+                self._holds_average = False
+
+    def reset_average(self) -> None:
+        """Starts the average and its warm-up again from the model's weights, which become the live ones."""
+        with self._updater.turn:
+            self._require_outside_block("reset_average()")
+            self._require_between_steps("reset_average()")
+            averaging.reset(self)
+            self._holds_average = False

@@ -64,10 +64,12 @@ def _needs_tensors(group: Group, is_partial: bool) -> bool:
 class Origin:
     """What an optimizer was given, which tells when a trainer has flattened it. It holds no tensor."""
 
-    def __init__(self) -> None:
+    def __init__(self, groups: Sequence[dict[str, Any]]) -> None:
         self._ids: set[int] = set()
         self._group_count = 0
         self._has_matrix = False
+        for group in groups:
+            self.add(group["params"])
 
     def add(self, params: Sequence[torch.Tensor]) -> None:
         """Notes a new group's parameters."""

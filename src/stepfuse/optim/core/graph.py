@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
 import torch
@@ -16,46 +16,36 @@ from torch import Tensor
 
 from stepfuse.bridge.tensors import private
 from stepfuse.bridge.tensors.adapter import TORCH
-from stepfuse.step.keywords import Keywords
+
+if TYPE_CHECKING:
+    from stepfuse.optim.core.base import FusedOptimizer
 
 # For each parameter's id, the tensor to write and the gradient to use.
 Given = Mapping[int, tuple[Tensor, Any]]
 
-
-class Steppable(Protocol):
-    """What a traced step needs of an optimizer."""
-
-    _handle: Tensor
-    _keywords: Keywords
-    _traced_groups: list[dict[str, Any]]
-    param_groups: list[dict[str, Any]]
-
-    def _run(self, given: Given | None = None) -> None: ...
-
-
-_optimizers: WeakValueDictionary[int, Steppable] = WeakValueDictionary()
+_optimizers: WeakValueDictionary[int, FusedOptimizer] = WeakValueDictionary()
 _numbers = itertools.count()
 _SCALER_INPUTS = ("grad_scale", "found_inf")
 
 
-def register(optimizer: Steppable) -> Tensor:
+def register(optimizer: FusedOptimizer) -> Tensor:
     """The handle by which a compiled step finds this optimizer."""
     number = next(_numbers)
     _optimizers[number] = optimizer
     return torch.tensor(number, device="cpu")
 
 
-def _groups(optimizer: Steppable) -> list[dict[str, Any]]:
+def _groups(optimizer: FusedOptimizer) -> list[dict[str, Any]]:
     # If traced code reads `param_groups`, Dynamo guards every rate in the groups.
     return optimizer._traced_groups if torch.compiler.is_compiling() else optimizer.param_groups
 
 
-def parameters(optimizer: Steppable) -> list[Tensor]:
+def parameters(optimizer: FusedOptimizer) -> list[Tensor]:
     """Every parameter, in a way that traced code may use."""
     return [param for group in _groups(optimizer) for param in group["params"]]
 
 
-def is_traceable(optimizer: Steppable) -> bool:
+def is_traceable(optimizer: FusedOptimizer) -> bool:
     """Whether the step can be an operator in the graph."""
     if not private.can_inspect_trace() or optimizer._keywords.in_backward:
         return False
@@ -101,14 +91,14 @@ def _read_by_operator(optimizer: Any) -> list[Any]:
     groups = optimizer.param_groups
     values = [value for group in groups for name, value in group.items() if name != "params"]
     values += [item for value in values if isinstance(value, (tuple, list)) for item in value]
-    values += vars(optimizer._keywords).values()
+    values += optimizer._keywords.given.values()
     for param in parameters(optimizer):
         values += optimizer.state.get(param, {}).values()
     tensors = [value for value in values if isinstance(value, Tensor)]
     return [groups, *groups, *(group["params"] for group in groups), *tensors]
 
 
-def traced_step(optimizer: Steppable) -> None:
+def traced_step(optimizer: FusedOptimizer) -> None:
     """The step, as Dynamo sees it."""
     private.flush_traced_changes(optimizer, _read_by_operator)
     scaler = [getattr(optimizer, name, None) for name in _SCALER_INPUTS]
@@ -120,7 +110,7 @@ def traced_step(optimizer: Steppable) -> None:
             private.drop_traced_grad(param)
 
 
-def traced_zero_grad(optimizer: Steppable, set_to_none: bool) -> None:
+def traced_zero_grad(optimizer: FusedOptimizer, set_to_none: bool) -> None:
     """`zero_grad`, as Dynamo sees it."""
     for param in parameters(optimizer):
         if set_to_none:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -13,18 +13,20 @@ from stepfuse.bridge.tensors.adapter import TORCH
 from stepfuse.compiler.storage import Quantized, Storage, param_format
 from stepfuse.ir.dtypes import dtype_name
 from stepfuse.lang.state import STORAGE_KEYS
-from stepfuse.optim.core.groups import GroupedOptimizer
 from stepfuse.step.request import Offload, TracedGroup
 from stepfuse.step.state import ParamState
+
+if TYPE_CHECKING:
+    from stepfuse.optim.core.base import FusedOptimizer
 
 _CODED = {"_codes": "int8", "_nibbles": "int4"}
 
 
-def _in_memory(optimizer: GroupedOptimizer) -> Offload | None:
+def _in_memory(optimizer: FusedOptimizer) -> Offload | None:
     return Offload() if optimizer._keywords.offload else None
 
 
-def state_of(optimizer: GroupedOptimizer, param: Tensor) -> dict[str, Any]:
+def state_of(optimizer: FusedOptimizer, param: Tensor) -> dict[str, Any]:
     """Copies of the rule's state, with low-bit state decoded to float32."""
     members = optimizer._members()
     position = next((at for at, (_, own) in enumerate(members) if own is param), None)
@@ -42,7 +44,7 @@ def state_of(optimizer: GroupedOptimizer, param: Tensor) -> dict[str, Any]:
 
 
 def _decoded(
-    optimizer: GroupedOptimizer,
+    optimizer: FusedOptimizer,
     traced: TracedGroup,
     param: Tensor,
     position: int,
@@ -55,7 +57,7 @@ def _decoded(
     return state.computed(form.load().node, "float32", {})
 
 
-def masters(optimizer: GroupedOptimizer) -> dict[Tensor, Tensor]:
+def masters(optimizer: FusedOptimizer) -> dict[Tensor, Tensor]:
     """The float32 value of each 16-bit parameter, which is its master if it has one."""
     found = {}
     for position, (traced, param) in enumerate(optimizer._members()):
@@ -98,7 +100,7 @@ class Summary(str):
         return str(self)
 
 
-def summary(optimizer: GroupedOptimizer) -> Summary:
+def summary(optimizer: FusedOptimizer) -> Summary:
     """A line for each parameter, and the totals. A shard counts this rank's part."""
     rows = [("parameter", "shape", "dtype", "rule", "storage", "state bytes")]
     elements = total = 0

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -34,6 +34,25 @@ RATE = Range(complaint="Invalid learning rate")
 EPSILON = Range(complaint="Invalid epsilon value")
 BETAS = [Range(0, 1, "[)", f"Invalid beta parameter at index {index}") for index in range(2)]
 COMMON: Ranges = {"lr": RATE, "eps": EPSILON, "weight_decay": Range(), "momentum": Range(), "betas": BETAS}
+
+# torch's choices between implementations. There is one implementation here, so most change nothing.
+TORCH_FLAGS = ("foreach", "fused", "capturable", "differentiable")
+
+
+def check_names(owner: str, given: Mapping[str, Any], hypers: Collection[str], shown: list[str]) -> None:
+    """Refuses an argument that is neither one of the rule's nor one of torch's flags."""
+    for name, value in given.items():
+        if name not in TORCH_FLAGS and name not in hypers:
+            known = ", ".join(dict.fromkeys(shown))
+            raise TypeError(f"{owner} has no argument {name!r} (given {value!r}). It takes: {known}.")
+
+
+def check_flags(values: Mapping[str, Any]) -> None:
+    """Refuses the pairs of flags that torch does."""
+    if values.get("fused") and values.get("differentiable"):
+        raise RuntimeError("`fused` does not support `differentiable`. Drop one of them.")
+    if values.get("fused") and values.get("foreach"):
+        raise RuntimeError("`fused` and `foreach` cannot be `True` together. Neither is needed here.")
 
 
 def _number(name: str, value: Any) -> float:

@@ -19,6 +19,7 @@ class KeywordsBesideLossScale(TypedDict, total=False):
     stochastic_rounding: bool
     state_dtype: str | torch.dtype | None
     lazy: bool
+    grad_dtype: str | torch.dtype | None
     in_backward: bool
     offload: Literal["cpu", "disk"] | None
     offload_dir: str | os.PathLike[str] | None

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
-from typing import Any, ClassVar, Protocol
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -21,28 +21,10 @@ from stepfuse.optim.core import graph
 from stepfuse.optim.gradients import claims, surroundings
 from stepfuse.optim.gradients.held_gradients import HeldGradients
 from stepfuse.step.keywords import needs_all_gradients
-from stepfuse.step.plan import SaveState
 from stepfuse.step.request import Group, StepOptions, TracedGroup
-from stepfuse.step.updater import Updater
 
-
-class Optimizer(graph.Steppable, Protocol):
-    """The parts of an optimizer's step that run from backward."""
-
-    _updater: Updater
-    _prepares_sparse_gradients: ClassVar[bool]
-
-    def _prepare_step(self) -> tuple[list[Group], list[Tensor]]: ...
-
-    def _step_options(self) -> StepOptions: ...
-
-    def _states(self, params: list[Tensor]) -> list[dict[str, Any]]: ...
-
-    def _saver(self, params: list[Tensor]) -> SaveState: ...
-
-    def _check_gradients(self, params: list[Tensor], grads: list[Tensor | None]) -> None: ...
-
-    def _members(self) -> list[tuple[TracedGroup, Tensor]]: ...
+if TYPE_CHECKING:
+    from stepfuse.optim.core.base import FusedOptimizer
 
 
 def _pinned(value: Any) -> Any:
@@ -84,7 +66,7 @@ class GradientConsumer:
         accumulating: Whether backward passes must update nothing.
     """
 
-    def __init__(self, optimizer: Optimizer) -> None:
+    def __init__(self, optimizer: FusedOptimizer) -> None:
         self._optimizer = weakref.ref(optimizer)  # a dropped optimizer must stop at once
         self._claimed: set[int] = set()
         offload = optimizer._keywords.step_options.offload
@@ -166,7 +148,7 @@ class GradientConsumer:
             param.grad = None
             return shards.local(grad).nbytes if grad.is_cpu and grad.layout is torch.strided else 0
 
-    def _look_around(self, optimizer: Optimizer) -> None:
+    def _look_around(self, optimizer: FusedOptimizer) -> None:
         """Refuses the trainers and wrappers that need the gradients after backward."""
         params = graph.parameters(optimizer)
         if (ids := list(map(id, params))) != self._checked:
@@ -177,7 +159,7 @@ class GradientConsumer:
             self._trainer.require_no_use_of_gradients(optimizer._keywords.max_grad_norm)
         self._positions, self._has_looked = dict.fromkeys(ids, 0), True
 
-    def _update(self, optimizer: Optimizer, param: Tensor) -> None:
+    def _update(self, optimizer: FusedOptimizer, param: Tensor) -> None:
         if self._begun_with is None:
             groups, params = optimizer._prepare_step()
             require_separable(groups)
@@ -198,7 +180,7 @@ class GradientConsumer:
             raise
         self._updated.add(id(param))
 
-    def _second_gradient(self, optimizer: Optimizer, param: Tensor) -> RuntimeError:
+    def _second_gradient(self, optimizer: FusedOptimizer, param: Tensor) -> RuntimeError:
         position = self._positions[id(param)]
         label = optimizer._members()[position][0].group.label(param, position)
         return RuntimeError(

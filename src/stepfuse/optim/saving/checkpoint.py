@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -11,7 +11,6 @@ from stepfuse.bridge.tensors import pages, private, shards
 from stepfuse.bridge.tensors.adapter import TORCH
 from stepfuse.compiler.storage import Storage
 from stepfuse.lang.state import MASTER_BITS, MASTER_COPY
-from stepfuse.optim.core.groups import GroupedOptimizer
 from stepfuse.optim.saving import row_scales
 from stepfuse.optim.saving.host_state import HostState
 from stepfuse.runtime import disk
@@ -19,12 +18,15 @@ from stepfuse.step.checkpoints import FORMAT, awaited_state, format_of, loaded_s
 from stepfuse.step.keywords import NAMES
 from stepfuse.step.request import Offload, TracedGroup
 
+if TYPE_CHECKING:
+    from stepfuse.optim.core.base import FusedOptimizer
+
 # It goes in the groups, because distributed checkpoints drop any other top-level key.
 _FORMAT_KEY = "stepfuse_format"
 _LARGE = 1 << 18  # elements
 
 
-def _keyword_names(optimizer: GroupedOptimizer, group: Mapping[str, Any]) -> list[str]:
+def _keyword_names(optimizer: FusedOptimizer, group: Mapping[str, Any]) -> list[str]:
     return [
         name
         for name in NAMES
@@ -41,7 +43,7 @@ def _keys(groups: Sequence[Mapping[str, Any]], saved: Sequence[Mapping[str, Any]
     }
 
 
-def _members_under(optimizer: GroupedOptimizer, saved: Sequence[dict[str, Any]]) -> list[Any]:
+def _members_under(optimizer: FusedOptimizer, saved: Sequence[dict[str, Any]]) -> list[Any]:
     """The optimizer's members as they will be once it has these groups' hyper-parameters."""
     groups = optimizer.param_groups
     optimizer.param_groups = [{**theirs, "params": ours["params"]} for ours, theirs in zip(groups, saved)]
@@ -102,7 +104,7 @@ def export(optimizer: Any, state_dict: dict[str, Any]) -> None:
 
 
 def _merged_group(
-    optimizer: GroupedOptimizer, group: dict[str, Any], saved: Mapping[str, Any]
+    optimizer: FusedOptimizer, group: dict[str, Any], saved: Mapping[str, Any]
 ) -> dict[str, Any]:
     """The saved group, with this optimizer's step keywords, and its flags where an older torch saved none."""
     require_known_format(saved.get(_FORMAT_KEY, FORMAT))

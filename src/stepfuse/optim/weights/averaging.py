@@ -5,18 +5,20 @@ from __future__ import annotations
 import contextlib
 import copy
 from collections.abc import Collection, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from stepfuse.bridge.tensors import private, shards
 from stepfuse.lang.state import AVERAGE, AVERAGE_COUNT, LIVE_WEIGHTS
-from stepfuse.optim.core.groups import GroupedOptimizer
+
+if TYPE_CHECKING:
+    from stepfuse.optim.core.base import FusedOptimizer
 
 Averages = dict[torch.Tensor, torch.Tensor]
 
 
-def averages(optimizer: GroupedOptimizer) -> Averages:
+def averages(optimizer: FusedOptimizer) -> Averages:
     """Each parameter's average. One that has never been updated is its own average, and is left out."""
     if not any(group.storage.ema for group in optimizer._groups()):
         raise RuntimeError(
@@ -31,7 +33,7 @@ def averages(optimizer: GroupedOptimizer) -> Averages:
 
 
 @contextlib.contextmanager
-def swapped(optimizer: GroupedOptimizer) -> Iterator[None]:
+def swapped(optimizer: FusedOptimizer) -> Iterator[None]:
     """Holds the averages in the parameters for a while. The weights wait beside the averages."""
     replacements = averages(optimizer)
     weights = {param: param.detach().to(value.device, copy=True) for param, value in replacements.items()}
@@ -52,7 +54,7 @@ def replacing(params: Collection[torch.Tensor]) -> Iterator[None]:
     shards.drop_gathered_copies(params)
 
 
-def swap_in(optimizer: GroupedOptimizer) -> None:
+def swap_in(optimizer: FusedOptimizer) -> None:
     """Puts the averages in the parameters. The weights wait in the state, where checkpoints find them."""
     replacements = averages(optimizer)
     for param, average in replacements.items():
@@ -60,7 +62,7 @@ def swap_in(optimizer: GroupedOptimizer) -> None:
     _assign(replacements)
 
 
-def live_weights(optimizer: GroupedOptimizer) -> Averages:
+def live_weights(optimizer: FusedOptimizer) -> Averages:
     """The weights that are waiting in the state."""
     states = optimizer._held_state().items()
     return {param: state[LIVE_WEIGHTS] for param, state in states if state.get(LIVE_WEIGHTS) is not None}
@@ -74,14 +76,14 @@ def _holds(param: torch.Tensor, state: dict[str, Any]) -> bool:
     return torch.equal(own, average.to(own.device, own.dtype))
 
 
-def swap_out(optimizer: GroupedOptimizer) -> None:
+def swap_out(optimizer: FusedOptimizer) -> None:
     weights = live_weights(optimizer)
     _assign({param: live for param, live in weights.items() if _holds(param, optimizer.state[param])})
     for param in weights:
         del optimizer.state[param][LIVE_WEIGHTS]
 
 
-def reset(optimizer: GroupedOptimizer) -> None:
+def reset(optimizer: FusedOptimizer) -> None:
     """Makes each average its parameter's present value, and starts its warm-up again."""
     with torch.no_grad():
         for param, average in averages(optimizer).items():
@@ -97,7 +99,7 @@ def _assign(values: Averages) -> None:
             param.copy_(value)
 
 
-def _require_model(optimizer: GroupedOptimizer, model: torch.nn.Module, state: dict[str, Any]) -> None:
+def _require_model(optimizer: FusedOptimizer, model: torch.nn.Module, state: dict[str, Any]) -> None:
     """Refuses a model whose live weights would pass for its average."""
     held = {id(param) for _, param in optimizer._members()}
     saved = set(map(id, state.values()))
@@ -119,7 +121,7 @@ def _require_model(optimizer: GroupedOptimizer, model: torch.nn.Module, state: d
 
 
 def export(
-    optimizer: GroupedOptimizer, model: torch.nn.Module, replacements: Averages, keep_dtypes: bool
+    optimizer: FusedOptimizer, model: torch.nn.Module, replacements: Averages, keep_dtypes: bool
 ) -> dict[str, Any]:
     """A copy of the model's state, with other values for some parameters. Tied weights stay tied."""
     state = model.state_dict(keep_vars=True)
