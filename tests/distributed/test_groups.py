@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import warnings
 from datetime import timedelta
 
 import pytest
@@ -98,3 +99,12 @@ def test_a_destroyed_group_has_no_members():
             init_process_group()
         assert [(get_rank(group), get_world_size(group)) for group in (second, world)] == [(-1, -1)] * 2
         assert (get_rank(), get_world_size()) == (0, 1)
+
+
+def warn():
+    warnings.warn("from a rank", stacklevel=1)
+
+
+def test_a_warning_on_a_rank_fails_the_test():
+    with processes.Ranks(1, group=False) as ranks:
+        assert "UserWarning: from a rank" in ranks.attempt(warn)[0].error

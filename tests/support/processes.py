@@ -9,6 +9,7 @@
 
 `run` keeps each world alive between calls, so the function must leave the default group as it found it.
 A test that kills a rank, or makes its own default group, uses `with Ranks(...) as ranks:`.
+Ranks treat warnings as the calling test does, which is as errors.
 Arguments and results travel by pickle. Ranks are forked from a server that has already imported torch.
 """
 
@@ -24,6 +25,7 @@ import sys
 import tempfile
 import time
 import traceback
+import warnings
 from typing import Any, NamedTuple
 
 import torch
@@ -66,12 +68,14 @@ def _serve(pipe, rank, size, store, collective_timeout):
         dist.init_process_group("gloo", f"file://{store}", limit, size, rank)
     with contextlib.suppress(EOFError):
         while True:
-            name, path, call = pipe.recv()
+            name, path, filters, call = pipe.recv()
             try:
                 _load(name, path)
                 function, args, kwargs = pickle.loads(call)
                 torch.manual_seed(0)
-                answer = pickle.dumps(Outcome(function(*args, **kwargs)))
+                with warnings.catch_warnings():
+                    warnings.filters[:] = pickle.loads(filters)
+                    answer = pickle.dumps(Outcome(function(*args, **kwargs)))
             except BaseException:
                 answer = pickle.dumps(Outcome(error=traceback.format_exc()))
             pipe.send_bytes(answer)
@@ -104,8 +108,10 @@ class Ranks:
     def _outcomes(self, function, args, kwargs):
         """(rank, outcome) pairs, as ranks finish."""
         call = pickle.dumps((function, args, kwargs))
+        # Other libraries add filters for their own kinds of warning, which a rank would have to import.
+        filters = pickle.dumps([entry for entry in warnings.filters if entry[2].__module__ == "builtins"])
         for pipe in self.pipes:
-            pipe.send((function.__module__, sys.modules[function.__module__].__file__, call))
+            pipe.send((function.__module__, sys.modules[function.__module__].__file__, filters, call))
         waiting = {pipe: rank for rank, pipe in enumerate(self.pipes)}
         deadline = time.monotonic() + self.timeout
         while waiting:
