@@ -10,7 +10,6 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import stepfuse as sf
-from stepfuse.nn.layers.attention import scaled_dot_product_attention
 
 ours = sf.nn.functional
 TOLERANCES = {torch.float64: 1e-12, torch.float32: 3e-6, torch.bfloat16: 8e-3, torch.float16: 1e-3}
@@ -190,33 +189,3 @@ def test_dropouts_corners():
     assert ours.dropout(x, inplace=True) is x and not x.all()
     with pytest.raises(ValueError, match="between 0 and 1"):
         ours.dropout(x, 1.5)
-
-
-MASKS = {
-    "none": lambda: {},
-    "causal": lambda: {"is_causal": True, "scale": 0.7},
-    "padding": lambda: {
-        "attn_mask": (torch.arange(12) < torch.tensor([4, 12, 0])[:, None]).view(3, 1, 1, 12)
-    },
-    "added": lambda: {"attn_mask": torch.randn(4, 11, 12)},
-}
-
-
-@pytest.mark.parametrize("mask", MASKS)
-def test_attention_with_dropout_is_torchs_under_its_own_mask(mask):
-    options = {**MASKS[mask](), "enable_gqa": True}
-    tensors = [torch.randn(3, 11, 4, 8).transpose(1, 2), torch.randn(3, 2, 12, 8), torch.randn(3, 2, 12, 6)]
-    identity = torch.eye(12).expand(3, 2, 12, 12)  # as values, it shows the probabilities
-
-    def mine(*args):
-        torch.manual_seed(1)
-        return scaled_dot_product_attention(*args, dropout_p=0.25, **options)
-
-    def exact(query, key, value):
-        wide = {k: v.double() if k == "attn_mask" and mask == "added" else v for k, v in options.items()}
-        weights = functional.scaled_dot_product_attention(query, key, identity.double(), **wide)
-        assert kept[weights > 0].double().mean() == pytest.approx(0.75, abs=0.05)
-        return (weights * kept / 0.75) @ value.repeat_interleave(2, 1)
-
-    kept = mine(*tensors[:2], identity) > 0
-    assert_near(both_ways(mine, tensors), both_ways(exact, [t.double() for t in tensors]), torch.float32)

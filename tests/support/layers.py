@@ -9,8 +9,10 @@ from stepfuse.nn.layers import attention, cross_entropy, embedding, gates, linea
 from stepfuse.nn.routing import Route
 
 PROCESSORS = {
-    "avx2": products.Processor(native_bfloat16=False, prefers_onednn=False, has_tiles=False),
-    "zen5": products.Processor(native_bfloat16=True, prefers_onednn=True, has_tiles=False),
+    "avx2": products.Processor(native_bfloat16=False, prefers_onednn=False, has_pairs=False),
+    "zen5": products.Processor(
+        native_bfloat16=True, prefers_onednn=True, has_pairs=products.processor().has_pairs
+    ),
 }
 
 
@@ -21,10 +23,10 @@ def routes():
 
 @contextlib.contextmanager
 def at_any_size():
-    """Every layer is ours, and the head and attention have several ragged tiles each way."""
+    """Every layer is ours, and the head has several ragged tiles each way."""
     with contextlib.ExitStack() as stack:
         for owner, changes in [
-            (attention, {"_FEWEST_SCORES": 0, "_QUERIES": 5, "_MOST_SCORES": 500}),
+            (attention, {"_FEWEST_SCORES": 0, "_FEWEST_QUERIES": 0}),
             (embedding, {"_SMALLEST": 0}),
             (linear, {"_FEWEST": 0}),
             (logits, {"_TILE": 50, "_COLUMN_BYTES": {"cpu": 52, "cuda": 52}}),

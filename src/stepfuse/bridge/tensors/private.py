@@ -340,6 +340,19 @@ def onednn_linear() -> Callable[..., Tensor] | None:
     return getattr(torch.ops.mkldnn, "_linear_pointwise", None)
 
 
+def onednn_has_bfloat16() -> bool:
+    """Whether torch hands bfloat16 products to oneDNN here. If it cannot tell, they are left as they are."""
+    return bool(getattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", torch.backends.mkldnn.is_available)())
+
+
+def has_fused_attention(*args: Any, **options: Any) -> bool:
+    """Whether `scaled_dot_product_attention` would run torch's fused kernel on these arguments."""
+    choose = getattr(torch, "_fused_sdp_choice", None)
+    return (
+        choose is not None and choose(*args, **options) == torch.nn.attention.SDPBackend.FLASH_ATTENTION.value
+    )
+
+
 def backward_pass() -> int:
     """A number for the backward pass that is running, or -1."""
     return getattr(torch._C, "_current_graph_task_id", lambda: -1)()
@@ -347,7 +360,7 @@ def backward_pass() -> int:
 
 def will_run(node: Any) -> bool:
     """Whether the backward pass that is running visits this node."""
-    return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+    return torch._C._will_engine_execute_node(node)
 
 
 _frames = getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None)

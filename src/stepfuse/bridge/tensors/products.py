@@ -23,17 +23,21 @@ _FEWEST_FOR_ONEDNN = 1 << 22  # multiplications; it takes longer than MKL to sta
 class Processor(NamedTuple):
     native_bfloat16: bool  # without such instructions, torch's products are 10 to 100 times slower
     prefers_onednn: bool  # MKL leaves AVX-512 unused on AMD's processors
-    has_tiles: bool  # Intel's AMX
+    has_pairs: bool  # our own kernels may use AVX-512's products of bfloat16 pairs
 
 
 @functools.cache
 def processor() -> Processor:
     host = jit.host()
     features = set(host.features.split(","))
+    # LLVM does not list an Arm processor's bfloat16 instructions on every system. oneDNN knows of them.
+    is_arm = host.triple.startswith(("aarch64", "arm64"))
     return Processor(
-        native_bfloat16=bool(features & {"+avx512bf16", "+amx-bf16", "+bf16"}),
+        native_bfloat16=private.onednn_has_bfloat16()
+        if is_arm
+        else bool(features & {"+avx512bf16", "+amx-bf16"}),
         prefers_onednn={"+sse4a", "+avx512f"} <= features and private.onednn_linear() is not None,
-        has_tiles="+amx-bf16" in features,
+        has_pairs="+avx512bf16" in features,
     )
 
 
@@ -67,7 +71,8 @@ def converted(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def is_for_onednn(a: Tensor, b: Tensor) -> bool:
-    is_large = a.numel() * b.shape[1] >= _FEWEST_FOR_ONEDNN
+    # A FLOP counter, or any other dispatch mode, knows only torch's usual operators.
+    is_large = a.numel() * b.shape[1] >= _FEWEST_FOR_ONEDNN and not private.has_dispatch_mode()
     return is_large and a.dtype is torch.float32 and a.is_cpu and processor().prefers_onednn and _has_onednn()
 
 
@@ -92,6 +97,8 @@ def add_product(total: Tensor, a: Tensor, b: Tensor, first: bool) -> None:
     """`total += a @ b`, or `total = a @ b` the first time. The total may be of a wider type."""
     if total.dtype == a.dtype and not is_for_onednn(a, b):
         torch.addmm(total, a, b, beta=0 if first else 1, out=total)
+    elif total.is_cuda and total.dtype is torch.float32:
+        torch.addmm(total, a, b, total.dtype, beta=0 if first else 1, out=total)
     elif first:
         total.copy_(product(a, b))
     else:

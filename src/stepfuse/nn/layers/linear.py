@@ -15,6 +15,11 @@ from stepfuse.nn.routing import is_eager
 _FEWEST = 1 << 21  # multiplications; below this, the time that an autograd function takes would show
 
 
+def is_ours(*tensors: Tensor | None) -> bool:
+    """Whether these are ordinary CPU tensors, and no FLOP counter or tracer watches their operators."""
+    return is_eager(*tensors) and not private.is_intercepted() and all(t is None or t.is_cpu for t in tensors)
+
+
 def product_dtype(input: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype | None:
     """The type of `linear(input, weight, bias)`, or None unless these are the usual arguments."""
     if not is_eager(input, weight, bias) or private.has_forward_mode():
@@ -31,26 +36,26 @@ def product_dtype(input: Tensor, weight: Tensor, bias: Tensor | None) -> torch.d
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        wants_input, wants_weight, _ = ctx.needs_input_grad
+    def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, shape: torch.Size) -> Tensor:
+        wants_input, wants_weight = ctx.needs_input_grad[:2]
         ctx.save_for_backward(input if wants_weight else None, weight if wants_input else None)
         ctx.is_transposed = not weight.is_contiguous()
         working = working_dtype(input.dtype, input.device)
         bias = None if bias is None else bias.to(working)
-        return converted(
-            product(converted(input, working), converted(weight, working).t(), bias), input.dtype
-        )
+        result = product(converted(input, working), converted(weight, working).t(), bias)
+        # Autograd must not take it for a view: an in-place operator would then drop its hooks.
+        return converted(result, input.dtype).view(*shape, -1).detach()
 
     @staticmethod
     @private.untraced_once_imported
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         input, weight = ctx.saved_tensors
         dtype = grad.dtype
-        if torch.is_grad_enabled() or not is_eager(grad):  # a second derivative, or a batch of gradients
+        if torch.is_grad_enabled() or not is_ours(grad):  # a second derivative, or a batch of gradients
             convert, multiply, working = Tensor.to, torch.mm, dtype
         else:
             convert, multiply, working = converted, product, working_dtype(dtype, grad.device)  # type: ignore[assignment]
-        grad = convert(grad, working)
+        grad = convert(grad.reshape(-1, grad.shape[-1]), working)
         for_input = for_weight = None
         if weight is not None:
             for_input = convert(multiply(grad, convert(weight, working)), dtype)
@@ -59,17 +64,16 @@ class _Linear(torch.autograd.Function):
             input = convert(input, working)
             for_weight = multiply(input.t(), grad).t() if ctx.is_transposed else multiply(grad.t(), input)
             for_weight = convert(for_weight, dtype)
-        return for_input, for_weight, grad.sum(0).to(dtype) if ctx.needs_input_grad[2] else None
+        return for_input, for_weight, grad.sum(0).to(dtype) if ctx.needs_input_grad[2] else None, None
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`input @ weight.T + bias`."""
-    dtype = product_dtype(input, weight, bias)
-    if dtype is None or not input.is_cpu or input.numel() * len(weight) < _FEWEST:
+    is_large = is_ours(input, weight) and weight.ndim == 2 and input.numel() * len(weight) >= _FEWEST
+    if not is_large or (dtype := product_dtype(input, weight, bias)) is None:
         return functional.linear(input, weight, bias)
     rows = input.reshape(-1, input.shape[-1]).to(dtype)
-    result = _Linear.apply(rows, weight.to(dtype), None if bias is None else bias.to(dtype))
-    return result.view(*input.shape[:-1], -1)
+    return _Linear.apply(rows, weight.to(dtype), None if bias is None else bias.to(dtype), input.shape[:-1])
 
 
 def addmm(*args: Any, **options: Any) -> Tensor:
