@@ -25,6 +25,7 @@ from stepfuse.lang.functions import (
     log1p,
     maximum,
     minimum,
+    rounded,
     rsqrt,
     sign,
     sin,
@@ -34,6 +35,7 @@ from stepfuse.lang.functions import (
 )
 from stepfuse.lang.random import rand, randn
 from stepfuse.lang.reductions import max, mean, min, norm, sum
+from stepfuse.lang.rows import column, flip, roll, rotate_half, rotate_pairs
 from stepfuse.lang.rule import Rule, rule
 from stepfuse.lang.state import State
 from stepfuse.lang.totals import total
@@ -48,11 +50,13 @@ __all__ = [
     "atan2",
     "call",
     "clip",
+    "column",
     "cos",
     "erf",
     "exp",
     "explain",
     "expm1",
+    "flip",
     "kernel",
     "lerp",
     "log",
@@ -65,6 +69,10 @@ __all__ = [
     "norm",
     "rand",
     "randn",
+    "roll",
+    "rotate_half",
+    "rotate_pairs",
+    "rounded",
     "rsqrt",
     "rule",
     "rules",

@@ -12,7 +12,7 @@ from typing import Any, overload
 from stepfuse.bridge import adapter_for
 from stepfuse.bridge.arrays import NUMPY
 from stepfuse.lang.formula import Formula
-from stepfuse.runtime.executor import Launch
+from stepfuse.runtime import formulas
 from stepfuse.runtime.kernel_call import KernelCall, Request, require_independent
 
 
@@ -69,11 +69,11 @@ def _run(requests: Sequence[Request]) -> list[Any]:
     # torch's adapter takes other libraries' arrays too, and it alone tells torch's autograd of a write.
     leading = [value for value in written if adapter_for([value]) is not NUMPY] or written
     adapter = adapter_for(leading or (value for request in requests for value in request.arrays.values()))
-    calls = [KernelCall(adapter, request, number) for number, request in enumerate(requests)]
+    calls = [KernelCall(adapter, request) for request in requests]
     require_independent(calls)
-    launch = Launch(adapter, [(call.program, call.task) for call in calls])
+    run = formulas.prepare_together(adapter, [call.work for call in calls], [call.numbers for call in calls])
     adapter.mark_written(written)
-    launch.run([call.numbers for call in calls])
+    run()
     return [call.finish() for call in calls]
 
 

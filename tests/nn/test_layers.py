@@ -61,8 +61,8 @@ def forced(monkeypatch):
 @pytest.fixture
 def kernels(monkeypatch):
     """A list that grows by one for each compiled kernel that runs."""
-    calls, run = [], fused.run
-    monkeypatch.setattr(fused, "run", lambda *args: calls.append(args[0]) or run(*args))
+    calls, run = [], fused.TensorLaunch.run
+    monkeypatch.setattr(fused.TensorLaunch, "run", lambda *args: calls.append(args[0]) or run(*args))
     return calls
 
 

@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 import stepfuse as sf
 from stepfuse.nn import fused
+from stepfuse.runtime.cache import Cache
 
 SAME_NAMES = "sqrt rsqrt exp expm1 log log1p tanh erf abs sign minimum maximum clip where sum mean max norm"
 TORCH = types.SimpleNamespace(**{name: getattr(torch, name) for name in SAME_NAMES.split()})
@@ -74,7 +75,8 @@ def results(function, *inputs):
 @pytest.fixture(params=["llvm", "eager", "unfused"])
 def route(request, monkeypatch):
     if request.param == "unfused":
-        monkeypatch.setattr(fused, "run", lambda call, tensors: None)
+        monkeypatch.setattr(fused, "launch_for", lambda *args: None)
+        monkeypatch.setattr(fused, "calls", Cache(0))
     else:
         monkeypatch.setenv("STEPFUSE_BACKEND", request.param)
 
@@ -237,8 +239,8 @@ def test_numbers_are_read_at_each_call_and_branches_pick_kernels():
 
 def test_only_the_inputs_are_saved_and_each_direction_is_one_kernel(monkeypatch):
     gate, up = torch.randn(50, requires_grad=True), torch.randn(50, requires_grad=True)
-    saved, runs, run = [], [], fused.run
-    monkeypatch.setattr(fused, "run", lambda *args: runs.append(args) or run(*args))
+    saved, runs, run = [], [], fused.TensorLaunch.run
+    monkeypatch.setattr(fused.TensorLaunch, "run", lambda *args: runs.append(args) or run(*args))
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda t: t):
         swiglu(gate, up).sum().backward()
     assert [tensor.data_ptr() for tensor in saved] == [gate.data_ptr(), up.data_ptr()]

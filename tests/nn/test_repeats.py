@@ -1,6 +1,6 @@
 """A small call that is like the last one takes a short way, which must notice every difference."""
 
-import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -45,15 +45,11 @@ def test_each_difference_is_noticed(before):
 
 
 def test_threads_keep_their_own_tensors_and_numbers():
-    fused, wrong = sf.nn.pointwise(formula), []
+    fused = sf.nn.pointwise(formula)
 
     def work(gain):
         x = torch.full((1024,), gain)
-        wrong.extend(gain for _ in range(300) if not fused(x, x, gain).eq(gain**3 + 0.5).all())
+        return sum(bool(fused(x, x, gain).eq(gain**3 + 0.5).all()) for _ in range(300))
 
-    threads = [threading.Thread(target=work, args=(gain,)) for gain in (1.0, 2.0, 3.0)]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    assert not wrong
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(work, (1.0, 2.0, 3.0))) == [300] * 3

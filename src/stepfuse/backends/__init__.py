@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Sequence
 
 from stepfuse.backends.llvm import jit
-from stepfuse.backends.work import Job, Layout, Library
+from stepfuse.backends.work import Direct, Job, Layout, Library
 from stepfuse.compiler.program import Program
 
 NAMES = ("llvm", "triton", "eager")
@@ -90,6 +90,27 @@ def choose(device: str, library: Library) -> str:
     elif (device == "cpu" or device.startswith("cuda")) and _has_triton():
         _require_interpreter_only_on_cpu(device)
     return _or_eager(name, device, library)
+
+
+def direct(
+    name: str,
+    program: Program,
+    layout: Layout,
+    constants: Sequence[float],
+    places: Sequence[int],
+    library: Library,
+    device: str,
+) -> Direct | None:
+    """The program's launch on one tensor, or None if on this back end only a job can run it.
+
+    Args:
+        places: For each of the program's slots, the place of its address among those that a run is given.
+    """
+    if name == "llvm":
+        from stepfuse.backends.llvm.direct import LlvmDirect
+
+        return LlvmDirect(program, layout, constants, places, library)
+    return None
 
 
 def build(name: str, program: Program, layouts: Sequence[Layout], library: Library, device: str) -> Job:

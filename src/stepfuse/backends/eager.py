@@ -91,6 +91,7 @@ class _Task(Interpreter):
             array[self.named] = values
         if slot.is_packed:
             return self._unpacked(array)
+        array = self.shifted(array, slot.shifts, self.device)
         if raw:
             return self.library.reinterpret(array, integer_dtype(slot.dtype))
         return self._repeat(array) if slot.per_block else array

@@ -29,7 +29,8 @@ from stepfuse.ir.graph import BLOCK, Node, Slot
 OUTER, LINES, WIDTH, CHUNK_LINES, CHUNK_WIDTH, LINE_BLOCKS, COLUMN_BLOCKS = range(7)
 MAPPED = 7  # some operand has a map, or is scattered
 LAZY, NAMED_COUNT, ROW_SIZE = 8, 9, 10  # as in `Layout`, and the number of elements in a named row
-HEADER = 11
+RUN = 11  # if not 0, no line has gaps, and `LINE_STEP` holds for mapped operands within runs of so many lines
+HEADER = 12
 MAP, OUTER_STEP, LINE_STEP, ACCESS, OPERAND_WORDS = range(5)
 START, RESULTS, PARTS, LENGTH, PITCH, REDUCTION_WORDS = range(6)
 
@@ -110,9 +111,11 @@ def _steps(shape: Shape, strides: Shape, first: int, second: int, per_line: bool
     return [pairs[0][1] if pairs else 0 for pairs in runs]
 
 
-def _operand(program: Program, sweep: Sweep, layout: Layout, slot: Slot) -> tuple[list[int], list[int]]:
-    """An operand's entry, but for the place of its map, and that map."""
-    seen, shape = view(sweep, layout), shape_at(sweep.extent, layout.visited)
+def _operand(
+    program: Program, sweep: Sweep, layout: Layout, seen: View, slot: Slot
+) -> tuple[list[int], list[int], int]:
+    """An operand's entry, but for the place of its map; that map; and how many lines lie at even steps."""
+    shape = shape_at(sweep.extent, layout.visited)
     if slot in program.slots:
         position = program.slots.index(slot)
         access, strides = layout.access[position], layout.strides[position]
@@ -120,9 +123,9 @@ def _operand(program: Program, sweep: Sweep, layout: Layout, slot: Slot) -> tupl
         access, own = Access.DENSE, shape_at(slot.extent, layout.visited)
         strides = tuple(0 if size == 1 else stride for size, stride in zip(own, row_major(own)))
     if slot.per_block:
-        return [0, -(-seen.width // BLOCK), access], []
+        return [0, -(-seen.width // BLOCK), access], [], 0
     if access == Access.SCATTERED:
-        return [0, 0, access], []
+        return [0, 0, access], [], 0
     steps = None
     if access != Access.GATHERED:
         steps = _steps(shape, strides, seen.lines_axis, seen.width_axis, sweep.is_per_line(slot))
@@ -131,9 +134,12 @@ def _operand(program: Program, sweep: Sweep, layout: Layout, slot: Slot) -> tupl
         if (seen.lines_axis, seen.width_axis) == (0, 1):  # each line is a named row
             steps = _steps(shape, strides, 0, layout.named_dims, sweep.is_per_line(slot))
     if steps is not None:
-        return [*steps, access], []
-    pairs = merged(shape, strides) or ((1, 0),)
-    return [0, 0, access], [len(pairs), *(number for pair in pairs for number in pair)]
+        return [*steps, access], [], seen.lines
+    pairs, run, step = merged(shape, strides) or ((1, 0),), 0, 0
+    first, second = seen.lines_axis, seen.width_axis
+    if not layout.named_dims and (sweep.is_per_line(slot) or is_flat(shape[second:], strides[second:])):
+        run, step = (*merged(shape[first:second], strides[first:second]), (1, 0))[0]
+    return [0, step, access], [len(pairs), *(number for pair in pairs for number in pair)], run
 
 
 def _partials(reduction: Node, seen: View, line_blocks: int, column_blocks: int) -> list[int]:
@@ -155,8 +161,10 @@ def geometry(program: Program, number: int, layout: Layout, chunking: Chunking) 
     first_map = HEADER + OPERAND_WORDS * len(sweep.operands) + REDUCTION_WORDS * len(sweep.reductions)
     entries: list[int] = []
     maps: list[int] = []
+    run = seen.lines
     for slot in sweep.operands:
-        entry, own = _operand(program, sweep, layout, slot)
+        entry, own, even = _operand(program, sweep, layout, seen, slot)
+        run = min(run, even)
         entries += [first_map + len(maps) if own else 0, *entry]
         maps += own
     mapped = bool(maps) or Access.SCATTERED in entries[ACCESS::OPERAND_WORDS]
@@ -167,7 +175,7 @@ def geometry(program: Program, number: int, layout: Layout, chunking: Chunking) 
         partials += results * parts * pitch
     row_size = math.prod(shape_at(sweep.extent, layout.shape)[layout.named_dims :])
     header = [seen.outer, seen.lines, seen.width, chunk_lines, chunk_width, *blocks, mapped]
-    header += [layout.lazy, layout.named_count, row_size]
+    header += [layout.lazy, layout.named_count, row_size, run if mapped else 0]
     chunks = seen.outer * math.prod(blocks) if sweep.body else 0
     return Geometry(tuple(map(int, (*header, *entries, *maps))), chunks, partials)
 

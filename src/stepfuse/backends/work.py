@@ -37,6 +37,7 @@ class Layout(NamedTuple):
     named_count: int = 0  # how many rows they name
     lazy: bool = False  # only those rows are visited
     blocks_by_row: bool = False  # each row starts a new block
+    is_aligned: bool = False  # every array is known to begin at a multiple of 16 bytes
 
     @property
     def visited(self) -> Shape:
@@ -61,6 +62,13 @@ class Job(Protocol):
 
     def run(self, sweeps: range, memory: Memory, arguments: ArgumentRows) -> None:
         """Runs some of `Program.sweeps` over every task."""
+
+
+class Direct(Protocol):
+    """A program's launch on one dense tensor. It is only a list of arguments, so threads may share it."""
+
+    def run(self, addresses: Sequence[int], numbers: Sequence[float]) -> None:
+        """Runs all of the program, with a number for each of `Program.arguments`."""
 
 
 class Threads(NamedTuple):

@@ -51,7 +51,9 @@ class Program:
         filled += [call.result for call in self.calls if call.result.extent != ARRAY]
         self.scratch = tuple(slot for slot in filled if slot not in self.stores)
         self.blocked = any(slot.per_block for slot in self.slots)
-        self.needs_logical_order = self.blocked or bool(self.calls) or LOGICAL in attributes(roots, "index")
+        self.has_shifts = any(slot.shifts for slot in self.slots)
+        self.has_index = LOGICAL in attributes(roots, "index")
+        self.needs_logical_order = self.blocked or bool(self.calls) or self.has_index or self.has_shifts
         # The axes that some array lacks. Without any, the order of the axes makes no difference.
         extents = [slot.extent for slot in (*self.slots, *self.scratch) if slot.extent not in (TENSOR, ARRAY)]
         self.axes: Extent = ELEMENT.union(*extents)

@@ -73,7 +73,9 @@ class _Cutter:
             return self._fit(current.args[0], current.extent)
         if current.extent == ARRAY and current.op not in ("load", "whole"):
             return self._array_operation(current)
-        if current.op == "spread" and not (current.args[0].is_scalar or current.args[0].op == "load"):
+        if current.op == "spread" and not (
+            current.args[0].is_scalar or isinstance(current.args[0].attr, Slot)
+        ):
             dtype = self.compute if current.extent == ELEMENT else "float64"
             slot = self.scratch(as_node(Expr(current.args[0])), dtype)
             return as_node(Expr(spread(node("load", attr=slot), current.extent)), current.kind)
@@ -84,12 +86,16 @@ class _Cutter:
             return node("mul", value, value) if op == "sumsq" else value
         axes = Axes()
         if extent != TENSOR:
-            if any(slot.per_block for slot in _loaded([value])):  # lines and blocks would cut each other
-                value = node("load", attr=self.scratch(value, self.compute))
             # A sweep reduces one run of neighbouring axes, so the last run goes first.
             last = max(extent - value.extent)
             run = itertools.takewhile(extent.__contains__, itertools.count(last, -1))
             axes = Axes(frozenset(run), ndim)
+            lines = lines_for(node(op, value, attr=axes))
+            # Lines and blocks would cut each other, and a shifted read needs lines of the last axis alone.
+            if any(
+                slot.per_block or (slot.shifts and lines and lines.width > 1) for slot in _loaded([value])
+            ):
+                value = node("load", attr=self.scratch(value, self.compute))
         partial = node("load", attr=self.scratch(node(op, value, attr=axes), "float64"))
         return self._reduction("max" if op == "max" else "sum", partial, extent, ndim)
 
@@ -121,7 +127,7 @@ class _Cutter:
 
 def _can_share(sweep: Sweep) -> bool:
     """Whether one sweep can do all of this work."""
-    needed = [lines for lines in map(lines_for, sweep.reductions.values()) if lines is not None]
+    needed = sweep.needed_lines
     widths, stacks = {lines.width for lines in needed}, {lines.stack for lines in needed if lines.stack}
     return len(widths) <= 1 and len(stacks) <= 1 and not (needed and sweep.blocked)
 

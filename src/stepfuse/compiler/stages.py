@@ -97,11 +97,16 @@ class Sweep:
         return any(slot.per_block for slot in self.operands)
 
     @functools.cached_property
-    def lines(self) -> Lines | None:
-        """The lines that its reductions need, or else the longest along which no operand changes its ways."""
+    def needed_lines(self) -> list[Lines]:
+        """The lines that each of its reductions along axes needs, and its shifted reads."""
         needed = [lines for lines in map(lines_for, self.reductions.values()) if lines is not None]
-        if needed:
-            return max(needed)
+        return [*needed, Lines(1)] if any(slot.shifts for slot in self.reads) else needed
+
+    @functools.cached_property
+    def lines(self) -> Lines | None:
+        """The lines that it needs, or else the longest along which no operand changes its ways."""
+        if self.needed_lines:
+            return max(self.needed_lines)
         broadcast = [slot.extent for slot in self.operands if slot.extent != self.extent]
         if self.blocked or not broadcast:
             return None
@@ -120,9 +125,8 @@ class Sweep:
     @functools.cached_property
     def needs_lines(self) -> bool:
         """Whether it must be run by its lines. Otherwise they are only the fastest way."""
-        along_axes = any(not reduction.is_scalar for reduction in self.reductions.values())
         per_line = any(map(self.is_per_line, self.operands))
-        return self.lines is not None and (along_axes or per_line or self.follows)
+        return self.lines is not None and (bool(self.needed_lines) or per_line or self.follows)
 
     def bytes_per_element(self, cached: tuple[Slot, ...] = ()) -> float:
         """Bytes read plus bytes written, leaving out arrays that are smaller than the tensor."""

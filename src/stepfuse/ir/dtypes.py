@@ -5,6 +5,8 @@ import functools
 import numpy as np
 
 ITEMSIZE = {
+    "bool": 1,
+    "uint8": 1,
     "int8": 1,
     "int16": 2,
     "float16": 2,

@@ -12,6 +12,7 @@ all others in float64. `spread` is the only way to a larger extent, and a reduct
 | `index` | the element's place in the order of the visit, as a word |
 | `add sub mul div pow neg abs sqrt floor exp expm1 log log1p tanh erf sin cos atan2` | IEEE arithmetic |
 | `fma` | `a * b + c`, rounded once; only lowering makes it |
+| `shift`, `round` | a value at other columns; rounded to a dtype. Programs have neither |
 | `minimum maximum` | these propagate NaN |
 | `lt le eq ne`, `and or xor not`, `where` | comparison, logic, selection |
 | `add sub mul and or xor shl shr lt le eq ne` on words | unsigned 32-bit arithmetic that wraps |
@@ -40,6 +41,7 @@ Kind = Literal["real", "bool", "word"]
 
 BLOCK = 64
 LOGICAL = "logical"  # marks an `index` that counts in row-major order, whatever the strides
+COLUMN = "<column>"  # the name of the input that counts along the last axis
 REDUCTIONS = frozenset({"sum", "sumsq", "max"})
 LIBRARY_OPS = frozenset({"call", "item", "reduce"})
 _RESULT_KINDS: dict[str, Kind] = {
@@ -47,6 +49,30 @@ _RESULT_KINDS: dict[str, Kind] = {
     **dict.fromkeys(("load_bits", "index", "bits", "half_bits", "to_word"), "word"),
     **dict.fromkeys(("from_bits", "from_half", "to_real", *LIBRARY_OPS), "real"),
 }
+
+
+class Shift(NamedTuple):
+    """A permutation of the last axis. `source` says which column each one takes its value from."""
+
+    sign: int = 1
+    offset: int = 0
+    swap: int = 0
+    halves: int = 0  # how often half the width is added to the offset
+    width: int = 0  # 0 until it is known
+
+    def within(self, width: int) -> Shift:
+        """The same, for an axis of this length."""
+        if self.swap and width % 2:
+            raise ValueError(f"The last axis has length {width}, so it has no pairs. Give it an even length.")
+        width = max(width, 1)
+        return Shift(self.sign, (self.offset + self.halves * (width // 2)) % width, self.swap, 0, width)
+
+    def source(self, columns: Any) -> Any:
+        return ((self.sign * columns + self.offset) % self.width) ^ self.swap
+
+    def inverse(self) -> Shift:
+        """A reversal and a swap undo themselves."""
+        return self if self.sign < 0 else self._replace(offset=-self.offset, halves=-self.halves)
 
 
 class Slot(NamedTuple):
@@ -57,6 +83,7 @@ class Slot(NamedTuple):
     extent: Extent = ELEMENT
     # If not 0, it holds this many numbers for each block. All the block's elements see a single one.
     per_block: int = 0
+    shifts: tuple[Shift, ...] = ()  # a column is passed through each of these, and the array is read there
 
     @property
     def is_packed(self) -> bool:

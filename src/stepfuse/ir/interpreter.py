@@ -16,7 +16,7 @@ import numpy as np
 
 from stepfuse.ir.dtypes import integer_dtype, numpy_dtype
 from stepfuse.ir.extents import ELEMENT, Shape, shape_at
-from stepfuse.ir.graph import REDUCTIONS, Node, walk
+from stepfuse.ir.graph import REDUCTIONS, Node, Shift, walk
 
 # Operators that Python spells, and functions that NumPy and torch give one name.
 _OPERATORS: dict[str, Callable[..., Any]] = {
@@ -154,10 +154,23 @@ class Interpreter:
         if op in ("from_bits", "from_half"):
             dtype = "float32" if op == "from_bits" else "float16"
             return library.reinterpret(library.convert(value, integer_dtype(dtype), device), dtype)
+        if op == "round":
+            return library.convert(value, current.attr, device)
+        if op == "shift":
+            return self.shifted(value, [current.attr.within(int(self.shape[-1]))], device)
         if op == "to_real":
             return library.convert(value, "int32", device)
         assert op in ("spread", "to_word"), op
         return value
+
+    def shifted(self, array: Any, shifts: Sequence[Shift], device: str) -> Any:
+        """An array, read at other columns."""
+        if not (shifts and array.ndim and array.shape[-1] > 1):
+            return array
+        columns = self.library.arange(array.shape[-1], device)
+        for shift in shifts:
+            columns = shift.source(columns)
+        return array[..., columns]
 
     def _reduce(self, reduction: Node, value: Any) -> Any:
         shape = shape_at(reduction.args[0].extent, self.shape)

@@ -13,7 +13,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from stepfuse.ir.graph import Axes, Node, const, node, spread, walk
+from stepfuse.ir.graph import Axes, Node, Shift, const, node, spread, walk
 from stepfuse.lang.expr import Expr, Value, as_node, tracing
 from stepfuse.lang.functions import cos, exp, log, sign, sin, where
 
@@ -81,6 +81,7 @@ _RULES: dict[str, Callable[..., Sequence[Expr | _Term | None]]] = {
     "minimum": _extremum,
     "maximum": _extremum,
     "where": lambda grad, result, condition, a, b: [None, _Term(grad, condition), _Term(grad, ~condition)],
+    "round": lambda grad, result, x: [grad],
     "sum": lambda grad, result, x: [grad],
     "sumsq": lambda grad, result, x: [2 * grad * x],
     "max": _largest,
@@ -117,6 +118,10 @@ def _gathered(current: Node, grad: _Term, ndim: int) -> _Term:
     return _Term(Expr(node("sum", spread(grad.settled().node, current.extent), attr=axes)), live)
 
 
+def _shifted(value: Expr, shift: Shift) -> Expr:
+    return value if -1 in value.node.extent else Expr(node("shift", value.node, attr=shift))
+
+
 def _parts(current: Node, grad: _Term, ndim: int) -> list[_Term | None]:
     """What a node's gradient adds to that of each argument."""
     if current.op == "spread":
@@ -124,6 +129,9 @@ def _parts(current: Node, grad: _Term, ndim: int) -> list[_Term | None]:
     if current.op == "log_softmax":  # every element of a row has a part, whichever of them are live
         dense = Expr(spread(grad.settled().node, current.extent))
         return [_Term(dense - Expr(node("sum", dense.node, attr=current.attr)) * exp(Expr(current)))]
+    if current.op == "shift":
+        back = functools.partial(_shifted, shift=current.attr.inverse())
+        return [_Term(back(grad.value), None if grad.live is None else back(grad.live))]
     parts = _RULES[current.op](grad.value, Expr(current), *map(Expr, current.args))
     terms = [_Term(part) if isinstance(part, Expr) else part for part in parts]
     return [None if term is None else _Term(term.value, _both(grad.live, term.live)) for term in terms]

@@ -5,11 +5,11 @@ from __future__ import annotations
 import functools
 import inspect
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from stepfuse.ir.extents import ELEMENT, Extent, Shape, extent_within, shape_at
+from stepfuse.ir.extents import ELEMENT, TENSOR, Extent, Shape, extent_within, shape_at
 from stepfuse.ir.graph import (
     REDUCTIONS,
     Axes,
@@ -54,10 +54,18 @@ class Operator:
     outputs: tuple[Node, ...]
     is_tuple: bool = True  # whether the function returned a tuple, be it of one value
     saves_outputs: bool = False  # whether its gradients are computed from its outputs, where they can be
+    quick: bool = False  # the precision of its programs
 
     @functools.cached_property
     def constants(self) -> tuple[Any, ...]:
         return attributes(self.outputs, "tensor_constant")
+
+    @functools.cached_property
+    def shifted(self) -> frozenset[Node]:
+        """What is read at other columns than its own."""
+        shifts = [current for current in walk(self.outputs) if current.op == "shift"]
+        below = walk(shifts, stop=lambda current: -1 in current.extent)
+        return frozenset(current for current in below if -1 not in current.extent)
 
     @functools.cached_property
     def values(self) -> list[Node]:
@@ -86,8 +94,14 @@ class Signature(NamedTuple):
     shapes: Mapping[str, Shape]
 
     @classmethod
-    def of(cls, shapes: Mapping[str, Shape], common: Shape) -> Signature:
-        extents = tuple([(name, extent_within(shape, common)) for name, shape in shapes.items()])
+    def of(cls, shapes: Mapping[str, Shape], common: Shape, scalars: Collection[str] = ()) -> Signature:
+        """`scalars` names the 0-d arrays that are computed with in float64, as numbers are."""
+        extents = tuple(
+            [
+                (name, TENSOR if name in scalars else extent_within(shape, common))
+                for name, shape in shapes.items()
+            ]
+        )
         ranks = Ranks(len(common), tuple([(name, len(shape)) for name, shape in shapes.items()]))
         return cls(common, extents, ranks, shapes)
 
@@ -103,15 +117,19 @@ class Formula:
 
     Args:
         spread_numbers: Whether an output that depends on numbers alone has the common shape, or is 0-d.
-        saves_outputs: As in `Operator`.
+        saves_outputs, quick: As in `Operator`.
     """
 
     def __init__(
-        self, function: Callable[..., Any], spread_numbers: bool = False, saves_outputs: bool = False
+        self,
+        function: Callable[..., Any],
+        spread_numbers: bool = False,
+        saves_outputs: bool = False,
+        quick: bool = False,
     ) -> None:
         self.name = getattr(function, "__name__", repr(function))
         self._function = function
-        self._spread_numbers, self._saves_outputs = spread_numbers, saves_outputs
+        self._spread_numbers, self._options = spread_numbers, (saves_outputs, quick)
         self._signature = inspect.signature(function)
         self._parameters = self._signature.parameters
         if any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in self._parameters.values()):
@@ -147,9 +165,7 @@ class Formula:
             is_scalar = value.is_scalar and _is_reduced(value) and (value.depth or not self._spread_numbers)
             return value if is_scalar or _keeps_axes(value) else spread(value, ELEMENT)
 
-        return Operator(
-            leaves, tuple(map(settled, outputs.values())), None not in outputs, self._saves_outputs
-        )
+        return Operator(leaves, tuple(map(settled, outputs.values())), None not in outputs, *self._options)
 
     def trace(self, signature: Signature, arguments: Arguments, numbers: Mapping[str, Any]) -> Operator:
         """The operator for these arrays, and for the other arguments as `tracing.split` gives them."""
@@ -178,7 +194,7 @@ def backward(operator: Operator, given: Flags, wanted: Flags, ndim: int) -> Oper
     outputs = list(itertools.compress(operator.outputs, given))
     seeds = _new_leaves("gradient", operator, outputs)
     found = gradients(outputs, seeds, list(itertools.compress(operator.leaves, wanted)), ndim)
-    return Operator(operator.leaves + seeds, tuple(found))
+    return Operator(operator.leaves + seeds, tuple(found), quick=operator.quick)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -187,7 +203,8 @@ def backward_from_outputs(
 ) -> tuple[Operator, Flags]:
     """`backward`, reading the outputs in place of computing them again.
 
-    The flags say which of the arrays and the outputs it takes, before the gradients.
+    The flags say which of the arrays and the outputs it takes, before the gradients. They are the same
+    whichever gradients are given, since those are not known when the arrays are saved.
     """
     plain = backward(operator, given, wanted, ndim)
     kept = _new_leaves("result", operator, operator.outputs)
@@ -198,8 +215,10 @@ def backward_from_outputs(
     found = tuple([done[value] for value in plain.outputs])
     read, candidates = set(walk(found)), operator.leaves + kept
     taken = tuple([leaf in read for leaf in candidates])
+    if not all(given):
+        taken = backward_from_outputs(operator, (True,) * len(given), wanted, ndim)[1]
     leaves = (*itertools.compress(candidates, taken), *plain.leaves[len(operator.leaves) :])
-    return Operator(leaves, found), taken
+    return Operator(leaves, found, quick=operator.quick), taken
 
 
 @functools.lru_cache(maxsize=1024)
@@ -210,4 +229,4 @@ def forward(operator: Operator, given: Flags, ndim: int) -> Operator:
     count = len(operator.leaves)
     tangents = _new_leaves("tangent", operator, reverse.outputs)
     found = gradients(reverse.outputs, tangents, reverse.leaves[count:], ndim)
-    return Operator(operator.leaves + tangents, tuple(found))
+    return Operator(operator.leaves + tangents, tuple(found), quick=operator.quick)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from stepfuse.ir.dtypes import FLOATS, dtype_name
 from stepfuse.ir.graph import Kind, node
 from stepfuse.lang.expr import Expr, Value, apply, as_node
 from stepfuse.lang.plain import has_plain_form
@@ -114,6 +115,14 @@ def clip(x: Value, min: Value | None = None, max: Value | None = None) -> Expr:
     if max is not None:
         x = Expr(node("minimum", x.node, as_node(max), attr="clip"))
     return x
+
+
+def rounded(x: Value, dtype: object) -> Expr:
+    """`x` rounded to the nearest number of a float type. Its gradient passes through unchanged."""
+    name = dtype_name(dtype)
+    if name not in FLOATS:
+        raise ValueError(f"dtype={dtype!r} is not a float type. Give one of {', '.join(FLOATS)}.")
+    return Expr(as_node(x) if name == "float64" else node("round", as_node(x), attr=name))
 
 
 @has_plain_form

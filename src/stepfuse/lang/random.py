@@ -15,7 +15,9 @@ def uniform(seed: Value, stream: int, in_rule: bool) -> Expr:
     """One stream's number for each element."""
     given = Expr(as_node(seed))
     if not given.node.is_scalar:
-        raise TypeError("A seed is one number for the whole tensor. Give a whole number.")
+        raise TypeError(
+            "A seed is one number for the whole tensor. Give a whole number, or a 0-d integer array."
+        )
     key = bits.mix(apply("to_word", given) + bits.GOLDEN * (stream + 1))
     key = bits.mix(key ^ apply("to_word", given * 2.0**-32))
     index = leaf("index", LOGICAL)

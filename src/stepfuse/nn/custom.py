@@ -3,44 +3,19 @@
 from __future__ import annotations
 
 import functools
-import operator
 import sys
 import uuid
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
-from torch.compiler import is_dynamo_compiling
 
-from stepfuse.bridge.tensors import private
 from stepfuse.lang.expr import Expr
 from stepfuse.lang.formula import Formula
-from stepfuse.nn import autograd
-from stepfuse.nn.function import invoke
-from stepfuse.nn.invocation import Invocation
-from stepfuse.nn.repeat import Repeat
+from stepfuse.nn.function import evaluate
 
 _functions: WeakValueDictionary[str, PointwiseFunction] = WeakValueDictionary()
-_IMMUTABLE = frozenset({float, int, bool, str, type(None)})
-
-
-class _Last(NamedTuple):
-    """A call that had small tensors first, and then only values that cannot change."""
-
-    call: Invocation
-    tensors: int
-    keywords: list[str]
-    others: tuple[Any, ...]
-
-    def again(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """The result, or None unless these arguments are like that call's."""
-        if self.others or kwargs or len(args) != self.tensors:
-            others = (*args[self.tensors :], *kwargs.values())
-            is_alike = len(others) == len(self.others) and list(kwargs) == self.keywords
-            if not (is_alike and all(map(operator.is_, others, self.others))):
-                return None
-        return autograd.apply_again(self.call, args[: self.tensors])
 
 
 def _call_pointwise(handle: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -52,19 +27,7 @@ def _call_pointwise(handle: str, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     function = _functions[handle]
     if Expr in map(type, (*args, *kwargs.values())):
         return function._function(*args, **kwargs)  # inside another formula, whose kernel it joins
-    return _evaluate(function, args, kwargs)
-
-
-@private.untraced_once_imported
-def _evaluate(function: PointwiseFunction, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    call, tensors = invoke(function._formula, function._formula.bind(args, kwargs), None)
-    outputs = autograd.apply(call, tensors)
-    count = len(tensors)
-    if Repeat in call.cache and all(isinstance(arg, torch.Tensor) for arg in args[:count]):
-        others = (*args[count:], *kwargs.values())
-        if _IMMUTABLE.issuperset(map(type, others)) and len(args) >= count:
-            function._last = _Last(call, count, list(kwargs), others)
-    return outputs if call.operator.is_tuple else outputs[0]
+    return evaluate(function._formula, function._formula.bind(args, kwargs))
 
 
 class PointwiseFunction:
@@ -74,15 +37,11 @@ class PointwiseFunction:
         functools.update_wrapper(self, function, updated=())
         self._function = function
         self._formula = Formula(function, spread_numbers=True)
-        self._last: _Last | None = None
         self._handle = uuid.uuid4().hex
         _functions[self._handle] = self
         torch.compiler.allow_in_graph(_call_pointwise)  # not at import, since this loads Dynamo
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        last = None if is_dynamo_compiling() else self._last
-        if last is not None and (result := last.again(args, kwargs)) is not None:
-            return result
         return _call_pointwise(self._handle, args, kwargs)
 
     def __reduce__(self) -> tuple[Any, ...] | str:

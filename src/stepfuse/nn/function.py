@@ -2,25 +2,33 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import itertools
 import math
+import operator
 from collections.abc import Collection, Mapping, Sequence
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from stepfuse.bridge.tensors import private
 from stepfuse.bridge.tensors.adapter import TORCH
+from stepfuse.bridge.tensors.fingerprints import digest
 from stepfuse.lang.formula import Formula, Operator, Signature
 from stepfuse.lang.tracing import split
 from stepfuse.nn import autograd, fused, unfused
-from stepfuse.nn.fused import FLOATS
-from stepfuse.nn.invocation import Invocation
-from stepfuse.runtime.cache import Cache
-from stepfuse.runtime.formulas import common_shape
+from stepfuse.nn.fused import FLOATS, Form, Invocation, Numbers, TensorLaunch
+from stepfuse.runtime.formulas import axis_order, common_shape
 
 _SYMBOLS = (torch.SymFloat, torch.SymInt)
+_IMMUTABLE = frozenset({float, int, bool, str, type(None), FunctionType})
+
+Dtypes = torch.dtype | tuple[torch.dtype, ...] | None
+Orders = tuple[tuple[int, ...] | None, ...] | None
 
 
 def _require_real(name: str, tensor: Tensor) -> None:
@@ -77,74 +85,119 @@ def _wrapped(value: Any) -> Any:
 
 
 class _Site:
-    """What follows from the shapes, types and devices of a call's tensors."""
+    """What follows from the shapes, strides, types and devices of a call's tensors. It holds none of them.
 
-    def __init__(self, tensors: Mapping[str, Tensor], dtype: torch.dtype | None) -> None:
+    Attributes:
+        last: The other arguments of the last call, and the work for them.
+    """
+
+    def __init__(self, formula: Formula, values: Mapping[str, Any], dtype: Dtypes, orders: Orders) -> None:
+        self.is_tensor = [isinstance(value, Tensor) for value in values.values()]
+        self.is_other = [not flag for flag in self.is_tensor]
+        tensors = dict(itertools.compress(values.items(), self.is_tensor))
+        if not tensors:
+            raise TypeError(f"{formula.name} was given no tensor. Pass at least one torch tensor.")
         for name, tensor in tensors.items():
             _require_real(name, tensor)
-        self._device = _common_device(tensors)
-        shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
-        self._signature = Signature.of(shapes, common_shape(shapes, torch.broadcast_shapes))
+        self._formula, self._device, self._orders = formula, _common_device(tensors), orders
         self._dtype = dtype or _result_type(tensors.values())
+        shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+        counts = [name for name, tensor in tensors.items() if not tensor.ndim and tensor.dtype not in FLOATS]
+        self._signature = Signature.of(shapes, common_shape(shapes, torch.broadcast_shapes), counts)
+        # Traced strides are not to be compared.
+        self.is_plain = fused.accepts(list(tensors.values())) and not private.is_jit_tracing()
+        self._inputs = [
+            Form(shape, tensor.dtype, axis_order(shape, tensor.stride()) if self.is_plain else None)
+            for shape, tensor in zip(shapes.values(), tensors.values())
+        ]
         self._invocations: dict[Operator, Invocation] = {}
-        self._without_others: Invocation | None = None
+        self.last: tuple[list[Any], autograd.Work] | None = None
 
-    def _first(self, operator: Operator) -> Invocation:
-        outputs = [(self._signature.output_shape(value), self._dtype) for value in operator.outputs]
-        compute = "float64" if self._dtype is torch.float64 else "float32"
-        return Invocation(operator, self._signature.shape, self._device, compute, outputs, {})
+    def _invocation(self, operator: Operator) -> Invocation:
+        count = len(operator.outputs)
+        dtypes = self._dtype if isinstance(self._dtype, tuple) else (self._dtype,) * count
+        outputs = []
+        for value, dtype, order in zip(operator.outputs, dtypes, self._orders or [None] * count, strict=True):
+            shape = self._signature.output_shape(value)
+            if order is None and self.is_plain:
+                order = next((form.order for form in self._inputs if form.shape == shape), None)
+            outputs.append(Form(shape, dtype, order))
+        compute = "float64" if torch.float64 in dtypes else "float32"
+        return Invocation(operator, self._signature.shape, self._device, compute, self._inputs, outputs)
 
-    def invocation(self, formula: Formula, others: Mapping[str, Any]) -> Invocation:
-        """The run of the site's one formula, with these arguments beside the tensors."""
-        if not others and self._without_others is not None:
-            return self._without_others
+    def invoke(self, values: Mapping[str, Any]) -> tuple[Invocation, Numbers]:
+        """The operator that the arguments beside the tensors pick, and the numbers that it reads."""
+        others = {name: _wrapped(value) for name, value in itertools.compress(values.items(), self.is_other)}
         arguments, numbers = split(others, _read)
-        operator = formula.trace(self._signature, arguments, numbers)
+        operator = self._formula.trace(self._signature, arguments, numbers)
         if operator not in self._invocations:
-            self._invocations[operator] = self._first(operator)
-        if not others:
-            self._without_others = self._invocations[operator]
-        return self._invocations[operator].with_numbers(numbers)
+            self._invocations[operator] = self._invocation(operator)
+        return self._invocations[operator], numbers
 
 
-_sites: Cache[_Site] = Cache(4096)
-
-
-def invoke(
-    formula: Formula, values: Mapping[str, Any], dtype: torch.dtype | None
-) -> tuple[Invocation, list[Tensor]]:
-    """The run that these arguments ask for, and its tensors."""
-    tensors, others = {}, {}
-    for name, value in values.items():
-        if isinstance(value, Tensor):
-            tensors[name] = value
-        else:
-            others[name] = _wrapped(value)
-    if not tensors:
-        raise TypeError(f"{formula.name} was given no tensor. Pass at least one torch tensor.")
-    try:
-        looks = [(name, t.shape, t.dtype, t.device, t.layout) for name, t in tensors.items()]
-        key = (formula, dtype, torch.get_default_dtype(), *looks)
-        site = _sites.get(key)
-    except (RuntimeError, TypeError):  # a nested tensor has no shape, and a traced size has no hash
-        site = _Site(tensors, dtype)
+def _work(
+    formula: Formula, values: Mapping[str, Any], dtype: Dtypes, orders: Orders, into: Sequence[Tensor] = ()
+) -> tuple[autograd.Work, list[Tensor]]:
+    """The work for these arguments, and their tensors. If the call is like the last, this is all it costs."""
+    items = list(values.values())
+    looks = digest([*items, *into])
+    key = (formula, looks, dtype, orders, torch.get_default_dtype(), *values)
+    site = fused.calls.get(key)
     if site is None:
-        site = _sites.put(key, _Site(tensors, dtype))
-    return site.invocation(formula, others), list(tensors.values())
+        site = _Site(formula, values, dtype, orders)
+        if looks and site.is_plain:
+            fused.calls.put(key, site)
+    tensors = list(itertools.compress(items, site.is_tensor))
+    others, last = list(itertools.compress(items, site.is_other)), site.last
+    if last is not None and all(map(operator.is_, others, last[0])):
+        return last[1], tensors
+    call, numbers = site.invoke(values)
+    launch: TensorLaunch | None
+    launch = last[1][2] if last is not None and last[1][0] is call else fused.launch_for(call, tensors, into)
+    if launch is not None and _IMMUTABLE.issuperset(map(type, others)):
+        site.last = others, (call, numbers, launch)
+    return (call, numbers, launch), tensors
 
 
 @private.untraced_once_imported
-def evaluate(formula: Formula, values: Mapping[str, Any], dtype: torch.dtype | None = None) -> Any:
-    """What the formula returns for these arguments, in `dtype` or else in the promoted type."""
-    call, tensors = invoke(formula, values, dtype)
-    outputs = autograd.apply(call, tensors)
+def _evaluate_intercepted(formula: Formula, values: Mapping[str, Any], dtype: Dtypes, orders: Orders) -> Any:
+    if private.is_jit_tracing():  # sizes are tensors then, and must not be kept
+        site = _Site(formula, values, dtype, orders)
+        (call, numbers), tensors = (
+            site.invoke(values),
+            list(itertools.compress(values.values(), site.is_tensor)),
+        )
+    else:
+        (call, numbers, _), tensors = _work(formula, values, dtype, orders)
+    outputs = autograd.apply(call, tensors, numbers)
+    return outputs if call.operator.is_tuple else outputs[0]
+
+
+def evaluate(formula: Formula, values: Mapping[str, Any], dtype: Dtypes = None, orders: Orders = None) -> Any:
+    """What the formula returns for these arguments, as one node of autograd's graph.
+
+    Args:
+        dtype: Of all the outputs, or of each. The default is the tensors' promoted type.
+        orders: For each output, its axes from slowest to fastest. The default is the order of the first
+            input of its shape.
+    """
+    if is_dynamo_compiling() or private.is_intercepted():
+        return _evaluate_intercepted(formula, values, dtype, orders)
+    work, tensors = _work(formula, values, dtype, orders)
+    call, numbers, launch = work
+    if torch.is_grad_enabled() and any(map(autograd.REQUIRES_GRAD, tensors)):
+        outputs = autograd.record(work, *tensors)
+    else:
+        outputs = unfused.run(call, tensors, numbers) if launch is None else launch.run(tensors, numbers)
     return outputs if call.operator.is_tuple else outputs[0]
 
 
 def fill(formula: Formula, values: Mapping[str, Any], into: Sequence[Tensor]) -> None:
-    """Writes all a formula's outputs into scratch tensors of their shapes, unseen by autograd."""
-    call, tensors = invoke(formula, values, None)
-    if fused.run(call, tensors, into) is None:
-        call = call.derived(call.operator, [(target.shape, target.dtype) for target in into])
-        for target, value in zip(into, unfused.run(call, tensors)):
-            target.copy_(value)
+    """Writes all a formula's outputs into tensors of their shapes, unseen by autograd. They may be inputs."""
+    (call, numbers, launch), tensors = _work(formula, values, None, None, into)
+    if launch is not None and not private.has_dispatch_mode():
+        launch.run([*tensors, *into], numbers)
+        return
+    call = dataclasses.replace(call, outputs=[Form(target.shape, target.dtype) for target in into])
+    for target, value in zip(into, unfused.run(call, tensors, numbers)):
+        target.copy_(value)

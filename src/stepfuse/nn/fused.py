@@ -2,28 +2,55 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
+import functools
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from stepfuse import backends
-from stepfuse.bridge.tensors import fingerprints, private
+from stepfuse.bridge.tensors import private
 from stepfuse.bridge.tensors.adapter import TORCH
+from stepfuse.bridge.tensors.fingerprints import digest
 from stepfuse.bridge.tensors.pages import TEMPORARY, advise_huge
-from stepfuse.ir.dtypes import dtype_name
-from stepfuse.nn.invocation import Invocation
-from stepfuse.nn.repeat import MOST_ELEMENTS, Repeat
-from stepfuse.runtime import executor, formulas
-from stepfuse.runtime.adapter import IRREGULAR
-from stepfuse.runtime.batches import Arrays, batches_of
+from stepfuse.ir.dtypes import ITEMSIZE, dtype_name
+from stepfuse.ir.extents import Shape
+from stepfuse.lang.formula import Operator
+from stepfuse.runtime import formulas
+from stepfuse.runtime.cache import Cache
 from stepfuse.runtime.tasks import Buffer
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 PLAIN = frozenset({Tensor, torch.nn.Parameter})
-_MOST_PLANS = 256  # for one invocation: views at each offset have their own
+_READABLE = frozenset(getattr(torch, name) for name in ITEMSIZE)
+
+Numbers = Mapping[str, Any]
+
+# The one cache of calls. Each key has the `digest` of a call's tensors, which covers all that was checked.
+calls: Cache[Any] = Cache(4096)
+
+
+class Form(NamedTuple):
+    """A tensor's shape and dtype, and its axes from slowest to fastest, if that matters."""
+
+    shape: Shape
+    dtype: torch.dtype
+    order: tuple[int, ...] | None = None
+
+
+@dataclass(eq=False)
+class Invocation:
+    """An operator on tensors of certain shapes, which broadcast to `shape`."""
+
+    operator: Operator
+    shape: Shape
+    device: torch.device
+    compute: str
+    inputs: Sequence[Form]
+    outputs: Sequence[Form]
+    derivatives: dict[Any, Any] = field(default_factory=dict)  # those that autograd has asked for
 
 
 def accepts(tensors: Sequence[Tensor]) -> bool:
@@ -34,91 +61,60 @@ def accepts(tensors: Sequence[Tensor]) -> bool:
     )
 
 
-def _readable(tensor: Tensor, call: Invocation) -> Tensor:
-    """The tensor in a form that kernels load. One that repeats a single value becomes that value, 0-d."""
-    count, compute = tensor.numel(), getattr(torch, call.compute)
-    if count == 1 or (count and not any(tensor.stride())):
-        if tensor.ndim:
-            tensor = tensor.as_strided((), ())
-        tensor = tensor.to(call.device, compute)
-    elif tensor.dtype not in FLOATS:
-        tensor = tensor.to(compute)
-    return tensor.resolve_neg()
+def _readable(call: Invocation, index: int, tensor: Tensor, in_place: bool) -> Tensor:
+    """The tensor, or a copy if kernels cannot read it as it is."""
+    if tensor.device != call.device:  # a number on the host, whose copy would wait for the device
+        return torch.full((), tensor.item(), dtype=torch.float64, device=call.device)
+    if tensor.dtype not in _READABLE:
+        return tensor.to(torch.int64, memory_format=torch.contiguous_format)
+    if tensor.is_neg() or formulas.needs_copy(call.operator, index, tensor.stride(), in_place):
+        return tensor.detach().clone(memory_format=torch.contiguous_format)
+    return tensor
 
 
-class _Plan:
-    """The checked work for tensors with certain fingerprints. It holds none of them."""
+class TensorLaunch:
+    """A prepared launch, and the way to its outputs. With `into`, those are given after the inputs."""
 
     def __init__(self, call: Invocation, tensors: Sequence[Tensor], into: Sequence[Tensor]) -> None:
-        inputs = [_readable(tensor, call) for tensor in tensors]
-        self._converted = [index for index, tensor in enumerate(tensors) if inputs[index] is not tensor]
+        self._call, self._in_place = call, bool(into)
+        inputs = [_readable(call, index, tensor, self._in_place) for index, tensor in enumerate(tensors)]
+        self._copied = [index for index, tensor in enumerate(tensors) if inputs[index] is not tensor]
         buffers = [TORCH.describe(tensor, "a tensor", write=False) for tensor in inputs]
-        wanted: list[formulas.Output | Buffer] = [TORCH.describe(tensor, "an output") for tensor in into]
-        wanted += [
-            formulas.Output(tuple(shape), dtype_name(dtype)) for shape, dtype in call.outputs[len(into) :]
-        ]
-        program, task, outputs = formulas.prepare(
-            TORCH, call.operator, call.shape, call.compute, buffers, wanted
-        )
-        self._layouts = [
-            (output.shape, output.strides, output.array.dtype) for output in outputs[len(into) :]
-        ]
-        self._is_large = any(output.array.nbytes >= TEMPORARY for output in outputs)
-        self._is_rounded = any(output.dtype != want.dtype for output, want in zip(outputs, wanted))
-        order = [id(buffer) for buffer in (*buffers, *outputs)]
-        places = {name: order.index(id(buffer)) for name, buffer in task.buffers.items()}
-        self._batches = batches_of(TORCH, [(task.entry(program, TORCH), places)])
-        self._repeat: Repeat | None = None
-        self._can_repeat = (
-            not (into or self._converted or self._is_rounded or backends.forced())
-            and self._batches[0].backend == "llvm"
-            and 0 < math.prod(call.shape) <= MOST_ELEMENTS
-            and not program.calls
-            and fingerprints.is_native()
-            and IRREGULAR not in TORCH.fingerprints(list(tensors))[1]
+        buffers += [TORCH.describe(tensor, "an output") for tensor in into]
+        self._makers, self._is_large = [], False
+        for shape, dtype, order in call.outputs[len(into) :]:
+            strides = formulas.dense_strides(shape, order or range(len(shape)))
+            buffers.append(Buffer(0, dtype_name(dtype), shape, strides, str(call.device)))
+            self._makers.append(
+                functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=call.device)
+            )
+            self._is_large |= call.device.type == "cpu" and buffers[-1].size * dtype.itemsize >= TEMPORARY
+        self._prepared = formulas.Prepared(
+            TORCH, formulas.Work(call.operator, call.shape, call.compute, buffers)
         )
 
-    def run(self, call: Invocation, values: list[Tensor]) -> list[Tensor]:
-        """The new outputs. `values` has the inputs, and then any tensors to write into."""
-        for index in self._converted:
-            values[index] = _readable(values[index], call)
-        outputs = []
-        for shape, strides, dtype in self._layouts:
-            outputs.append(torch.empty_strided(shape, strides, dtype=dtype, device=call.device))
-            if self._is_large:
-                advise_huge(outputs[-1], TEMPORARY)
-        values += outputs
-        addresses = np.array([tensor.data_ptr() for tensor in values], np.int64)
-        executor.run(TORCH, self._batches, Arrays(values, addresses), (call.numbers,))
-        if self._can_repeat:
-            self._repeat = self._repeat or Repeat(self._batches[0], values, len(values) - len(outputs))
-            call.cache[Repeat] = self._repeat
-        if self._is_rounded:
-            return [output.to(dtype) for output, (_, dtype) in zip(outputs, call.outputs)]
-        return outputs
+    def run(self, tensors: Sequence[Tensor], numbers: Numbers) -> tuple[Tensor, ...]:
+        """The new outputs. Autograd sees nothing."""
+        arrays = list(tensors)
+        for index in self._copied:
+            arrays[index] = _readable(self._call, index, arrays[index], self._in_place)
+        for make in self._makers:
+            arrays.append(advise_huge(make(), TEMPORARY) if self._is_large else make())
+        self._prepared.run(arrays, list(map(Tensor.data_ptr, arrays)), numbers)
+        return tuple(itertools.islice(arrays, len(tensors), None))
 
 
-def run(call: Invocation, tensors: Sequence[Tensor], into: Sequence[Tensor] = ()) -> list[Tensor] | None:
-    """The new outputs, or None if no kernel can use these tensors. Autograd must not be recording.
-
-    With `into`, all outputs are written into those tensors, which may be among the inputs.
-    """
-    values = [*tensors, *into]
-    if private.has_dispatch_mode() or not PLAIN.issuperset(map(type, values)):
+def launch_for(
+    call: Invocation, tensors: Sequence[Tensor], into: Sequence[Tensor] = ()
+) -> TensorLaunch | None:
+    """The launch on these tensors, or None if no kernel can use them."""
+    if private.has_dispatch_mode():
         return None
-    repeat = None if into else call.cache.get(Repeat)
-    if repeat is not None and (outputs := repeat.run(values, call.numbers)):
-        return outputs
-    # A fingerprint covers all that a plan checked and relies on, the size of the storage included.
-    found = TORCH.fingerprints(values)[1]
-    key = (found.tobytes(), backends.forced())
-    plan = call.cache.get(key)
-    if plan is None:
-        if not accepts(values):
-            return None
-        plan = _Plan(call, tensors, into)
-        if IRREGULAR not in found:
-            if len(call.cache) >= _MOST_PLANS:
-                call.cache.clear()
-            call.cache[key] = plan
-    return plan.run(call, values)
+    given = [*tensors, *into]
+    looks = digest(given)
+    launch = calls.get((call, looks))
+    if launch is None and accepts(given):
+        launch = TensorLaunch(call, tensors, into)
+        if looks:
+            calls.put((call, looks), launch)
+    return launch

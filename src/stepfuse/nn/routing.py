@@ -49,7 +49,7 @@ class Route:
         saves_outputs: bool = False,
         **sizes: int,
     ) -> None:
-        self._formula = Formula(function, spread_numbers=True, saves_outputs=saves_outputs)
+        self._formula = Formula(function, spread_numbers=True, saves_outputs=saves_outputs, quick=True)
         self._decisive = decisive
         self._sizes = {getattr(torch, name): size for name, size in sizes.items()}
         self._smallest = min(sizes.values(), default=0)

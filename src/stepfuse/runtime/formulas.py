@@ -1,4 +1,7 @@
-"""The one front end for formulas: from a call's arrays and numbers to a program, a task and new outputs."""
+"""The one front end for formulas: from a call's shapes and numbers to an operator, and from there to a launch.
+
+`@kernel` and `pointwise` differ only in what they accept, and in the dtypes that they give.
+"""
 
 from __future__ import annotations
 
@@ -8,26 +11,38 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stepfuse.compiler.program import Program, program_for
-from stepfuse.ir.dtypes import SIXTEEN_BIT
-from stepfuse.ir.extents import TENSOR, Shape, extent_within
-from stepfuse.ir.graph import Slot, node, spread, substitute
+from stepfuse import backends
+from stepfuse.backends.work import Access, Layout
+from stepfuse.compiler.operands import EXACT_IN_FLOAT32, array_of, program_of
+from stepfuse.compiler.program import Program
+from stepfuse.ir.extents import TENSOR, Shape, extent_within, size_along
+from stepfuse.ir.graph import COLUMN, Slot
 from stepfuse.lang.formula import Operator
 from stepfuse.runtime.adapter import Adapter
+from stepfuse.runtime.executor import Launch
 from stepfuse.runtime.tasks import Buffer, Task
 
+ALIGNMENT = 16  # bytes
 
-class Output(NamedTuple):
-    """One array that an operator gives."""
 
+class Work(NamedTuple):
+    """An operator on some arrays, which broadcast to `shape`."""
+
+    operator: Operator
     shape: Shape
-    dtype: str
+    compute: str
+    buffers: Sequence[Buffer]  # the inputs, and then the outputs
+
+    @property
+    def lead(self) -> Buffer:
+        """The array in whose order of memory the elements are visited: the last of full size."""
+        return max(reversed(self.buffers), key=lambda buffer: buffer.shape == self.shape)
 
 
 def common_shape(shapes: Mapping[str, Shape], broadcast: Callable[..., Any] = np.broadcast_shapes) -> Shape:
     """The shape to which some arrays broadcast. Each goes by its name in errors."""
     first, *rest = shapes.values()
-    if all(shape == first for shape in rest if len(shape)):
+    if all(shape == first[len(first) - len(shape) :] for shape in rest):
         return tuple(first)
     try:
         return tuple(broadcast(*shapes.values()))
@@ -36,53 +51,136 @@ def common_shape(shapes: Mapping[str, Shape], broadcast: Callable[..., Any] = np
         raise ValueError(f"The shapes of {listed} do not broadcast together. Reshape one of them.") from None
 
 
-@functools.lru_cache(maxsize=1024)
-def _program(
-    operator: Operator, inputs: tuple[Slot, ...], outputs: tuple[Slot, ...], compute: str
-) -> Program:
-    loads = {
-        leaf: spread(node("load", attr=slot), leaf.extent) for leaf, slot in zip(operator.leaves, inputs)
-    }
-    values = substitute(operator.values, loads)
-    return program_for({slot: spread(value, slot.extent) for slot, value in zip(outputs, values)}, compute)
+def axis_order(shape: Shape, strides: Shape) -> tuple[int, ...]:
+    """The axes from slowest to fastest. Those along which an array does not move keep their places."""
+    order = list(range(len(shape)))
+    moving = [axis for axis in order if shape[axis] > 1 and strides[axis]]
+    for place, axis in zip(moving, sorted(moving, key=lambda axis: -abs(strides[axis]))):
+        order[place] = axis
+    return tuple(order)
 
 
-def _new_array(adapter: Adapter, output: Output, is_scalar: bool, inputs: Sequence[Buffer]) -> Any:
-    """An output, laid out as the first input of its shape is. Kernels store no 16-bit scalar."""
-    dtype = "float32" if is_scalar and output.dtype in SIXTEEN_BIT else output.dtype
-    for buffer in inputs:
-        if buffer.shape == output.shape:
-            return adapter.empty_like(buffer.array, dtype)
-    return adapter.empty(int(np.prod(output.shape)), dtype, inputs[0].device)[0].reshape(output.shape)
+def dense_strides(shape: Shape, order: Sequence[int]) -> Shape:
+    """The strides of an array with no gaps, whose axes lie in this order."""
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(order):
+        strides[axis] = step
+        step *= max(shape[axis], 1)
+    return tuple(strides)
 
 
-def prepare(
-    adapter: Adapter,
-    operator: Operator,
-    shape: Shape,
-    compute: str,
-    inputs: Sequence[Buffer],
-    outputs: Sequence[Output | Buffer],
-) -> tuple[Program, Task, list[Buffer]]:
-    """The work for one call, and its outputs: the buffers that were given, and new ones for the rest.
+def _steps(buffer: Buffer, ndim: int) -> Shape:
+    """An array's strides along the axes of a call. They are 0 where it is broadcast."""
+    own = [0 if size == 1 else stride for size, stride in zip(buffer.shape, buffer.strides)]
+    return (*[0] * (ndim - len(own)), *own)
 
-    A 0-d input beside larger ones must be float32 or float64. A scalar output may need rounding to its dtype.
-    """
-    loads = [
-        Slot(leaf.attr.name, buffer.dtype, TENSOR if shape and not buffer.shape else leaf.extent)
-        for leaf, buffer in zip(operator.leaves, inputs)
+
+def needs_copy(operator: Operator, index: int, strides: Shape, in_place: bool) -> bool:
+    """Whether an input that is read at other columns has gaps between them, or may be overwritten first."""
+    return operator.leaves[index] in operator.shifted and (in_place or strides[-1] != 1)
+
+
+def _program(work: Work) -> Program:
+    """An input with one value is read as a scalar."""
+    operator, shape, compute, buffers = work
+    inputs = [
+        Slot(
+            leaf.attr.name,
+            buffer.dtype,
+            leaf.extent if any(_steps(buffer, 0)) or 0 in buffer.shape else TENSOR,
+        )
+        for leaf, buffer in zip(operator.leaves, buffers)
     ]
-    stores, results = [], []
-    for index, (value, output) in enumerate(zip(operator.outputs, outputs)):
-        if isinstance(output, Buffer):
-            extent, buffer = extent_within(output.shape, shape), output
-        else:
-            array = _new_array(adapter, output, value.is_scalar, inputs)
-            extent, buffer = value.extent, adapter.describe(array, "an output")
-        stores.append(Slot(f"output {index}", buffer.dtype, extent))
-        results.append(buffer)
-    program = _program(operator, tuple(loads), tuple(stores), compute)
-    # Elements are visited in the memory order of the first buffer, so those of full size go first.
-    named = dict(zip([slot.name for slot in (*stores, *loads)], (*results, *inputs)))
-    buffers = dict(sorted(named.items(), key=lambda item: item[1].shape != shape))
-    return program, Task(shape, buffers), results
+    outputs = [
+        Slot(f"<output {index}>", buffer.dtype, extent_within(buffer.shape, shape))
+        if buffer.shape or not value.is_scalar
+        else Slot(f"<output {index}>", buffer.dtype, TENSOR)
+        for index, (value, buffer) in enumerate(zip(operator.outputs, buffers[len(inputs) :]))
+    ]
+    width = shape[-1] if shape and (operator.shifted or shape[-1] > EXACT_IN_FLOAT32) else 0
+    return program_of(operator, tuple(inputs), tuple(outputs), compute, len(shape), width)
+
+
+def _places(operator: Operator, program: Program) -> list[int]:
+    """For each slot, the place of its array among the inputs, the outputs, and last the columns' numbers."""
+    names = [leaf.attr.name for leaf in operator.leaves] + [slot.name for slot in program.stores] + [COLUMN]
+    return [names.index(array_of(slot)) for slot in program.slots]
+
+
+def program_and_layout(work: Work) -> tuple[Program, Layout, list[int]]:
+    """What a back end is given, with the axes in their order in memory, and the place of each slot's array."""
+    operator, shape, _, buffers = work
+    program, ndim = _program(work), len(shape)
+    logical = tuple(range(ndim))
+    order = axis_order(shape, _steps(work.lead, ndim))
+    if program.has_index or (program.has_shifts and order[-1] != logical[-1]):
+        order = logical
+    if order != logical and program.axes:
+        program = program.permuted(order)
+    places = _places(operator, program)
+    steps = [*(_steps(buffer, ndim) for buffer in buffers), (*[0] * (ndim - 1), 1)]
+    strides = tuple([tuple([steps[place][axis] for axis in order]) for place in places])
+    is_aligned = all(buffer.address % ALIGNMENT == 0 for buffer in buffers)
+    layout = Layout(
+        tuple([shape[axis] for axis in order]), strides, (Access.DENSE,) * len(places), is_aligned=is_aligned
+    )
+    return program, layout, places
+
+
+def _columns(adapter: Adapter, width: int, device: str) -> Buffer:
+    return adapter.describe(adapter.convert(adapter.arange(width, device), "int32", device), "the columns")
+
+
+_lasting_columns = functools.lru_cache(maxsize=16)(_columns)
+
+
+def _as_tasks(adapter: Adapter, works: Sequence[Work]) -> Launch:
+    """Some calls as the tasks of jobs, each with its own row of numbers."""
+    tasks = []
+    for group, work in enumerate(works):
+        program, buffers = _program(work), list(work.buffers)
+        places = _places(work.operator, program)
+        if len(buffers) in places:
+            buffers.append(_columns(adapter, work.shape[-1], work.lead.device))
+        named = {slot.name: buffers[place] for slot, place in zip(program.slots, places)}
+        tasks.append((program, Task(work.shape, {"<lead>": work.lead, **named}, group=group)))
+    return Launch(adapter, tasks)
+
+
+class Prepared:
+    """An operator's launch on arrays that lie as the work's do, and are aligned as well. It holds none.
+
+    The kernels are the program's, and serve any number of rows. Only their arguments are worked out here.
+    """
+
+    def __init__(self, adapter: Adapter, work: Work) -> None:
+        self._adapter, self._work = adapter, work._replace(buffers=())
+        program, layout, places = program_and_layout(work)
+        device = work.lead.device
+        backend = backends.choose(device, adapter)
+        constants = [size_along(size.axes, work.shape) for size in program.constants]
+        self.direct = backends.direct(backend, program, layout, constants, places, adapter, device)
+        self._names = program.arguments
+        has_columns = backend == "llvm" and len(work.buffers) in places  # a GPU counts them itself
+        self._columns = _lasting_columns(adapter, work.shape[-1], device) if has_columns else None
+
+    def run(self, arrays: Sequence[Any], addresses: list[int], numbers: Mapping[Any, float]) -> None:
+        """Computes the outputs, given the inputs and then the outputs, and the address of each."""
+        if self.direct is None:
+            buffers = [self._adapter.describe(array, "an array", write=False) for array in arrays]
+            _as_tasks(self._adapter, [self._work._replace(buffers=buffers)]).run([numbers])
+            return
+        if self._columns is not None:
+            addresses = [*addresses, self._columns.address]
+        self.direct.run(addresses, list(map(numbers.__getitem__, self._names)))
+
+
+def prepare_together(
+    adapter: Adapter, works: Sequence[Work], numbers: Sequence[Mapping[Any, Any]]
+) -> Callable[[], None]:
+    """What runs some calls once. Several share a job's table, as does one with numbers on a device."""
+    if len(works) == 1 and all(isinstance(number, (int, float)) for number in numbers[0].values()):
+        prepared = Prepared(adapter, works[0])
+        if prepared.direct is not None:
+            return functools.partial(prepared.run, (), [b.address for b in works[0].buffers], numbers[0])
+    return functools.partial(_as_tasks(adapter, works).run, numbers)

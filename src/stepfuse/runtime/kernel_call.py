@@ -9,12 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stepfuse.ir.dtypes import compute_dtype
-from stepfuse.ir.extents import extent_within
+from stepfuse.ir.extents import Shape, extent_within
 from stepfuse.lang.formula import Formula, Signature
 from stepfuse.lang.tracing import split
 from stepfuse.runtime import formulas
 from stepfuse.runtime.adapter import Adapter
-from stepfuse.runtime.formulas import Output
 from stepfuse.runtime.gradients import describe_floats
 from stepfuse.runtime.overlap import Footprint, require_distinct_elements, shared_memory_error
 from stepfuse.runtime.tasks import Buffer
@@ -63,9 +62,9 @@ class Request(NamedTuple):
 
 
 class KernelCall:
-    """Checked arguments, with the program and the task that compute the outputs."""
+    """Checked arguments, and the arrays for the outputs."""
 
-    def __init__(self, adapter: Adapter, request: Request, number: int) -> None:
+    def __init__(self, adapter: Adapter, request: Request) -> None:
         self._adapter, self._request, self.label = adapter, request, request.label
         formula, bound, label = request.formula, request.bound, request.label
         self.destinations = {name: self._describe(name, write=True) for name in bound.values()}
@@ -89,12 +88,9 @@ class KernelCall:
         dtypes = {buffer.dtype for buffer in self.inputs.values()}
         compute = compute_dtype(*dtypes)
         self._dtype = dtypes.pop() if len(dtypes) == 1 else compute
-        outputs = [self._output(index, signature) for index in range(len(operator.outputs))]
-        inputs = list(self.inputs.values())
-        self.program, self.task, self._results = formulas.prepare(
-            adapter, operator, shape, compute, inputs, outputs
-        )
-        self.task.group = number
+        self._results = [self._output(index, signature) for index in range(len(operator.outputs))]
+        inputs = [self._readable(index, buffer) for index, buffer in enumerate(self.inputs.values())]
+        self.work = formulas.Work(operator, shape, compute, [*inputs, *self._results])
 
     def _describe(self, name: str, write: bool) -> Buffer:
         value, label = self._request.values[name], self.label(name)
@@ -118,13 +114,31 @@ class KernelCall:
                         f"has {getattr(lead, what)}. Make them agree."
                     )
 
-    def _output(self, index: int, signature: Signature) -> Output | Buffer:
+    def _new(self, shape: Shape, dtype: str, is_contiguous: bool = False) -> Buffer:
+        """An array, by default laid out as the first input of its shape is."""
+        adapter, inputs = self._adapter, self.inputs.values()
+        like = next((buffer for buffer in inputs if buffer.shape == shape and not is_contiguous), None)
+        if like is None:
+            array = adapter.empty(math.prod(shape), dtype, next(iter(inputs)).device)[0].reshape(shape)
+        else:
+            array = adapter.empty_like(like.array, dtype)
+        return adapter.describe(array, "an output")
+
+    def _readable(self, index: int, buffer: Buffer) -> Buffer:
+        if not formulas.needs_copy(self._operator, index, buffer.strides, bool(self.destinations)):
+            return buffer
+        copy = self._new(buffer.shape, buffer.dtype, is_contiguous=True)
+        with self._adapter.recording(False):
+            copy.array[...] = buffer.array
+        return copy
+
+    def _output(self, index: int, signature: Signature) -> Buffer:
         value, name = self._operator.outputs[index], self._request.bound.get(index)
         if name is None:
-            return Output(signature.output_shape(value), self._dtype)
+            return self._new(signature.output_shape(value), self._dtype)
         buffer = self.destinations[name]
         if value.is_scalar and name not in self.inputs:
-            return Output((), "float64")  # `finish` copies it
+            return self._new((), "float64")  # `finish` copies it
         if name not in self.inputs or not extent_within(buffer.shape, signature.shape) <= value.extent:
             raise ValueError(
                 f"{self.label(name)} has shape {buffer.shape} and is written in place, so it cannot "
@@ -138,9 +152,7 @@ class KernelCall:
         results = []
         for index, buffer in enumerate(self._results):
             name, result = self._request.bound.get(index), buffer.array
-            if name is None and buffer.dtype != self._dtype:
-                result = self._adapter.convert(result, self._dtype, buffer.device)
-            elif name is not None and name not in self.inputs:
+            if name is not None and name not in self.inputs:
                 with self._adapter.recording(False):
                     self.destinations[name].array[...] = result
             results.append(result if name is None else self._request.values[name])

@@ -177,7 +177,7 @@ class BlockBody(Body):
         for value in values:
             load = self.loads.get(value)
             if load is not None:
-                found = self._typed(load, out.load(self._place(load.attr), TYPES[load.attr.dtype], lanes))
+                found = out.typed(load, out.load(self._place(load.attr), TYPES[load.attr.dtype], lanes))
             elif value.op == "index":
                 ramp = out.binary("add", self.ramp, literal(int(self.within.name), "i32", lanes))
                 found = out.binary("add", self.block_index, ramp)

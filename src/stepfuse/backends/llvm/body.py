@@ -57,7 +57,7 @@ class Body:
         }
         for current, load in sweep.loads.items():
             if sweep.is_per_line(load.attr):
-                value = self._typed(load, out.load(self.places[load.attr], TYPES[load.attr.dtype]))
+                value = out.typed(load, out.load(self.places[load.attr], TYPES[load.attr.dtype]))
                 out.values[current] = out.splat(value, LANES)
         first = out.binary(
             "add", Register("%first", "i64"), out.binary("mul", line, Register("%width", "i64"))
@@ -128,12 +128,36 @@ class Body:
     def _place(self, slot: Slot) -> Register:
         return self.out.place(self.places[slot].name, TYPES[slot.dtype], "%i")
 
-    def _typed(self, load: Node, value: Register) -> Register:
-        return (
-            self.out.cast("sext", value, "i32")
-            if load.op == "load_bits"
-            else self.out.cast("resize", value, "real")
-        )
+    def _shifted(self, slot: Slot) -> Register:
+        """A vector from other columns of the line, at whose start the operand's place is."""
+        out, item = self.out, TYPES[slot.dtype]
+        first = out.binary("urem", Register("%first", "i64"), literal(slot.shifts[0].width, "i64"))
+        columns = out.binary("add", first, Register("%i", "i64"))
+        is_whole = all((s.width | (s.offset + (s.sign < 0))) % LANES == 0 for s in slot.shifts)
+        if not is_whole:
+            columns = out.binary("add", out.splat(columns, LANES), out.cast("zext", self.ramp, "i64"))
+        order = list(range(LANES))
+        for shift in slot.shifts:
+            order = [shift.source(lane) for lane in order]
+            steps = {
+                "mul": shift.sign,
+                "add": shift.offset + shift.width,
+                "urem": shift.width,
+                "xor": shift.swap,
+            }
+            for instruction, number in steps.items():
+                columns = out.binary(instruction, columns, literal(number, "i64", columns.lanes))
+        if is_whole:  # the vector lies in one piece, if perhaps in another order
+            start = out.binary("and", columns, literal(-LANES, "i64"))
+            value = out.load(out.place(self.places[slot].name, item, start.name), item, LANES)
+            picks = ", ".join(f"i32 {lane % LANES}" for lane in order)
+            return out.emit(f"shufflevector {value}, {value}, <{LANES} x i32> <{picks}>", item, LANES)
+        value = Register("poison", item, LANES)
+        for lane in range(LANES):
+            column = out.emit(f"extractelement {columns}, i32 {lane}", "i64")
+            one = out.load(out.place(self.places[slot].name, item, column.name), item)
+            value = out.emit(f"insertelement {value}, {one}, i32 {lane}", item, LANES)
+        return value
 
     def _element(self, current: Node) -> Register:
         out = self.out
@@ -143,14 +167,12 @@ class Body:
         if load is None:
             return out.operate(current, [out.values[arg] for arg in current.args])
         slot = load.attr
-        return self._typed(load, out.load(self._place(slot), TYPES[slot.dtype], LANES))
+        if slot.shifts:
+            return out.typed(load, self._shifted(slot))
+        return out.typed(load, out.load(self._place(slot), TYPES[slot.dtype], LANES))
 
     def _store(self, slot: Slot, source: Node) -> None:
-        out = self.out
-        value = out.cast(
-            "trunc" if source.kind == "word" else "resize", out.values[source], TYPES[slot.dtype]
-        )
-        out.store(value, self._place(slot))
+        self.out.store(self.out.narrowed(source, slot.dtype), self._place(slot))
 
     def _combine(self, op: str, a: Register, b: Register) -> Register:
         out = self.out

@@ -17,6 +17,7 @@ from stepfuse.backends.geometry import (
     PITCH,
     REDUCTION_WORDS,
     RESULTS,
+    RUN,
     START,
     WIDTH,
 )
@@ -121,17 +122,20 @@ def _run_chunk(job: int, sweep: int, row: int, chunk: int, pointers: int, tiles:
     last_column = min(first_column + peek(record, CHUNK_WIDTH), width)
     _aim_reductions(job, sweep, row, record, pointers, chunk, above + line, first_column, last_line - line)
     at_once = last_line - line
-    if peek(record, MAPPED) or peek(record, LAZY):
+    has_gaps = peek(record, MAPPED) and not peek(record, RUN)
+    if has_gaps or peek(record, LAZY):
         at_once = 1
     elif (last_column - first_column) & (lanes - 1):
         at_once = TILE // lanes  # the ends of that many lines fit in a tile
     while line < last_line:
         lines = min(at_once, last_line - line)
+        if peek(record, RUN):
+            lines = min(lines, peek(record, RUN) - line % peek(record, RUN))
         column = first_column
         if peek(record, LAZY):
             prefetch_row(sweep, row, record, line)
         while column < last_column:
-            count = min(last_column - column, TILE if peek(record, MAPPED) else CHUNK)
+            count = min(last_column - column, TILE if has_gaps else CHUNK)
             if count > lanes:
                 count &= -lanes
             if peek(sweep, REDUCTION_COUNT):
@@ -139,7 +143,7 @@ def _run_chunk(job: int, sweep: int, row: int, chunk: int, pointers: int, tiles:
             stage(sweep, row, record, pointers, tiles, outer, line, column, lines, count, 0)
             index = true_index(sweep, row, record, (above + line) * width + column)
             call(peek(sweep, BODY), pointers, row + peek(sweep, UNIFORMS), index, count, lines, width)
-            if peek(record, MAPPED) or count < lanes:
+            if has_gaps or count < lanes:
                 stage(sweep, row, record, pointers, tiles, outer, line, column, lines, count, 1)
             column += count
         line += lines

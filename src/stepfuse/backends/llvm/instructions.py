@@ -13,8 +13,10 @@ from stepfuse.backends.llvm.jit import MATH_FUNCTIONS
 from stepfuse.ir.graph import Node
 
 TYPES = {
-    "int8": "i8",
+    **dict.fromkeys(("bool", "uint8", "int8"), "i8"),
     "int16": "i16",
+    "int32": "i32",
+    "int64": "i64",
     "float16": "i16",
     "bfloat16": "i16",
     "float32": "float",
@@ -120,6 +122,18 @@ class Function:
 
     def load(self, place: Register, item: str, lanes: int = 0) -> Register:
         return self.emit(f"load {_shaped(item, lanes)}, {place}, align 1", item, lanes)
+
+    def typed(self, load: Node, value: Register) -> Register:
+        """What a `load` or a `load_bits` makes of the items that it has read."""
+        if load.op == "load_bits":
+            return self.cast("trunc" if value.item == "i64" else "sext", value, "i32")
+        if value.item in ("float", "double"):
+            return self.cast("resize", value, "real")
+        return self.cast("uitofp" if load.attr.dtype == "uint8" else "sitofp", value, "real")
+
+    def narrowed(self, source: Node, dtype: str) -> Register:
+        """A node's value, as the items that are stored."""
+        return self.cast("trunc" if source.kind == "word" else "resize", self.values[source], TYPES[dtype])
 
     def word(self, base: str, index: int, item: str) -> Register:
         return self.load(self.place(base, "i64", index), item)

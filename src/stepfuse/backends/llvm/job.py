@@ -32,7 +32,7 @@ def source(program: Program, target: jit.Target | None = None) -> str:
     return render(program, [lower(sweep, (target or jit.host()).native_half) for sweep in program.sweeps])
 
 
-def _chunking(program: Program, number: int, layout: Layout) -> tuple[int, int]:
+def chunking(program: Program, number: int, layout: Layout) -> tuple[int, int]:
     """Sweeps that run together get chunks of the same lines. No chunk splits a line that is reduced."""
     first = next(index for index in range(number, -1, -1) if not program.sweeps[index].follows)
     head, *later = program.sweeps[first:]
@@ -58,7 +58,8 @@ def _slot_words(sweep: Sweep, columns: Columns) -> list[int]:
     words = []
     for slot in sweep.operands:
         flags = staging.READ * (slot in sweep.reads) + staging.WRITTEN * (slot in sweep.stores)
-        flags += staging.PER_BLOCK * bool(slot.per_block) + staging.PER_LINE * sweep.is_per_line(slot)
+        flags += staging.PER_BLOCK * bool(slot.per_block)
+        flags += staging.PER_LINE * (sweep.is_per_line(slot) or bool(slot.shifts))
         words += [columns.address[slot], ITEMSIZE[slot.dtype] * (slot.per_block or 1), flags]
     for slot, reduction in sweep.reductions.items():
         flags = staging.MAXIMUM * (reduction.op == "max") + _DIRECTIONS[direction(reduction)]
@@ -91,16 +92,16 @@ class _Kernel:
         self.sweeps = np.array([record.ctypes.data for record in self._records], np.int64)
 
 
-_compile = functools.lru_cache(maxsize=1024)(_Kernel)
+compiled = functools.lru_cache(maxsize=1024)(_Kernel)
 
 
 class LlvmJob:
     """Implements `work.Job` on the CPU."""
 
     def __init__(self, program: Program, layouts: Sequence[Layout], library: Library, device: str) -> None:
-        self._kernel = kernel = _compile(program)
+        self._kernel = kernel = compiled(program)
         self._library = library
-        self.table = table = Table(program, layouts, _chunking, kernel.spare_words)
+        self.table = table = Table(program, layouts, chunking, kernel.spare_words)
         self._arguments = np.zeros((table.groups, len(program.arguments)))
         self._record = record = np.zeros(driver.JOB_WORDS, np.int64)
         self.address = record.ctypes.data

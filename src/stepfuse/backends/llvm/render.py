@@ -37,9 +37,9 @@ def _prepare(program: Program, sweep: Sweep, first_column: int, out: Function) -
             value = out.word("%arguments", program.arguments.index(current.attr), "double")
         elif current.op == "tensor_constant":
             value = out.word("%row", columns.constants + program.constants.index(current.attr), "double")
-        elif current.op == "load":
+        elif current.op in ("load", "load_bits"):
             place = out.word("%row", columns.address[current.attr], "ptr")
-            value = out.cast("resize", out.load(place, TYPES[current.attr.dtype]), "double")
+            value = out.typed(current, out.load(place, TYPES[current.attr.dtype]))
         else:
             value = out.operate(current, [out.values[arg] for arg in current.args])
         out.values[current] = value
@@ -49,8 +49,7 @@ def _prepare(program: Program, sweep: Sweep, first_column: int, out: Function) -
     for column, uniform in enumerate(sweep.uniforms, first_column + 1):
         out.store(out.values[uniform], out.place("%row", "i64", column))
     for slot, source in sweep.scalar_stores.items():
-        value = out.cast("resize", out.values[source], TYPES[slot.dtype])
-        out.store(value, out.word("%row", columns.address[slot], "ptr"))
+        out.store(out.narrowed(source, slot.dtype), out.word("%row", columns.address[slot], "ptr"))
     out.lines += ["  br label %end", "end:"]
 
 

@@ -18,6 +18,7 @@ from stepfuse.backends.geometry import (
     OPERAND_WORDS,
     OUTER_STEP,
     ROW_SIZE,
+    RUN,
     WIDTH,
 )
 from stepfuse.backends.llvm.native import clear, copy, peek, poke, prefetch
@@ -33,7 +34,12 @@ _GATHERED, _SCATTERED = Access.GATHERED, Access.SCATTERED
 PREPARE, BODY, LANES, FOLLOWS, UNIFORMS, OPERAND_COUNT, REDUCTION_COUNT = range(7)
 GEOMETRY_COLUMN, PARTIALS_COLUMN, INDICES_COLUMN, ENABLED_COLUMN, SLOTS = range(7, 12)
 ADDRESS_COLUMN, ITEM_BYTES, FLAGS, SLOT_WORDS = range(4)
-READ, WRITTEN, PER_BLOCK, PER_LINE = 1, 2, 4, 8  # an operand's flags
+READ, WRITTEN, PER_BLOCK, PER_LINE = (
+    1,
+    2,
+    4,
+    8,
+)  # an operand's flags; the last points the body at its line's start
 MAXIMUM, ALONG_LINES, ACROSS_LINES = 1, 2, 4  # a reduction's
 
 
@@ -95,7 +101,7 @@ def _transfer(
             own = true_index(sweep, row, record, own)
         run = min(run, peek(pairs, 1) - own % peek(pairs, 1))
         place = peek(row, peek(slot, ADDRESS_COLUMN)) + _offset(pairs, own) * size
-        if peek(slot, FLAGS) & PER_LINE or (run == count and step == size and count >= peek(sweep, LANES)):
+        if run == count and step == size and count >= peek(sweep, LANES):
             return place
         if outward:
             _copy_strided(place, step, tile + done * size, size, run, size)
@@ -154,14 +160,19 @@ def stage(
         step = peek(operand, LINE_STEP) * size
         if count < lanes and not outward and not flags & PER_BLOCK:
             clear(tile, lines * lanes * size)
-        if peek(operand, MAP):
+        if peek(operand, MAP) and not (peek(record, RUN) or flags & PER_LINE):
             place = _transfer(sweep, row, record, k, tile, index, count, outward)
         elif peek(operand, ACCESS) == _SCATTERED:
             _densify(tile, place, indices, record, index, count, size)
             place = tile
         else:
-            place += outer * peek(operand, OUTER_STEP) * size
-            place += (peek(indices, line) if peek(operand, ACCESS) == _GATHERED else line) * step
+            is_named = peek(operand, ACCESS) == _GATHERED
+            if peek(operand, MAP):
+                start = true_index(sweep, row, record, index - column) if is_named else index - column
+                place += _offset(record + 8 * peek(operand, MAP), start) * size
+            else:
+                place += outer * peek(operand, OUTER_STEP) * size
+                place += (peek(indices, line) if is_named else line) * step
             if flags & PER_BLOCK:
                 place += column // BLOCK * size
             elif not flags & PER_LINE:

@@ -84,6 +84,16 @@ def _scattered(out: Function, result: str, mask: str) -> None:
     """)
 
 
+def shifted(slot: Slot, columns: str) -> str:
+    """The columns at which a slot is read."""
+    for sign, start, swap, _, width in slot.shifts:
+        if sign < 0 or start:
+            columns = f"(({start + width} {'-' if sign < 0 else '+'} {columns}) % {width})"
+        if swap:
+            columns = f"({columns} ^ {swap})"
+    return columns
+
+
 def offset(out: Function, sweep: Sweep, slot: Slot, mapped: bool) -> tuple[str, str]:
     """An operand's offsets and its mask, after `locate`. Unless `mapped`, memory is flat."""
     one_per_row = slot.per_block or sweep.is_per_line(slot)
@@ -103,7 +113,9 @@ def offset(out: Function, sweep: Sweep, slot: Slot, mapped: bool) -> tuple[str, 
     with out.block(f"if {pairs} > 0"):
         index = f"tl.where({gathered}, true_first, first)" + ("" if one_per_row else " + within")
         _strided(out, pairs, index, result)
-    if not one_per_row and slot not in sweep.stores:
+    if slot.shifts:  # its lines have no gaps
+        out.write(f"{result} += {shifted(slot, '(column + within)')} - (column + within)")
+    elif not one_per_row and slot not in sweep.stores:
         with out.block(f"if {access} == {Access.SCATTERED:d}"):
             _scattered(out, result, mask)
     return result, mask

@@ -25,6 +25,7 @@ SIGNATURE = {
 }
 LIBRARY_FUNCTIONS = ("exp", "expm1", "log", "log1p", "tanh", "erf", "pow", "sin", "cos", "atan2")
 
+_ITEMS = {"float16": "int16", "bfloat16": "int16", "bool": "int8"}
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>"}
 _COMPARISONS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
 _SHARED = {
@@ -82,7 +83,7 @@ def literal(value: float | int | bool, real: str, shape: str) -> str:
 
 def pointer(address: str, dtype: str) -> str:
     """An int64 as a pointer. Lowered programs see 16-bit floats as their bits."""
-    return f"{address}.to(tl.pointer_type(tl.{'int16' if dtype in ('float16', 'bfloat16') else dtype}))"
+    return f"{address}.to(tl.pointer_type(tl.{_ITEMS.get(dtype, dtype)}))"
 
 
 def identity(reduction: Node) -> float:

@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from stepfuse.backends import geometry
 from stepfuse.backends.table import GROUP, Columns
+from stepfuse.backends.triton.addressing import Place
 from stepfuse.backends.triton.operators import (
     SIGNATURE,
     Function,
@@ -67,9 +68,11 @@ def _scalar(out: Function, program: Program, columns: Columns, current: Node) ->
     if current.op == "tensor_constant":
         column = columns.constants + program.constants.index(current.attr)
         return f"{cell(column)}.to(tl.float64, bitcast=True)"
-    if current.op == "load":
+    if current.op in ("load", "load_bits"):
         place = pointer(cell(columns.address[current.attr]), current.attr.dtype)
-        return f"tl.load({place}, live, 0).to(tl.float64)"
+        return (
+            f"tl.load({place}, live, 0).to(tl.{'float64' if current.op == 'load' else 'int32).to(tl.uint32'})"
+        )
     return out.operate(current)
 
 
@@ -94,7 +97,7 @@ def _prepare(name: str, program: Program, sweep: Sweep) -> str:
         out.write(f"tl.store(uniforms + {index} * tasks + task, {out.values[uniform]}.to(tl.float64), live)")
     for slot, source in sweep.scalar_stores.items():
         place = pointer(cell(columns.address[slot]), slot.dtype)
-        out.write(f"tl.store({place}, {out.values[source]}.to(tl.{slot.dtype}), enabled)")
+        out.write(Place(place, "enabled").store(out.values[source], slot.dtype))
     return str(out)
 
 

@@ -19,8 +19,8 @@ import numpy as np
 import torch
 
 from stepfuse import backends
-from stepfuse.backends.llvm.jit import address_of
-from stepfuse.backends.llvm.native import Native, call, peek, peek32, poke, prefetch, stack
+from stepfuse.backends.llvm.jit import address_of, process_symbol
+from stepfuse.backends.llvm.native import Native, call, copy, peek, peek32, poke, prefetch, stack
 from stepfuse.bridge.tensors import private, shards
 from stepfuse.runtime.adapter import ABSENT, IRREGULAR, fingerprint
 
@@ -28,6 +28,8 @@ _GETTERS = ("data_ptr", "storage_size", "storage_offset", "dtype", "device_index
 # The words of the record that the native loop is given; the getters come first.
 _DATA, _STORAGE_SIZE, _STORAGE_OFFSET, _DTYPE, _DEVICE_INDEX, _DIM, _SIZES, _STRIDES = range(8)
 _GET_ITEM, _IS_SUBTYPE, _NONE, _TENSOR, _TYPE_AT, _IMPL_AT, _KEYS_AT, _ODD_KEYS, _DENSE_KEY = range(8, 17)
+_GETENV, _STRLEN, _VARIABLE = range(17, 20)
+_BACKEND_VARIABLE = ctypes.create_string_buffer(b"STEPFUSE_BACKEND")
 _AHEAD = 6
 
 
@@ -87,7 +89,24 @@ def _scan(api: int, items: int, count: int, out: int) -> int:
     return irregular
 
 
-ROUTINES = Native(_mix, _read, _impl, _scan, hold_gil=True)
+def _digest(api: int, items: int, count: int) -> int:
+    found = stack(16 * count + 8)
+    _scan(api, items, count, found)
+    state = 0
+    for index in range(count):
+        item = call(peek(api, _GET_ITEM), items, index)
+        if peek(found, count + index) == IRREGULAR and _impl(api, item):
+            return 0
+        state = _mix(_mix(state, peek(item + peek(api, _TYPE_AT), 0)), peek(found, count + index))
+        state = _mix(state, peek(found, index) & 15)
+    setting = call(peek(api, _GETENV), peek(api, _VARIABLE))
+    for index in range(call(peek(api, _STRLEN), setting) if setting else 0):
+        copy(found, setting + index, 1)
+        state = _mix(state, peek(found, 0) & 0xFF)
+    return state | 1
+
+
+ROUTINES = Native(_mix, _read, _impl, _scan, _digest, hold_gil=True)
 
 
 @functools.cache
@@ -103,7 +122,8 @@ def _native_record() -> tuple[np.ndarray, int] | None:
     except (AttributeError, OSError, RuntimeError, StopIteration, TypeError):
         return None
     python = [address_of(ctypes.pythonapi.PyList_GetItem), address_of(ctypes.pythonapi.PyType_IsSubtype)]
-    record = np.array([*getters, *python, id(None), id(torch.Tensor), *layout], np.int64)
+    setting = [process_symbol("getenv"), process_symbol("strlen"), ctypes.addressof(_BACKEND_VARIABLE)]
+    record = np.array([*getters, *python, id(None), id(torch.Tensor), *layout, *setting], np.int64)
     return record, record.ctypes.data
 
 
@@ -139,10 +159,18 @@ def is_native() -> bool:
     return _native_record() is not None
 
 
-def native_scan() -> tuple[int, int] | None:
-    """For native callers: the address of `_scan`, and its first argument."""
+def digest(values: list[Any]) -> int:
+    """One hash of some objects' types, fingerprints and alignment, and of the choice of back end.
+
+    It is 0 if any of them is an irregular tensor.
+    """
     native = _native_record()
-    return None if native is None else (address_of(ROUTINES[_scan]), native[1])
+    if native is not None:
+        return ROUTINES[_digest](native[1], id(values), len(values))
+    found = [_inspect(value) if isinstance(value, torch.Tensor) else (0, ABSENT) for value in values]
+    if any(own == IRREGULAR for _, own in found):
+        return 0
+    return fingerprint((backends.forced(), *map(type, values), *[(start & 15, own) for start, own in found]))
 
 
 def take(values: list[Any]) -> tuple[np.ndarray, np.ndarray]:
