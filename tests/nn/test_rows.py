@@ -123,7 +123,7 @@ def test_each_output_has_its_own_dtype_and_order_and_may_be_saved(route):
 def test_misuse_is_named():
     with pytest.raises(ValueError, match="length 5, so it has no pairs"):
         sf.nn.pointwise(lambda x: sf.rotate_pairs(x))(torch.ones(5))
-    with pytest.raises(ValueError, match="int8.*not a float type"):
+    with pytest.raises(ValueError, match=r"int8.*not a float type"):
         sf.nn.pointwise(lambda x: sf.rounded(x, "int8"))(torch.ones(5))
-    with pytest.raises(TypeError, match="sf.roll is for formulas"):
+    with pytest.raises(TypeError, match=r"sf\.roll is for formulas"):
         sf.Stepper(sf.rule()(lambda param, grad, state: sf.roll(grad, 1)), [np.ones(3)]).step([np.ones(3)])

@@ -1,4 +1,4 @@
-"""The one front end for formulas: from a call's shapes and numbers to an operator, and from there to a launch.
+"""The one front end for formulas: from an operator and its arrays to a program, and to its launch.
 
 `@kernel` and `pointwise` differ only in what they accept, and in the dtypes that they give.
 """
@@ -108,7 +108,7 @@ def _places(operator: Operator, program: Program) -> list[int]:
 
 
 def program_and_layout(work: Work) -> tuple[Program, Layout, list[int]]:
-    """What a back end is given, with the axes in their order in memory, and the place of each slot's array."""
+    """The program and the layout, with axes in their order in memory, and the place of each array."""
     operator, shape, _, buffers = work
     program, ndim = _program(work), len(shape)
     logical = tuple(range(ndim))

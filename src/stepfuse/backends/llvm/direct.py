@@ -88,7 +88,8 @@ class LlvmDirect:
         self._library, self._launch = library, ROUTINES[_launch]
         self._words = words = array.array("q", blank)
         row = _JOB + JOB_WORDS
-        firsts, elements, records, partials = [], [], [], 0
+        records: list[int] = []
+        firsts, elements, partials = [], [], 0
         for number in range(len(program.sweeps)):
             record, chunks, needed = geometry.geometry(program, number, layout, chunking)
             words[row + columns.geometry[number]], words[row + columns.partials[number]] = (
