@@ -13,7 +13,7 @@ import pytest
 import stepfuse as sf
 from stepfuse.backends.llvm import driver, jit, job
 from stepfuse.explanation import recipe_for
-from stepfuse.runtime import executor
+from stepfuse.runtime import batches
 
 TARGETS = [
     jit.Target("x86_64-unknown-linux-gnu", "x86-64"),
@@ -69,13 +69,13 @@ def switch_to_baseline(monkeypatch):
         monkeypatch.setenv("STEPFUSE_CPU", "x86-64")
         jit.host.cache_clear()
         job._compile.cache_clear()
-        executor.jobs.clear()
+        batches.shared_jobs.cache_clear()
         assert not jit.host().native_half
 
     yield switch
     jit.host.cache_clear()
     job._compile.cache_clear()
-    executor.jobs.clear()
+    batches.shared_jobs.cache_clear()
 
 
 def test_baseline_x86_64_gives_the_same_bits(switch_to_baseline):

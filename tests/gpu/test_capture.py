@@ -11,8 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import stepfuse as sf
 from stepfuse.bridge.tensors import queues
 from stepfuse.bridge.tensors.adapter import TorchAdapter
-from stepfuse.runtime import executor
-from stepfuse.runtime.cache import Cache
+from stepfuse.runtime import batches
 
 SHAPES = [(1100,), (3, 5), (7,)]
 
@@ -51,7 +50,8 @@ def capture(device, monkeypatch):
             yield graph
 
     if device == "cuda":
-        return on_cuda
+        yield on_cuda
+        return
     from stepfuse.backends.triton import job, launch
 
     load, upload, begin = launch.launcher, queues.TorchQueue.upload, queues.TorchQueue.__init__
@@ -73,7 +73,7 @@ def capture(device, monkeypatch):
         assert not queue.capturing, "a replay would read staging memory that is long gone"
         upload(queue, *args)
 
-    monkeypatch.setattr(executor, "jobs", Cache(100))
+    batches.shared_jobs.cache_clear()
     monkeypatch.setattr(job, "launcher", deferring)
     monkeypatch.setattr(launch, "launcher", deferring)
     monkeypatch.setattr(queues.TorchQueue, "__init__", begin_queue)
@@ -86,7 +86,8 @@ def capture(device, monkeypatch):
             patch.setattr(Recorder, "recording", recorder)
             yield recorder
 
-    return on_cpu
+    yield on_cpu
+    batches.shared_jobs.cache_clear()
 
 
 def started(device, warm_steps, name="LAMB"):
@@ -131,7 +132,7 @@ def test_a_graph_shares_no_table_with_later_steps(device, capture):
     with capture() as graph:
         optimizer.step()
     started(device, 3)  # another optimizer with the same layouts, and so the same jobs
-    executor.jobs.clear()
+    batches.shared_jobs.cache_clear()
     gc.collect()
     graph.replay()
     plain.step()

@@ -9,7 +9,7 @@ from support.optimizers import BY_NAME, assert_near, assert_same, each, paramete
 
 import stepfuse as sf
 from stepfuse.bridge.tensors.adapter import TORCH
-from stepfuse.runtime import executor
+from stepfuse.runtime import batches
 from stepfuse.step import plan
 from stepfuse.step.request import StepOptions
 from stepfuse.step.updater import Updater
@@ -65,6 +65,7 @@ def arrays(optimizer):
     return [{"param": param.detach(), **optimizer.state.get(param, {})} for param in params]
 
 
+@pytest.mark.filterwarnings("ignore:Low-bit state is used on")
 @pytest.mark.parametrize("seed", range(8))
 def test_random_edits_between_steps(seed):
     generator = python_random.Random(seed)
@@ -85,9 +86,8 @@ def test_random_edits_between_steps(seed):
                 )
                 twin.grad = param.grad
         warm.step()
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(executor, "jobs", executor.Cache(100))
-            fresh.step()
+        batches.shared_jobs.cache_clear()
+        fresh.step()
         assert_same(arrays(warm), arrays(fresh))
 
 
@@ -188,7 +188,7 @@ def counts(monkeypatch):
 
         return counted
 
-    monkeypatch.setattr(executor, "_build", counting("jobs", executor._build))
+    monkeypatch.setattr(batches.Batch, "build", counting("jobs", batches.Batch.build))
     monkeypatch.setattr(plan, "bind", counting("bindings", plan.bind))
     return found
 
@@ -215,7 +215,7 @@ def test_a_change_checks_only_what_it_touches(counts):
     train(optimizer, params, 1)
     optimizer.param_groups[0]["weight_decay"] = 0.1
     train(optimizer, params[:15], 1)
-    assert counts["bindings"] == 3
+    assert counts["bindings"] == 5
 
 
 def test_applying_one_parameter_at_a_time_gives_the_steps_bits():

@@ -152,7 +152,7 @@ def test_a_step_that_raises_before_its_first_write_never_happened():
     assert (param == -0.5).all() and (stepper.state[0]["total"] == 6).all()
 
 
-@pytest.mark.parametrize("route", ["stepper"])
+@pytest.mark.parametrize("route", ["stepper", "optimizer"])
 def test_a_step_that_raises_halfway_is_refused_until_a_load(route):
     failing, params = [False], weights()
     rule = failing_rule(lambda array: failing[0] and array.dtype == torch.float64)

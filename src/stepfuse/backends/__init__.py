@@ -14,10 +14,14 @@ from stepfuse.backends.work import Direct, Job, Layout, Library
 from stepfuse.compiler.program import Program
 
 NAMES = ("llvm", "triton", "eager")
+# Every launch looks, and `os.environ.get` takes a microsecond to find nothing.
+_ENVIRONMENT, _VARIABLE = vars(os.environ)["_data"], os.environ.encodekey("STEPFUSE_BACKEND")
 
 
 def forced() -> str:
     """The back end that `STEPFUSE_BACKEND` names, or the empty string."""
+    if _VARIABLE not in _ENVIRONMENT:
+        return ""
     name = os.environ.get("STEPFUSE_BACKEND", "")
     if name and name not in NAMES:
         raise ValueError(f"STEPFUSE_BACKEND={name!r} is not a back end. Unset it, or use one of {NAMES}.")

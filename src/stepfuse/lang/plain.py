@@ -14,10 +14,14 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 # While a rule is being debugged, the object whose methods stand in for the functions of the same names.
 plain_functions: ContextVar[Any] = ContextVar("plain_functions", default=None)
+# Every step looks, and `os.environ.get` takes a microsecond to find nothing.
+_ENVIRONMENT, _VARIABLE = vars(os.environ)["_data"], os.environ.encodekey("STEPFUSE_DEBUG")
 
 
 def is_debugging() -> bool:
     """Whether `STEPFUSE_DEBUG` asks for rules to run as ordinary Python."""
+    if _VARIABLE not in _ENVIRONMENT:
+        return False
     setting = os.environ.get("STEPFUSE_DEBUG", "")
     if setting not in ("", "0", "1"):
         raise ValueError(f"STEPFUSE_DEBUG={setting!r} is not a flag. Give 1 or 0.")

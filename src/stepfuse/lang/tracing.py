@@ -214,6 +214,7 @@ class Tracer(Generic[Result]):
         self._run = run
         self._finish = finish
         self._variants: dict[Arguments, list[_Variant[Result]]] = {}
+        self.deciding: set[str] = set()  # the numbers that any branch so far has looked at
 
     def __call__(self, arguments: Arguments, numbers: Mapping[str, Any], ranks: Ranks) -> Result:
         for variant in self._variants.get(arguments, ()):
@@ -232,5 +233,6 @@ class Tracer(Generic[Result]):
         finally:
             tracing.reset(token)
         result = self._finish(outputs, ranks.ndim if paths.asked_ranks else None)
+        self.deciding.update(attributes(paths.guards, "arg"), paths.whole_numbers)
         self._variants.setdefault(arguments, []).append(_Variant(result, paths))
         return result

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from typing import ClassVar
 
 import torch
@@ -63,13 +62,14 @@ class Adafactor(MatrixOptimizer):
         for group in self.param_groups:
             (first, second), keywords = group["eps"], self._keywords_of(group)
             as_float32 = keywords.master_weights or keywords.stochastic_rounding
-            # A hashed table's rows are no matrix. Runs of neighbours keep the parameters' positions.
-            runs = itertools.groupby(group["params"], lambda param: (TORCH.table(param) is None, param.dtype))
-            for (factored, dtype), run in runs:
+            whole = self._group(group, group["params"], self._hypers(group))
+            # A hashed table's rows are no matrix.
+            kinds = [(TORCH.table(param) is None, param.dtype) for param in whole.params]
+            for (factored, dtype), part in whole.parts(kinds).items():
                 # torch's default is the type's own epsilon, which in 16 bits damps all small gradients.
                 if as_float32 or not dtype.is_floating_point:
                     dtype = torch.promote_types(dtype, torch.float32)
                 floor = torch.finfo(dtype).eps if first is None else first
-                hypers = {**self._hypers(group), "eps": (floor, second), "factored": factored}
-                groups.append(self._group(group, list(run), hypers))
+                hypers = {**whole.hypers, "eps": (floor, second), "factored": factored}
+                groups.append(part._replace(hypers=hypers))
         return groups

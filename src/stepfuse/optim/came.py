@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -65,11 +64,8 @@ class CAME(MatrixOptimizer, PublishedOptimizer):
         for group in super()._groups():
             is_plain = group.storage._replace(ema=False) == Storage() and not group.differentiable
             widened = group.storage._replace(state_dtype="float32") if is_plain else group.storage
-            # Runs of neighbours keep the parameters' positions.
-            for is_narrow, run in itertools.groupby(group.params, lambda param: param.element_size() == 2):
-                groups.append(
-                    group._replace(params=list(run), storage=widened if is_narrow else group.storage)
-                )
+            for is_narrow, part in group.parts([param.element_size() == 2 for param in group.params]).items():
+                groups.append(part._replace(storage=widened) if is_narrow else part)
         return groups
 
     def _adapted_state(

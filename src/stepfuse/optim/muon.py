@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import warnings
 from typing import Any, ClassVar
 
@@ -12,6 +11,7 @@ from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
 from stepfuse import rules
+from stepfuse.bridge.tensors.adapter import TORCH
 from stepfuse.lang.calls import call
 from stepfuse.lang.expr import Expr, Value
 from stepfuse.lang.functions import maximum, sqrt
@@ -163,8 +163,8 @@ class MuonAdamW(MatrixOptimizer):
         super().__init__(params, defaults, keywords)
 
     def _is_matrix(self, group: dict[str, Any], param: Tensor) -> bool:
-        has_shape = param.ndim == 2 or bool(group.get("flatten_filters"))
-        return bool(group["use_muon"]) and has_shape and super()._is_matrix(group, param)
+        has_shape = param.ndim == 2 or (param.ndim > 2 and bool(group.get("flatten_filters")))
+        return has_shape and bool(group["use_muon"]) and TORCH.table(param) is None
 
     def _check_group(self, group: dict[str, Any]) -> None:
         _check_iteration(group)
@@ -187,10 +187,8 @@ class MuonAdamW(MatrixOptimizer):
             adamw = rules.adamw._complete(
                 {name: group[name] for name in ("lr", "betas", "eps", "weight_decay")}
             )
-            # Runs of neighbours keep the parameters' positions.
-            for is_matrix, params in itertools.groupby(
-                group["params"], functools.partial(self._is_matrix, group)
-            ):
-                run = self._group(group, list(params), {**self._hypers(group), "eps": group["ns_eps"]})
-                groups.append(run if is_matrix else run._replace(rule=rules.adamw, hypers=adamw))
+            whole = self._group(group, group["params"], {**self._hypers(group), "eps": group["ns_eps"]})
+            kinds = map(functools.partial(self._is_matrix, group), whole.params)
+            for is_matrix, part in whole.parts(kinds).items():
+                groups.append(part if is_matrix else part._replace(rule=rules.adamw, hypers=adamw))
         return groups

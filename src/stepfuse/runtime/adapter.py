@@ -11,7 +11,6 @@ from stepfuse.backends.work import Library
 from stepfuse.compiler.storage import Format
 from stepfuse.ir.extents import Shape
 from stepfuse.ir.graph import Slot
-from stepfuse.runtime.tables import Table
 from stepfuse.runtime.tasks import Buffer
 
 # Fingerprints with a meaning of their own.
@@ -68,8 +67,8 @@ class Adapter(Library, Protocol):
     def merge_rows(self, indices: Any, values: Any) -> tuple[Any, Any]:
         """Ascending distinct indices, and the contiguous sums of their values, each added in order."""
 
-    def table(self, param: Any) -> Table | None:
-        """The hashed table whose rows the parameter holds, if there is one."""
+    def table(self, param: Any) -> Any:
+        """The `step.tables.HashedTable` whose rows the parameter holds, if there is one."""
 
     def device_for_sums(self, params: Sequence[Any]) -> str:
         """Where a step's sums are kept. It must not depend on which parameters have gradients."""

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -21,13 +23,29 @@ from stepfuse.runtime.owners import Owners, Pieces
 
 # On a CPU a stack has up to this many elements, so that its copy is still in the cache when it is used.
 _CACHED_STACK = 1 << 19
+_looks = attrgetter("shape", "dtype")
+
+# Memory, and the value to write there.
+Results = list[tuple[Any, Any]]
 
 
 @functools.lru_cache(maxsize=1024)
-def _last_uses(program: Program) -> dict[Call, list[Slot]]:
-    """The slots that no call reads after each one."""
-    last = {slot: call for call in program.calls for slot in attributes([call.value], "load")}
-    return {call: [slot for slot in last if last[slot] is call] for call in program.calls}
+def _reads(program: Program) -> tuple[dict[Call, tuple[Slot, ...]], dict[Slot, Call]]:
+    """The slots that each call reads, and the last call to read each slot."""
+    reads = {call: attributes([call.value], "load") for call in program.calls}
+    return reads, {slot: call for call in program.calls for slot in reads[call]}
+
+
+@functools.lru_cache(maxsize=1024)
+def _lendable(program: Program) -> set[Slot]:
+    """The scratch that a kernel writes and that is read just once, by a call, which may so overwrite it."""
+    roots = [
+        value for sweep in program.sweeps for value in (*sweep.stores.values(), *sweep.reductions.values())
+    ]
+    readers = [[arg] for call in program.calls for arg in call.value.args or [call.value]]
+    reads = Counter(slot for values in readers for slot in attributes(values, "load"))
+    stored = {slot for sweep in program.sweeps for slot in sweep.stores if reads[slot] == 1}
+    return stored.difference(program.stores, attributes(roots, "load", "load_bits"))
 
 
 def _shape(value: Any) -> Shape:
@@ -38,62 +56,84 @@ def _broadcasts(shape: Shape, target: Shape) -> bool:
     return len(shape) <= len(target) and all(a in (1, b) for a, b in zip(reversed(shape), reversed(target)))
 
 
-def _stacks(arguments: Mapping[int, list[Any]]) -> Iterator[list[int]]:
-    """The tasks that share each call: their arrays have one shape, and their numbers are equal."""
+def _stacks(columns: Sequence[list[Any]], count: int) -> Iterator[list[int]]:
+    """The indices that share each call: their arrays have one shape, and their numbers are equal."""
+    looks = [map(_looks, column) if column and hasattr(column[0], "shape") else column for column in columns]
     alike: dict[Any, list[int]] = {}
-    for task, args in arguments.items():
-        looks = tuple([(arg.shape, arg.dtype) if hasattr(arg, "shape") else arg for arg in args])
-        alike.setdefault(looks, []).append(task)
-    for tasks in alike.values():
-        args = arguments[tasks[0]]
-        on_cpu = all(str(getattr(arg, "device", "cpu")) == "cpu" for arg in args)
-        size = max([1, *(math.prod(_shape(arg)) for arg in args)])
-        count = max(1, _CACHED_STACK // size) if on_cpu else len(tasks)
-        yield from (tasks[start : start + count] for start in range(0, len(tasks), count))
+    for index, *look in zip(range(count), *looks):
+        alike.setdefault(tuple(look), []).append(index)
+    for indices in alike.values():
+        arrays = [column[indices[0]] for column in columns if hasattr(column[0], "shape")]
+        on_cpu = all(str(getattr(array, "device", "cpu")) == "cpu" for array in arrays)
+        size = max([1, *(math.prod(array.shape) for array in arrays)])
+        most = max(1, _CACHED_STACK // size) if on_cpu else len(indices)
+        for start in range(0, len(indices), most):
+            yield indices[start : start + most]
 
 
 class LibraryCalls:
-    """The calls of one run of a batch. Results wait here until a later call or a kernel takes them."""
+    """The calls of one run of a batch. Results wait here until a later call or a kernel takes them.
 
-    def __init__(self, adapter: Adapter, batch: Batch, memory: BatchMemory, numbers: Any) -> None:
-        self._adapter, self._batch, self._memory, self._numbers = adapter, batch, memory, numbers
+    A value is a list with an entry for each of this rank's tasks. Neighbours of one shape lie in scratch as a
+    stack does, so a batched function takes them, and gives its results back, without a copy for each.
+    """
+
+    def __init__(self, batch: Batch, memory: BatchMemory, numbers: Any) -> None:
+        self._adapter, self._batch, self._memory, self._numbers = batch.adapter, batch, memory, numbers
         self._program = batch.program
-        self._owners = Owners(adapter, batch) if batch.cuts else None
+        self._reads, self._last_reader = _reads(batch.program)
+        self._owners = Owners(batch) if batch.cuts else None
         self._tasks = self._owners.own_tasks if self._owners else list(range(len(batch.entries)))
-        self._values: dict[Slot, dict[int, Any]] = {}
-        self._interpreter = Interpreter(adapter, {}, compute=batch.program.compute, device=batch.device)
+        self._values: dict[Slot, list[Any]] = {}
+        self._stacked: dict[Slot, list[tuple[list[int], Any]]] = {}  # the same, as a batched function gave it
 
-    def run(self, stages: Sequence[Call]) -> None:
-        """Runs neighbouring stages. Memory is written only once all of them have succeeded."""
+    def compute(self, stages: Sequence[Call]) -> Results:
+        """Runs neighbouring stages. Nothing is written until all have succeeded, and `store` is called."""
         in_memory = {*self._program.slots, *self._program.scratch}
-        read = [slot for slot in attributes([stage.value for stage in stages], "load") if slot in in_memory]
+        read = dict.fromkeys(slot for stage in stages for slot in self._reads[stage] if slot in in_memory)
         written = [stage.result for stage in stages if stage.result in in_memory]
-        everyone = range(len(self._batch.entries))
-        given = {(task, slot): self._memory.array(task, slot) for slot in read for task in everyone}
+        everyone, array = range(len(self._batch.entries)), self._memory.array
+        given = {(task, slot): array(task, slot) for slot in read for task in everyone}
         if self._owners is not None:
             given = self._owners.gather(given)
-        self._values.update({slot: {task: given[task, slot] for task in self._tasks} for slot in read})
+        self._values.update({slot: [given[task, slot] for task in self._tasks] for slot in read})
         if self._owners is None:
-            results = self._compute(stages, written)
+            results, pieces = self._compute(stages, written)
         else:
             with self._owners.failing_together():
-                results = self._compute(stages, written)
-            results = self._owners.scatter(results, written)
-        for (task, slot), value in results.items():
-            self._memory.array(task, slot)[...] = value
+                results, pieces = self._compute(stages, written)
+            pieces = self._owners.scatter(pieces, written)
+        return results + [(array(task, slot), value) for (task, slot), value in pieces.items()]
 
-    def _compute(self, stages: Sequence[Call], written: Sequence[Slot]) -> Pieces:
-        results: Pieces = {}
+    def store(self, results: Results) -> None:
+        for target, value in results:
+            target[...] = value
+
+    def _compute(self, stages: Sequence[Call], written: Sequence[Slot]) -> tuple[Results, Pieces]:
+        """What goes to memory: whole stacks where they fit, and the rest a task at a time."""
+        results: Results = []
+        pieces: Pieces = {}
         for stage in stages:
-            values = self._operate(stage.value)
+            values = self._operate(stage)
             if stage.result in written:
-                values = {task: self._fitted(task, stage, value) for task, value in values.items()}
-                results.update({(task, stage.result): value for task, value in values.items()})
+                left = dict(enumerate(self._tasks))
+                source = stage.value.attr if stage.value.op == "load" else stage.result
+                for indices, stack in self._stacked.get(source, ()):
+                    target = self._memory.stack(indices, stage.result)
+                    if target is not None and target.shape == stack.shape:
+                        results.append((target, stack))
+                        for index in indices:
+                            del left[index]
+                values = list(values)
+                for index, task in left.items():
+                    values[index] = pieces[task, stage.result] = self._fitted(task, stage, values[index])
             if stage.result not in self._program.slots:  # later stages still read the old state
                 self._values[stage.result] = values
-            for slot in _last_uses(self._program)[stage]:
-                del self._values[slot]
-        return results
+            for slot in self._reads[stage]:
+                if self._last_reader[slot] is stage:
+                    del self._values[slot]
+                    self._stacked.pop(slot, None)
+        return results, pieces
 
     def _fitted(self, task: int, stage: Call, value: Any) -> Any:
         """A result with the shape of the memory that it goes to."""
@@ -112,63 +152,75 @@ class LibraryCalls:
             return value.reshape(())
         return self._adapter.xp.broadcast_to(value, shape)
 
-    def _argument(self, arg: Node, task: int) -> Any:
-        """An array, or for a scalar a Python number."""
-        value, entry = arg.args[0] if arg.op == "whole" else arg, self._batch.entries[task]
+    def _column(self, arg: Node) -> list[Any]:
+        """An argument for each task: an array, or for a scalar a Python number."""
+        value, entries = arg.args[0] if arg.op == "whole" else arg, self._batch.entries
         if value.op == "load":
-            found = self._values[value.attr][task]
-            return float(found) if value.is_scalar else found
-        numbers = self._numbers[entry.layout.group]
-        if value.op == "arg":
-            found = numbers[value.attr]
-            return found if type(found) is int else float(found)
-        known = {name: float(numbers[name]) for name in attributes([value], "arg")}
-        return evaluate(value, {**known, **dict(zip(self._program.constants, entry.constants))})
+            return list(map(float, self._values[value.attr])) if value.is_scalar else self._values[value.attr]
+        column = []
+        for task in self._tasks:
+            numbers = self._numbers[entries[task].layout.group]
+            if value.op == "arg":
+                found = numbers[value.attr]
+                column.append(found if type(found) is int else float(found))
+            else:
+                known = {name: float(numbers[name]) for name in attributes([value], "arg")}
+                known.update(zip(self._program.constants, entries[task].constants))
+                column.append(evaluate(value, known))
+        return column
 
-    def _operate(self, value: Node) -> dict[int, Any]:
+    def _operate(self, stage: Call) -> list[Any]:
+        value = stage.value
         if value.op in ("load", "whole"):
-            return {task: self._argument(value, task) for task in self._tasks}
-        arguments = {task: [self._argument(arg, task) for arg in value.args] for task in self._tasks}
+            return self._column(value)
+        columns = list(map(self._column, value.args))
         if value.op == "call":
-            return self._call(value.attr, arguments)
+            return self._call(stage, columns)
         if value.op == "item":
-            return {task: results[value.attr] for task, (results,) in arguments.items()}
+            return [results[value.attr] for results in columns[0]]
         with np.errstate(all="ignore"):
-            return {task: self._arithmetic(value, args) for task, args in arguments.items()}
+            return [self._arithmetic(value, args) for args in zip(*columns)]
 
-    def _arithmetic(self, value: Node, args: list[Any]) -> Any:
-        compute, xp = self._program.compute, self._adapter.xp
+    def _arithmetic(self, value: Node, given: Sequence[Any]) -> Any:
+        adapter, compute, device = self._adapter, self._program.compute, self._batch.device
         args = [
-            arg
-            if str(getattr(arg, "dtype", "")).endswith(compute)
-            else self._adapter.convert(arg, compute, self._batch.device)
-            for arg in args
+            arg if str(getattr(arg, "dtype", "")).endswith(compute) else adapter.convert(arg, compute, device)
+            for arg in given
         ]
         if value.op == "reduce":
-            return _reduce(xp, args[0], *value.attr)
+            return _reduce(adapter.xp, args[0], *value.attr)
         conditions = {"where": 1, "not": 1, "and": 2, "or": 2, "xor": 2}.get(value.op, 0)
-        return self._interpreter.apply(value, *(arg != 0 for arg in args[:conditions]), *args[conditions:])
+        interpreter = Interpreter(adapter, {}, compute=compute, device=device)
+        return interpreter.apply(value, *(arg != 0 for arg in args[:conditions]), *args[conditions:])
 
-    def _call(self, callee: Callee, arguments: Mapping[int, list[Any]]) -> dict[int, Any]:
-        """Arrays are copied, unless the function is known to leave them alone."""
-        never_writes = getattr(callee.function, NEVER_WRITES, False)
-        results = {}
-        for tasks in _stacks(arguments) if callee.batched else [[task] for task in arguments]:
+    def _stack(self, callee: Callee, arg: Node, column: list[Any], indices: list[int]) -> Any:
+        """Some tasks' arrays as one. It is a copy, unless nobody will see whether the function writes it."""
+        slot = (arg.args[0] if arg.op == "whole" else arg).attr
+        if slot in _lendable(self._program) and (view := self._memory.stack(indices, slot)) is not None:
+            return view
+        if len(indices) == 1 and getattr(callee.function, NEVER_WRITES, False):
+            return column[indices[0]][None]
+        return self._adapter.xp.stack(list(map(column.__getitem__, indices)))
+
+    def _call(self, stage: Call, columns: Sequence[list[Any]]) -> list[Any]:
+        callee, count = stage.value.attr, len(self._tasks)
+        results: list[Any] = [None] * count
+        for indices in _stacks(columns, count) if callee.batched else [[index] for index in range(count)]:
             args = []
-            for column in zip(*(arguments[task] for task in tasks)):
-                if not hasattr(column[0], "shape"):
-                    args.append(column[0])
-                    continue
-                stack = (
-                    column[0][None] if never_writes and len(column) == 1 else self._adapter.xp.stack(column)
-                )
-                args.append(stack if callee.batched else stack[0])
+            for arg, column in zip(stage.value.args, columns):
+                if hasattr(column[indices[0]], "shape"):
+                    stack = self._stack(callee, arg, column, indices)
+                    args.append(stack if callee.batched else stack[0])
+                else:
+                    args.append(column[indices[0]])
             for place, _, constant in callee.constants:
                 args.insert(place, constant)
-            parts = checked_results(callee, callee.function(*args), len(tasks))
+            parts = checked_results(callee, callee.function(*args), len(indices))
             parts = [own_array(self._adapter, part, self._batch.device) for part in parts]
-            own = zip(*parts) if callee.batched else [parts]
-            results.update({task: part if callee.results > 1 else part[0] for task, part in zip(tasks, own)})
+            if callee.batched and callee.results == 1:
+                self._stacked.setdefault(stage.result, []).append((indices, parts[0]))
+            for index, own in zip(indices, zip(*parts) if callee.batched else [parts]):
+                results[index] = own if callee.results > 1 else own[0]
         return results
 
 

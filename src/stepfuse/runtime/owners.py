@@ -46,7 +46,8 @@ def require_chunks(adapter: Adapter, buffer: Buffer, name: str) -> None:
 class Owners:
     """Moves one batch's arrays. Every rank makes the same calls, in the same order."""
 
-    def __init__(self, adapter: Adapter, batch: Batch) -> None:
+    def __init__(self, batch: Batch) -> None:
+        adapter = batch.adapter
         self._adapter, self._batch = adapter, batch
         self._groups = [group for group, _ in batch.cuts]
         self._ranks = tuple(map(adapter.rank, self._groups))

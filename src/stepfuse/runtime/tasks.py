@@ -71,19 +71,10 @@ class Rows(NamedTuple):
         return dense.reshape(shape)
 
 
-class Kind(NamedTuple):
-    """What the tasks of one job have in common."""
-
-    program: Program
-    backend: str
-    device: str
-    cuts: Cuts
-
-
 class Entry(NamedTuple):
     """A task, as the executor takes it. It holds no arrays, so it serves for as long as their layout does."""
 
-    kind: Kind
+    kind: tuple[Program, str, str, Cuts]  # with the back end and the device: what a batch has in common
     layout: Layout
     order: tuple[int, ...]  # the axes from slowest to fastest, as the layout has them
     names: tuple[str | None, ...]  # of the buffers behind the program's slots, and then of the indices
@@ -170,8 +161,10 @@ class Task:
             for name in program.constants
         ]
         names = (*(slot.name for slot in program.slots), INDICES if self.rows else None)
-        kind = Kind(
-            program, *self._place(program, library, differentiable), self.shard.cuts if self.shard else ()
+        kind = (
+            program,
+            *self._place(program, library, differentiable),
+            self.shard.cuts if self.shard else (),
         )
         own = {slot: self.buffers[slot.name] for slot in program.slots if slot.extent == ARRAY}
         shaped = {slot: (buffer.shard or buffer).shape for slot, buffer in own.items()}

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from stepfuse.backends.work import Access
-from stepfuse.compiler.recipe import NEW_ROWS, Dtypes, Recipe, recipe
+from stepfuse.compiler.recipe import Dtypes, Recipe, recipe
 from stepfuse.ir.extents import TENSOR
 from stepfuse.ir.graph import Size
 from stepfuse.lang.trace import Trace
@@ -17,18 +17,20 @@ from stepfuse.runtime.overlap import require_distinct_elements
 from stepfuse.runtime.owners import require_chunks
 from stepfuse.runtime.tasks import Buffer, Entry, Rows, Task
 from stepfuse.step.conversion import adopt
-from stepfuse.step.request import Group, Offload, StepOptions, TracedGroup
+from stepfuse.step.request import Group, Offload, Step
 from stepfuse.step.state import ParamState
+from stepfuse.step.tables import TableUpdate
 
 
 @dataclass
 class Binding:
-    """A checked parameter, with its gradient and state, ready to join a job.
+    """A checked parameter, with its gradient and state, ready to join a batch.
 
     Attributes:
         read: The names of the buffers that it only reads.
         written: The buffers that the update may write, each with its name for errors.
-        state: Set while the binding holds arrays, which makes it good for one step only.
+        new_state: The state to store after the update, if any array in it is new.
+        hook: What a hashed table does round the update.
     """
 
     position: int
@@ -41,14 +43,17 @@ class Binding:
     buffers: dict[str, Buffer]
     read: list[str]
     written: dict[str, str]
-    rows: Rows | None
-    state: ParamState | None
-    state_changed: bool
+    new_state: dict[str, Any] | None
+    hook: TableUpdate | None
 
-    def without_arrays(self) -> Binding:
-        """A copy to keep between steps. Holding arrays would keep replaced tensors in memory."""
-        buffers = {name: buffer._replace(array=None) for name, buffer in self.buffers.items()}
-        return replace(self, buffers=buffers, state=None)
+    @property
+    def needs_host(self) -> bool:
+        """Whether the host has work of its own to do, and so must know if the step is skipped."""
+        return self.new_state is not None or self.hook is not None
+
+    def drop_arrays(self) -> None:
+        """Readies it to be kept between steps. Holding arrays would keep replaced tensors in memory."""
+        self.buffers = {name: buffer._replace(array=None) for name, buffer in self.buffers.items()}
 
 
 def _require_real(state: ParamState, rule: str, trace: Trace, chosen: Recipe) -> None:
@@ -108,13 +113,11 @@ def _copy(adapter: Adapter, param: Buffer, values: Buffer, rows: Rows | None) ->
 
 def _task(
     state: ParamState,
-    chosen: Recipe,
     grad: Buffer | None,
     inputs: Mapping[str, Buffer],
     rows: Rows | None,
     offload: Offload | None,
 ) -> Task:
-    adapter, shard = state.adapter, state.param.shard
     buffers = state.visiting(rows, inputs)
     if grad is not None:
         buffers["grad"] = grad._replace(access=Access.SCATTERED) if rows and not rows.lazy else grad
@@ -122,34 +125,24 @@ def _task(
         buffers.update(
             {n: buffers[n]._replace(access=Access.REMOTE) for n in ("param", "grad", *inputs) if n in buffers}
         )
-    count = rows.indices.size if rows else state.param.shape[0] if state.table else 0
-    if NEW_ROWS in chosen.update.slots:
-        buffers[NEW_ROWS.name] = adapter.describe(adapter.zeros((count, 1), "float32", state.device), "flags")
-    if shard and state.table and any(isinstance(name, Size) for name in chosen.update.constants):
-        groups = tuple(group for group, _ in shard.cuts)  # a mean runs over all ranks' rows
-        total = adapter.all_reduce(adapter.convert(count, "float64", "cpu"), "sum", groups)
-        shard = shard._replace(shape=(int(total), *shard.shape[1:]))
-    return Task(state.param.shape, buffers, state.constants, rows=rows, shard=shard)
+    return Task(state.param.shape, buffers, state.constants, rows=rows, shard=state.param.shard)
 
 
 def bind(
-    adapter: Adapter,
-    traced: TracedGroup,
-    number: int,
-    options: StepOptions,
-    position: int,
-    arrays: tuple[Any, Any, Mapping[str, Any], Mapping[str, Any]],
-    copy_gradient: bool = False,
+    step: Step, position: int, given: Any, fed: Mapping[str, Any], copy_gradient: bool = False
 ) -> Binding:
-    """Checks a parameter of group `number`, and makes the state that it lacks without storing it.
+    """Checks a parameter, and makes the state that it lacks without storing it.
 
     Args:
-        arrays: The parameter, its gradient, its state and its inputs. With no gradient, only its average
-            moves.
+        given: Its gradient. With None, only its average moves.
+        fed: The rule's second tensors, and the arrays that come beside the gradient.
         copy_gradient: Read the gradient through a copy, for when it lies in memory that the step writes.
     """
-    (param, given, old_state, fed), group = arrays, traced.group
-    own_state, name = old_state, f"the gradient of {group.label(param, position)}"
+    adapter, options, number = step.adapter, step.options, step.owners[position]
+    param, old_state, traced = step.params[position], step.states[position], step.traced[number]
+    group = traced.group
+    own_state: Mapping[str, Any] = old_state
+    name = f"the gradient of {group.label(param, position)}"
     if (table := adapter.table(param)) is not None:  # first, since it may move the rows
         own_state, given = table.before_step(old_state), table.by_slots(given, name)
     state = ParamState(adapter, group, param, position, options.offload)
@@ -185,7 +178,8 @@ def bind(
         )
     state.complete(chosen, traced.numbers)
 
-    task = replace(_task(state, chosen, grad, inputs, rows, options.offload), group=number, position=position)
+    task = replace(_task(state, grad, inputs, rows, options.offload), group=number, position=position)
+    hook = None if table is None else TableUpdate(state, chosen, task)
     update = task.entry(chosen.update, adapter, group.differentiable) if chosen.update.stages else None
     sums, measurement = [task.entry(program, adapter) for program in chosen.sums], None
     if chosen.measurement is not None and grad is not None:
@@ -211,7 +205,6 @@ def bind(
         task.buffers,
         read,
         written,
-        rows,
-        state,
-        changed,
+        state.arrays if changed else None,
+        hook,
     )

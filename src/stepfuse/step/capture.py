@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from stepfuse.runtime.adapter import Adapter
-from stepfuse.step.plan import Checked
-from stepfuse.step.request import StepOptions
+from stepfuse.step.plan import Plan
+from stepfuse.step.request import Step, StepOptions
 
 
 def require_dense(adapter: Adapter, grads: Iterable[Any], options: StepOptions) -> None:
@@ -26,17 +26,16 @@ def require_dense(adapter: Adapter, grads: Iterable[Any], options: StepOptions) 
             )
 
 
-def require_warm(checked: Checked, options: StepOptions) -> None:
+def require_warm(plan: Plan, step: Step) -> None:
     """Refuses a step that creates state, which every replay would reset, or that asks the host to decide."""
-    for binding in checked.uncached:
-        if binding.state_changed:
+    for binding in plan.transient:
+        if binding.new_state is not None:
             raise RuntimeError(
                 f"This step creates or converts the state of parameter {binding.position}, so it cannot be "
                 "captured in a CUDA graph: every replay would start that state again. Take one ordinary "
                 "step first, with a gradient for every parameter."
             )
-    has_table = any(binding.state and binding.state.table for binding in checked.uncached)
-    if has_table or (options.handling.skip and any(plan.calls for plan in checked.plans)):
+    if any(binding.hook for binding in plan.transient) or (step.may_skip and plan.calls):
         raise RuntimeError(
             "This step waits for the device (it has a hashed table, or its rule has library calls and may be "
             "skipped), so it cannot be captured in a CUDA graph. Step outside the graph."

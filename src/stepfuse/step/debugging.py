@@ -1,33 +1,46 @@
 """With `STEPFUSE_DEBUG=1`, a step calls the rule as ordinary Python, on real arrays.
 
-Nothing is traced or compiled, so `print` and pdb show numbers, and the result is an oracle for the compiler.
+The rule is not traced or compiled, so `print` and pdb show numbers, and the result is an oracle for the
+compiler. Unscaling, clipping and skipping are an ordinary step's, by a rule that only keeps what it receives.
 """
 
 from __future__ import annotations
 
 import contextlib
-import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from stepfuse.compiler.storage import Format, Storage
+from stepfuse.compiler.storage import Storage, state_format
 from stepfuse.ir.dtypes import compute_dtype
-from stepfuse.ir.extents import ELEMENT, Shape, shape_at
-from stepfuse.ir.graph import Slot
+from stepfuse.ir.extents import ARRAY, ELEMENT, TENSOR, Extent, Shape, shape_at
+from stepfuse.lang.gradients import group_grad_norm
 from stepfuse.lang.plain import plain_functions
 from stepfuse.lang.reductions import from_the_end
-from stepfuse.lang.state import State, call_by_names, shape_of
-from stepfuse.runtime.gradients import describe_floats, describe_gradient
+from stepfuse.lang.rule import rule
+from stepfuse.lang.state import State, StateSpec, call_by_names, shape_of
+from stepfuse.runtime.gradients import describe_floats
 from stepfuse.step.plain_functions import PlainFunctions, Unfinished
-from stepfuse.step.plan import Step
+from stepfuse.step.plan import Beside
+from stepfuse.step.request import Step
 from stepfuse.step.shared import held_value
-from stepfuse.step.totals import GradientStatistics
+from stepfuse.step.state import ParamState
+
+if TYPE_CHECKING:
+    from stepfuse.step.updater import Updater
+
+
+@rule(state={"received": State(exact=True), "group_norm": State(scalar=True)}, count_steps=False)
+def _receive(param: Any, grad: Any, state: Any, *, has_group_norm: bool) -> Any:
+    state.received = grad
+    if has_group_norm:
+        state.group_norm = group_grad_norm()
+    return param
 
 
 def _require_plain(step: Step, position: int, param: Any) -> None:
-    group, found = step.groups[step.group_of(position)], describe_floats(step.adapter, param, "A parameter")
+    group, found = step.groups[step.owners[position]], describe_floats(step.adapter, param, "A parameter")
     options = {
         "a keyword for storage or for an average": group.storage != Storage(),
         "lazy=True": group.lazy,
@@ -83,21 +96,14 @@ class _PlainState:
 class _Member:
     """One parameter in the step."""
 
-    def __init__(self, step: Step, position: int, grad: Any) -> None:
-        self.step, self.position, self.number = step, position, step.group_of(position)
-        self.group, self.old = step.groups[self.number], step.states[position]
-        adapter, param = step.adapter, step.params[position]
-        _require_plain(step, position, param)
-        name = self.group.label(param, position)
-        self.param = buffer = describe_floats(adapter, param, name)
-        self.count = float(self.old.get("step", 0))
-        self.functions = PlainFunctions(adapter, buffer, position, self.count)
-        values, rows = describe_gradient(adapter, grad, buffer, f"the gradient of {name}", False, False)
-        self.grad = values.array if rows is None else rows.written_out(adapter, buffer.shape, values)
-        self.squares = float((adapter.convert(self.grad, "float64", "cpu") ** 2).sum())
-        self.inputs = {
-            key: describe_floats(adapter, v, key, False).array for key, v in step.inputs(position).items()
-        }
+    def __init__(self, step: Step, position: int, received: Mapping[str, Any]) -> None:
+        self.step, self.position, self.received = step, position, received
+        self.group, self.old = step.groups[step.owners[position]], step.states[position]
+        self.new = ParamState(step.adapter, self.group, step.params[position], position, None)
+        self.param, self.count = self.new.param, float(self.old.get("step", 0))
+        self.functions = PlainFunctions(step.adapter, self.param, position, self.count)
+        (inputs,) = step.inputs_of([position])
+        self.inputs = {key: describe_floats(step.adapter, v, key, False).array for key, v in inputs.items()}
 
     def spec(self, name: str) -> State:
         if name not in self.group.rule._state:
@@ -118,22 +124,24 @@ class _Member:
         )
         return call_by_names(start, known, f"The start of state.{name}") if callable(start) else start
 
-    def shape_of(self, name: str) -> Shape:
-        spec, shape = self.spec(name), self.param.shape
-        if spec.shape is not None:
-            return shape_of(name, spec, shape, self.group.hypers)
-        if spec.scalar or spec.shared:
-            return ()
-        return shape if spec.axis is None else shape_at(from_the_end(spec.axis, len(shape)), shape)
+    def extent(self, name: str) -> Extent:
+        spec = self.spec(name)
+        if spec.axis is not None:
+            return from_the_end(spec.axis, len(self.param.shape))
+        return ARRAY if spec.shape is not None else TENSOR if spec.scalar or spec.shared else ELEMENT
 
-    def run(self, factor: float, group_norm: float, totals: Sequence[float]) -> None:
+    def shape_of(self, name: str) -> Shape:
+        extent, shape = self.extent(name), self.param.shape
+        if extent == ARRAY:
+            return shape_of(name, self.spec(name), shape, self.group.hypers)
+        return () if self.spec(name).scalar or self.spec(name).shared else shape_at(extent, shape)
+
+    def run(self, totals: Sequence[float]) -> None:
         """Calls the rule, on copies."""
         functions, self.state = self.functions, _PlainState(self)
-        functions.begin(totals, group_norm)
-        if self.group.max_tensor_norm is not None:
-            factor *= min(float(self.group.max_tensor_norm) / (math.sqrt(self.squares) * factor + 1e-6), 1.0)
+        functions.begin(totals, float(self.received.get("group_norm", np.nan)))
         inputs = {name: functions.array(value) for name, value in self.inputs.items()}
-        param, grad = functions.array(self.param.array), functions.array(self.grad) * factor
+        param, grad = functions.array(self.param.array), functions.array(self.received["received"])
         token = plain_functions.set(functions)
         try:
             self.result = self.group.rule(param, grad, self.state, **self.group.hypers, **inputs)
@@ -150,34 +158,29 @@ class _Member:
                     self.state[name]
 
     def store(self, shared: Mapping[str, Any]) -> None:
-        adapter, buffer, param = self.step.adapter, self.param, self.step.params[self.position]
-        scalars = compute_dtype(self.group.scalar_dtype or buffer.dtype)
-        arrays = {**self.old, "step": adapter.convert(self.count + 1, scalars, buffer.device), **shared}
+        functions, dtype = self.functions, self.param.dtype
+        values = {StateSpec("step", TENSOR, zero_dim=True): functions.scalar(self.count + 1)}
         for name, value in self.state.values.items():
-            spec = self.spec(name)
-            if spec.shared:
-                continue
-            dtype = scalars if spec.scalar else buffer.dtype if spec.shape is None else self.functions.compute
-            if spec.shape is None and not spec.scalar and spec.axis is None:
-                arrays[name] = adapter.allocate(
-                    param, Format(name, dtype), Slot(name, dtype, ELEMENT), buffer.device
-                )
-            else:
-                arrays[name] = adapter.zeros(tuple(value.shape), dtype, buffer.device)
-            arrays[name][...] = self.functions.unwrapped(value)
-        buffer.array[...] = self.functions.unwrapped(self.functions.array(self.result))
-        adapter.mark_written([param])
-        self.step.save(self.position, arrays)
+            if name not in shared:
+                values[
+                    StateSpec(name, self.extent(name), self.spec(name).scalar, shape=self.shape_of(name))
+                ] = value
+        for spec, value in values.items():
+            form = state_format(spec, dtype, compute_dtype(self.group.scalar_dtype or dtype), Storage())
+            self.new.allocate(form, form.slots[0]).array[...] = functions.unwrapped(value)
+        self.param.array[...] = functions.unwrapped(functions.array(self.result))
+        self.step.adapter.mark_written([self.step.params[self.position]])
+        self.step.save(self.position, {**self.old, **self.new.arrays, **shared})
 
 
-def _run_all(members: Sequence[_Member], factor: float, norms: Mapping[int, float]) -> None:
+def _run_all(members: Sequence[_Member]) -> None:
     """A rule stops at each `sf.total` until all have reached it, and then starts again."""
     totals: list[float] = []
     while True:
         terms = []
         for member in members:
             try:
-                member.run(factor, norms[member.group.scope] * factor, totals)
+                member.run(totals)
             except Unfinished as unfinished:
                 terms.append(unfinished.term)
         if not terms:
@@ -187,30 +190,30 @@ def _run_all(members: Sequence[_Member], factor: float, norms: Mapping[int, floa
         totals.append(sum(terms))
 
 
-def apply(step: Step, positions: Sequence[int], grads: Sequence[Any]) -> GradientStatistics:
-    """Updates some parameters."""
-    adapter, options = step.adapter, step.options
-    members = [_Member(step, position, grad) for position, grad in zip(positions, grads) if grad is not None]
-    squares = dict.fromkeys((group.scope for group in step.groups), 0.0)
-    for member in members:
-        squares[member.group.scope] += member.squares
-    factor = 1 / float(options.loss_scale or 1.0)
-    norm = math.sqrt(sum(squares.values())) * factor
-    if options.max_grad_norm is not None:
-        factor *= min(float(options.max_grad_norm) / (norm + 1e-6), 1.0)
-    skip = (options.skip_nonfinite and not math.isfinite(norm)) or bool(options.found_inf)
-    statistics = GradientStatistics(
-        adapter.convert(norm, "float64", "cpu") if options.measures else None, skip
-    )
-    if skip:
-        return statistics
+def apply(
+    compiled: Updater, step: Step, positions: Sequence[int], grads: list[Any], beside: Beside | None
+) -> None:
+    """Updates some parameters. `compiled` handles their gradients, and is left with the statistics."""
+    for position in positions:
+        _require_plain(step, position, step.params[position])
+    receiving = {"rule": _receive, "storage": Storage(state_dtype="float32"), "scalar_dtype": "float64"}
+    groups = [
+        group._replace(**receiving, hypers={"has_group_norm": group.max_tensor_norm is None}, inputs={})  # type: ignore[arg-type]
+        for group in step.groups
+    ]
+    received: list[dict[str, Any]] = [{} for _ in step.params]  # and so they stay, if the step is skipped
+    compiled.begin(groups, received, received.__setitem__, step.options)
+    compiled.apply(positions, grads, beside)
+    members = [_Member(step, position, received[position]) for position in positions if received[position]]
     with np.errstate(all="ignore"):
-        _run_all(members, factor, {scope: math.sqrt(total) for scope, total in squares.items()})
+        _run_all(members)
         shared: dict[str, Any] = {}
         for member in members:
             for name, value in member.state.values.items():
                 if member.spec(name).shared:
-                    shared.setdefault(name, adapter.convert(float(value), "float64", member.param.device))
+                    shared.setdefault(
+                        name, step.adapter.convert(float(value), "float64", member.param.device)
+                    )
                     if repr(float(value)) != repr(float(shared[name])):
                         raise ValueError(f"state.{name} is shared, but parameters give it different values.")
         for position, state in enumerate(step.states):
@@ -218,4 +221,3 @@ def apply(step: Step, positions: Sequence[int], grads: Sequence[Any]) -> Gradien
                 step.save(position, {**state, **shared})
         for member in members:
             member.store(shared)
-    return statistics

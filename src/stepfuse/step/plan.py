@@ -7,234 +7,213 @@ one parameter through the full checks again.
 
 from __future__ import annotations
 
-import bisect
 import itertools
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from stepfuse import backends
-from stepfuse.lang.trace import Trace
 from stepfuse.runtime import executor
-from stepfuse.runtime.adapter import IRREGULAR, Adapter
-from stepfuse.runtime.batches import Arrays, batches_of
-from stepfuse.runtime.cache import Cache
+from stepfuse.runtime.adapter import IRREGULAR
+from stepfuse.runtime.batches import Arrays, Batch, batches_of
 from stepfuse.runtime.overlap import Footprint
 from stepfuse.runtime.tasks import Buffer
 from stepfuse.step.binding import Binding, bind
-from stepfuse.step.request import Group, StepOptions, TracedGroup
+from stepfuse.step.request import Step
 
 # A binding, and the place of each of its buffers among the step's arrays.
 Located = tuple[Binding, Mapping[str, int]]
-States = Sequence[dict[str, Any]]
-# Called with a position and a state mapping, where a parameter's state gains or replaces an array.
-SaveState = Callable[[int, dict[str, Any]], None]
+# For each gradient, the small arrays that come with it, such as its scales, by name.
+Beside = Sequence[Mapping[str, Any]]
 
-
-class Step:
-    """What stays the same from `begin` to `end`. A position counts through all groups' parameters."""
-
-    def __init__(
-        self, adapter: Adapter, groups: Sequence[Group], states: States, save: SaveState, options: StepOptions
-    ) -> None:
-        self.adapter, self.groups, self.states, self.save, self.options = (
-            adapter,
-            groups,
-            states,
-            save,
-            options,
-        )
-        self.params = list(itertools.chain.from_iterable(group.params for group in groups))
-        self.ends = tuple(itertools.accumulate(len(group.params) for group in groups))
-        self.settings = (backends.forced(), options.handling, options.offload, self.ends)
-        self.has_inputs = any(group.inputs for group in groups)
-        self._traced: dict[int, TracedGroup] = {}
-
-    def group_of(self, position: int) -> int:
-        return bisect.bisect_right(self.ends, position)
-
-    def traced(self, number: int) -> TracedGroup:
-        if number not in self._traced:
-            self._traced[number] = TracedGroup(self.adapter, self.groups[number])
-        return self._traced[number]
-
-    def inputs(self, position: int) -> dict[str, Any]:
-        number = self.group_of(position)
-        index = position - self.ends[number]  # counted from the group's end
-        return {name: values[index] for name, values in self.groups[number].inputs.items()}
-
-    def choice(self, position: int) -> tuple[Trace, Hashable]:
-        """All that a parameter's programs take from its group, and from its branches."""
-        traced = self.traced(self.group_of(position))
-        return traced.trace_for(self.params[position], position, self.states[position]), traced.settings
-
-    def choices(self, samples: Sequence[int], positions: Sequence[int]) -> Hashable:
-        """The choices of some parameters. Unless a rule calls the library, the samples stand for all."""
-        found = tuple([self.choice(position) for position in samples])
-        if any(trace.is_per_tensor for trace, _ in found):
-            return tuple([self.choice(position) for position in positions])
-        return found
+_PLANS_PER_PARAMETER = 8  # on average, before the least recently used are dropped
 
 
 class Plan:
-    """The batches for some bindings, and the memory that they cover."""
+    """The batches for some bindings, and the memory that they cover.
 
-    def __init__(self, adapter: Adapter, located: Sequence[Located], uncached: Sequence[int] = ()) -> None:
-        self.located, self.uncached = located, uncached
-        self.measurements = batches_of(adapter, [(b.measurement, at) for b, at in located if b.measurement])
-        self.sums = batches_of(adapter, [(entry, at) for b, at in located for entry in b.sums])
-        self.traces = list(dict.fromkeys((b.group, b.trace) for b, _ in located if "grad" in b.buffers))
-        self.updates = batches_of(adapter, [(b.update, at) for b, at in located if b.update])
-        self.groups = list(dict.fromkeys(binding.group for binding, _ in located))
-        self.moved = [binding.position for binding, _ in located if binding.recipe.moves_param]
-        self.is_sharded = any(binding.buffers["param"].shard for binding, _ in located)
-        self.calls = any(batch.program.calls for batch in (*self.sums, *self.updates))
-        self.cautions = list(dict.fromkeys(text for b, _ in located for text in b.recipe.cautions))
-        self.footprint = Footprint(
+    A plan that is kept holds no arrays. One that `extends` it serves a single step: it adds the bindings
+    that do hold some, such as new state or a merged sparse gradient.
+
+    Attributes:
+        transient: Those bindings.
+        left_out: In a plan that is kept, the indices of the parameters that need them at every step.
+        needs_library: Whether the array library's own operators run, and so must be told how to.
+    """
+
+    def __init__(
+        self,
+        step: Step,
+        located: Sequence[Located],
+        transient: Sequence[Binding] = (),
+        extends: Plan | None = None,
+    ) -> None:
+        adapter, is_kept = step.adapter, not transient
+        self.measurements: list[Batch] = batches_of(
+            adapter, [(b.measurement, at) for b, at in located if b.measurement], is_kept
+        )
+        self.sums: list[Batch] = batches_of(adapter, [(e, at) for b, at in located for e in b.sums], is_kept)
+        self.updates: list[Batch] = batches_of(
+            adapter, [(b.update, at) for b, at in located if b.update], is_kept
+        )
+        for batch in (*self.measurements, *self.sums, *self.updates):
+            batch.prepare()
+        self.footprint: Footprint = Footprint(
             [(label, b.buffers[name], at[name]) for b, at in located for name, label in b.written.items()],
             [(b.position, b.buffers[name], at[name]) for b, at in located for name in b.read],
         )
-        executor.prepare(adapter, [*self.measurements, *self.sums, *self.updates])
+        if extends is not None:
+            located = [*extends.located, *located]
+            self.measurements = extends.measurements + self.measurements
+            self.sums, self.updates = extends.sums + self.sums, extends.updates + self.updates
+            self.footprint = extends.footprint + self.footprint
+        self.located: Sequence[Located] = located
+        self.transient = transient
+        bindings = [binding for binding, _ in located]
+        batches = [*self.measurements, *self.sums, *self.updates]
+        self.traces = list(dict.fromkeys((b.group, b.trace) for b in bindings if b.read))
+        self.moved = [binding.position for binding in bindings if binding.recipe.moves_param]
+        self.cautions = list(dict.fromkeys(text for b in bindings for text in b.recipe.cautions))
+        self.is_sharded = any(binding.buffers["param"].shard for binding in bindings)
+        self.calls = any(batch.program.calls for batch in batches)
+        is_native = all(batch.backend in ("llvm", "triton") for batch in batches)
+        self.needs_library = bool(transient or self.calls or self.sums or self.is_sharded or not is_native)
+        self.device = adapter.device_for_sums(step.params)
+        self.term_places: dict[Any, Any] = {}  # for `Sums`
+
+        self.left_out: list[int] = []
+        self.samples: list[int] = []  # a position for each group and each number of axes
+        self.choices: Hashable = None  # what those took from the step
+        self.revision = self.last_used = 0
 
 
-class Checked(NamedTuple):
-    """Work that is safe to run."""
+class Planner:
+    """Finds the plan for each `apply` of one optimizer, and keeps it."""
 
-    plans: list[Plan]
-    arrays: Arrays
-    uncached: list[Binding]  # those that hold arrays, and so last for this step only
+    def __init__(self) -> None:
+        # The latest plan for some arrays is under their description. Those for other branches of the rule
+        # are under that and their choices.
+        self._plans: dict[Hashable, Plan] = {}
+        self._bindings: dict[int, tuple[Hashable, Binding]] = {}  # each parameter's latest
+        self._size = self._clock = 0
+
+    def plan(
+        self, step: Step, positions: Sequence[int], grads: list[Any], beside: Beside | None
+    ) -> tuple[Plan, Arrays]:
+        """Raises for anything that the step cannot take. It changes none of its arguments.
+
+        The arrays are all the parameters, then all the gradients, then each one's state and second tensors.
+        """
+        named: list[dict[str, Any]] = list(map(step.states.__getitem__, positions))
+        fed = step.inputs_of(positions, beside) if step.has_inputs or beside else None
+        if fed is not None:
+            named = list(map(dict.__or__, named, fed))
+        values = [*map(step.params.__getitem__, positions), *grads]
+        values += itertools.chain.from_iterable(map(dict.values, named))
+        addresses, fingerprints = step.adapter.fingerprints(values)
+        arrays = Arrays(values, addresses)
+        key = (fingerprints.tobytes(), *positions, *map(len, named), *itertools.chain.from_iterable(named))
+
+        plan = self._plans.get(key)
+        if plan is not None and plan.revision != step.revision:
+            plan = self._for_choices(key, plan, step, positions)
+        self._clock += 1
+        if plan is not None:
+            plan.last_used = self._clock
+            if not (plan.left_out or plan.footprint.endangered(addresses)):
+                return plan, arrays
+
+        def bound(index: int, copy_gradient: bool = False) -> Binding:
+            position = positions[index]
+            return bind(step, position, grads[index], fed[index] if fed else {}, copy_gradient)
+
+        with step.adapter.recording(step.is_differentiable):
+            transient: dict[int, Binding] = {}
+            if plan is None:
+                located = []
+                for index, places in enumerate(_places(named)):
+                    own = fingerprints[list(places.values())].tolist()
+                    description = (step.settings, step.choice(positions[index]), *places, *own)
+                    known, binding = self._bindings.get(positions[index], (None, None))
+                    if binding is None or known != description:
+                        binding = bound(index)
+                        if not _is_lasting(binding, places, addresses, fingerprints):
+                            transient[index] = binding
+                            continue
+                        binding.drop_arrays()
+                        self._bindings[positions[index]] = description, binding
+                    located.append((binding, places))
+                plan = Plan(step, located)
+                plan.left_out = list(transient)
+                self._keep(key, plan, step, positions)
+            transient = transient or {index: bound(index) for index in plan.left_out}
+            found = _extended(step, plan, arrays, transient, displaces=False)
+            if endangered := found[0].footprint.endangered(found[1].addresses):
+                transient.update({i: bound(i, copy_gradient=True) for i in map(positions.index, endangered)})
+                found = _extended(step, plan, arrays, transient, displaces=True)
+            return found
+
+    def _for_choices(self, key: Hashable, plan: Plan, step: Step, positions: Sequence[int]) -> Plan | None:
+        """The plan for the branches that the rule takes now, if there is one."""
+        choices = step.choices(plan.samples, positions)
+        if choices != plan.choices:
+            self._plans[key, plan.choices] = self._plans.pop(key)
+            if (key, choices) not in self._plans:
+                return None
+            plan = self._plans[key] = self._plans.pop((key, choices))
+        plan.revision = step.revision
+        return plan
+
+    def _keep(self, key: Hashable, plan: Plan, step: Step, positions: Sequence[int]) -> None:
+        plan.samples = list({(step.owners[p], len(step.params[p].shape)): p for p in positions}.values())
+        plan.choices = step.choices(plan.samples, positions)
+        plan.revision, plan.last_used = step.revision, self._clock
+        self._plans[key] = plan
+        self._size += 1 + len(positions)
+        most = _PLANS_PER_PARAMETER * (1 + len(step.params))
+        if self._size > most:
+            newest_first = sorted(self._plans.items(), key=lambda item: -item[1].last_used)
+            self._plans, self._size = {}, 0
+            for own_key, own in newest_first:
+                if self._size < most // 2:
+                    self._plans[own_key] = own
+                    self._size += 1 + len(own.located) + len(own.left_out)
 
 
-class _Branches(NamedTuple):
-    """The plans for one set of arrays, by the traces that hyper-parameters have picked."""
-
-    samples: list[int]  # a parameter for each group and each number of axes
-    plans: Cache[Plan]
-
-
-class _Request:
-    """One `apply`. Its arrays are all its parameters, then all its gradients, then each one's state.
-
-    A rule's second tensors count as state here.
-    """
-
-    def __init__(self, step: Step, positions: Sequence[int], grads: list[Any]) -> None:
-        self.step, self.positions = step, positions
-        self.states = [step.states[position] for position in positions]
-        if step.has_inputs:
-            self.states = [{**state, **step.inputs(p)} for p, state in zip(positions, self.states)]
-        self.values = [step.params[position] for position in positions] + grads
-        self.values += itertools.chain.from_iterable(map(dict.values, self.states))
-        self.addresses, self.fingerprints = step.adapter.fingerprints(self.values)
-
-    def bind(self, index: int, copy_gradient: bool = False) -> Binding:
-        step, position = self.step, self.positions[index]
-        number = step.group_of(position)
-        arrays = (
-            self.values[index],
-            self.values[len(self.positions) + index],
-            step.states[position],
-            step.inputs(position),
-        )
-        return bind(step.adapter, step.traced(number), number, step.options, position, arrays, copy_gradient)
-
-    def places(self) -> list[dict[str, int]]:
-        count = len(self.positions)
-        starts = itertools.accumulate(map(len, self.states), initial=2 * count)
-        return [
-            {**dict(zip(state, itertools.count(start))), "param": index, "grad": count + index}
-            for index, (state, start) in enumerate(zip(self.states, starts))
-        ]
-
-
-class Plans:
-    """One optimizer's plans, and the bindings that they are made of."""
-
-    def __init__(self, adapter: Adapter) -> None:
-        self._adapter = adapter
-        self._small: Cache[_Branches] = Cache(0)
-        self._large: Cache[_Branches] = Cache(4)
-        self._bindings: Cache[Binding] = Cache(0)
-
-    def check(self, step: Step, positions: Sequence[int], grads: list[Any]) -> Checked:
-        """Raises for anything that the step cannot take. It changes none of its arguments."""
-        request = _Request(step, positions, grads)
-        bound: dict[int, Binding] = {}
-        plan = self._plan(request, bound)
-        checked = self._with_uncached(request, plan, bound, ())
-        first, *rest = [each.footprint for each in checked.plans]
-        if endangered := sum(rest, first).endangered(checked.arrays.addresses):
-            copied = [positions.index(position) for position in endangered]
-            bound.update({index: request.bind(index, copy_gradient=True) for index in copied})
-            checked = self._with_uncached(request, plan, bound, copied)
-        return checked
-
-    def _plan(self, request: _Request, bound: dict[int, Binding]) -> Plan:
-        """The plan for the parameters that need no arrays. The others' bindings, if made, go in `bound`."""
-        step, positions, states = request.step, request.positions, request.states
-        names = (*map(len, states), *itertools.chain.from_iterable(states))
-        key = (step.settings, tuple(positions), names, request.fingerprints.tobytes())
-        cache = self._large if len(positions) > 8 else self._small
-        branches = cache.take(key)
-        if branches is None:
-            self._small.capacity = self._bindings.capacity = 4 * len(step.params) + 8
-            kinds = {(step.group_of(p), len(step.params[p].shape)): p for p in positions}
-            branches = _Branches(list(kinds.values()), Cache(4))
-        traces = step.choices(branches.samples, positions)
-        plan = branches.plans.take(traces) or self._new_plan(request, bound)
-        cache.put(key, branches)
-        return branches.plans.put(traces, plan)
-
-    def _new_plan(self, request: _Request, bound: dict[int, Binding]) -> Plan:
-        step, fingerprints = request.step, request.fingerprints.tolist()
-        located, uncached = [], []
-        for index, (position, places) in enumerate(zip(request.positions, request.places())):
-            own = [fingerprints[place] for place in places.values()]
-            key = (step.settings, position, step.choice(position), *places, *own)
-            binding = self._bindings.take(key)
-            if binding is None:
-                binding = request.bind(index)
-                if not _is_lasting(binding, places, request.addresses, fingerprints):
-                    bound[index] = binding
-                    uncached.append(index)
-                    continue
-                binding = binding.without_arrays()
-            located.append((self._bindings.put(key, binding), places))
-        return Plan(self._adapter, located, uncached)
-
-    def _with_uncached(
-        self, request: _Request, plan: Plan, bound: dict[int, Binding], displaced: Collection[int]
-    ) -> Checked:
-        """Adds a plan for this step only. The `displaced` bindings replace those of `plan`."""
-        if not (plan.uncached or displaced):
-            return Checked([plan], Arrays(request.values, request.addresses), [])
-        for index in plan.uncached:
-            if index not in bound:
-                bound[index] = request.bind(index)
-        uncached = [bound[index] for index in sorted(bound)]
-        buffers: list[Buffer] = []
-        located: list[Located] = [
-            (b, executor.place(b.buffers, buffers, len(request.values))) for b in uncached
-        ]
-        more = executor.arrays_of(buffers)
-        arrays = Arrays(request.values + more.values, np.concatenate([request.addresses, more.addresses]))
-        # Ranks must sort their shards into the same batches, whichever of them each one has cached.
-        if displaced or (plan.is_sharded and any(b.buffers["param"].shard for b in uncached)):
-            replaced = {binding.position for binding in uncached}
-            located += [item for item in plan.located if item[0].position not in replaced]
-            located.sort(key=lambda item: item[0].position)
-            return Checked([Plan(self._adapter, located)], arrays, uncached)
-        return Checked([plan, Plan(self._adapter, located)], arrays, uncached)
+def _places(named: Sequence[Mapping[str, Any]]) -> list[dict[str, int]]:
+    """Where each parameter's arrays are among those of one `apply`."""
+    count = len(named)
+    starts = itertools.accumulate(map(len, named), initial=2 * count)
+    return [
+        {**dict(zip(own, itertools.count(start))), "param": index, "grad": count + index}
+        for index, (own, start) in enumerate(zip(named, starts))
+    ]
 
 
 def _is_lasting(
-    binding: Binding, places: Mapping[str, int], addresses: np.ndarray, fingerprints: Sequence[int]
+    binding: Binding, places: Mapping[str, int], addresses: np.ndarray, fingerprints: np.ndarray
 ) -> bool:
     """Whether a binding uses just the arrays that were fingerprinted, and no copy of any."""
-    if binding.state_changed or binding.rows is not None or (binding.state and binding.state.table):
-        return False
-    return all(
-        fingerprints[places[name]] != IRREGULAR and buffer.address == addresses[places[name]]
-        for name, buffer in binding.buffers.items()
+    return not binding.needs_host and all(
+        name in places and fingerprints[places[name]] != IRREGULAR and b.address == addresses[places[name]]
+        for name, b in binding.buffers.items()
     )
+
+
+def _extended(
+    step: Step, plan: Plan, arrays: Arrays, bindings: Mapping[int, Binding], displaces: bool
+) -> tuple[Plan, Arrays]:
+    """A plan with some bindings added for this step. With `displaces`, some replace those that it has."""
+    if not bindings:
+        return plan, arrays
+    transient = [bindings[index] for index in sorted(bindings)]
+    buffers: list[Buffer] = []
+    located: list[Located] = [(b, executor.place(b.buffers, buffers, len(arrays.values))) for b in transient]
+    more = executor.arrays_of(buffers)
+    arrays = Arrays(arrays.values + more.values, np.concatenate([arrays.addresses, more.addresses]))
+    # Ranks must sort their shards into the same batches, whichever of them each one has kept.
+    if displaces or (plan.is_sharded and any(b.buffers["param"].shard for b in transient)):
+        replaced = {binding.position for binding in transient}
+        located += [item for item in plan.located if item[0].position not in replaced]
+        return Plan(step, sorted(located, key=lambda item: item[0].position), transient), arrays
+    return Plan(step, located, transient, extends=plan), arrays

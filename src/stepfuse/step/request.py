@@ -1,11 +1,14 @@
-"""What a caller asks of one step."""
+"""What a caller asks of one step, and what that comes to: each group's numbers and traces."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import repeat
+from numbers import Real
 from typing import Any, NamedTuple
 
+from stepfuse import backends
 from stepfuse.compiler.storage import Storage
 from stepfuse.ir.extents import ARRAY, Shape, size_along
 from stepfuse.ir.graph import Fresh, Shared, Size, Slot
@@ -16,7 +19,15 @@ from stepfuse.lang.rule import Rule
 from stepfuse.lang.state import STEP, shape_of
 from stepfuse.lang.trace import Trace
 from stepfuse.lang.tracing import Ranks, split
+from stepfuse.runtime import disk
 from stepfuse.runtime.adapter import Adapter
+
+States = Sequence[dict[str, Any]]  # each parameter's, by its position
+# Called with a position and a state mapping, where a parameter's state gains or replaces an array.
+SaveState = Callable[[int, dict[str, Any]], None]
+
+_NUMBERS = frozenset({float, int})
+_IMMUTABLE = _NUMBERS | {bool, str, type(None)}
 
 
 class Group(NamedTuple):
@@ -34,11 +45,39 @@ class Group(NamedTuple):
     name_of: Callable[[Any], str | None] = lambda param: None
     inputs: Mapping[str, Sequence[Any]] = {}  # the rule's second tensors, with one for each parameter
     max_tensor_norm: Any = None
+    places: Sequence[int] = ()  # if it is one of some `parts`, where its parameters were in the whole
+
+    def parts(self, kinds: Iterable[Hashable]) -> dict[Any, Group]:
+        """The group divided by each parameter's kind. In this order, the parts keep their positions."""
+        places: dict[Hashable, list[int]] = {}
+        for place, kind in enumerate(kinds):
+            places.setdefault(kind, []).append(place)
+        return {
+            kind: self._replace(params=list(map(self.params.__getitem__, own)), places=own)
+            for kind, own in places.items()
+        }
 
     def label(self, param: Any, position: int) -> str:
         """How an error refers to one of the parameters."""
         name = self.name_of(param)
         return f"parameter {position}" if name is None else f"parameter {position} ({name})"
+
+
+def members(groups: Sequence[Group]) -> tuple[list[Any], list[int]]:
+    """Every parameter in the order of its position, and the number of each one's group."""
+    params: list[Any] = []
+    owners: list[int] = []
+    moved: list[tuple[int, Any, int]] = []
+    for number, group in enumerate(groups):
+        if not group.places or group.places[0] == 0:  # else it is a later part of a whole that has begun
+            start = len(params)
+        if group.places:
+            moved += zip(map(start.__add__, group.places), group.params, repeat(number))
+        params += group.params
+        owners += repeat(number, len(group.params))
+    for position, param, number in moved:
+        params[position], owners[position] = param, number
+    return params, owners
 
 
 @dataclass(frozen=True)
@@ -64,49 +103,104 @@ class StepOptions(NamedTuple):
         return self.skip_nonfinite or self.max_grad_norm is not None
 
     def handling_in(self, group: Group) -> GradientHandling:
-        return self.handling._replace(clip_tensor=group.max_tensor_norm is not None)
-
-    @property
-    def handling(self) -> GradientHandling:
         return GradientHandling(
             unscale=self.loss_scale is not None,
             clip=self.max_grad_norm is not None,
             measure=self.measures,
-            skip=self.skip_nonfinite or self.found_inf is not None,
+            skip=self.may_skip,
+            clip_tensor=group.max_tensor_norm is not None,
         )
 
+    @property
+    def may_skip(self) -> bool:
+        return self.skip_nonfinite or self.found_inf is not None
 
-def option_numbers(adapter: Adapter, given: Mapping[Option, Any]) -> dict[Any, Any]:
+
+def _option_numbers(adapter: Adapter, given: Mapping[Option, Any]) -> dict[Any, Any]:
     """The arguments that those of some step keywords that are in use supply."""
-    in_use = {option.name.lower(): value for option, value in given.items() if value is not None}
-    return {Option[name.upper()]: value for name, value in split(in_use, adapter.number)[1].items()}
+    numbers = {}
+    for option, value in given.items():
+        if type(value) in _NUMBERS or (value is not None and isinstance(value, Real)):
+            numbers[option] = float(value)
+        elif value is not None:
+            numbers[option], _ = adapter.number(option.name.lower(), value)
+    return numbers
+
+
+def _is_immutable(value: Any) -> bool:
+    return type(value) in _IMMUTABLE or (type(value) is tuple and _IMMUTABLE.issuperset(map(type, value)))
 
 
 class TracedGroup:
-    """A group in one step: the numbers that it reads, and the traces that its hyper-parameters pick."""
+    """A group, with the numbers that it reads and the traces that its hyper-parameters pick.
+
+    Attributes:
+        settings: What, besides the trace, the group's programs depend on.
+    """
 
     def __init__(self, adapter: Adapter, group: Group) -> None:
         self.group, self._adapter = group, adapter
-        hypers = {**group.hypers, **dict.fromkeys(group.inputs, True)} if group.inputs else group.hypers
-        self._arguments, self._readable = split(hypers, adapter.number)
-        self.numbers: dict[Any, Any] = dict(self._readable)
-        if group.differentiable:
-            self.numbers = split(group.hypers, lambda _, value: (value.reshape(()), True))[1]
-        if group.ema_decay is not None or group.max_tensor_norm is not None:
-            given = {Option.EMA_DECAY: group.ema_decay, Option.MAX_TENSOR_NORM: group.max_tensor_norm}
-            self.numbers.update(option_numbers(adapter, given))
         self._traces: dict[int | None, Trace] = {}
         self._sized: dict[Shape, Trace] = {}
-        # What, besides the trace, the group's programs depend on.
+        self._deciding: set[str] = set()  # the numbers on which those traces depend
+        self._reads_state = False  # whether they depend on a parameter's state too
+        self._read()
+
+    def _read(self) -> None:
+        adapter, group = self._adapter, self.group
+        hypers = {**group.hypers, **dict.fromkeys(group.inputs, True)} if group.inputs else group.hypers
+        given: dict[Any, Any] = {
+            Option.EMA_DECAY: group.ema_decay,
+            Option.MAX_TENSOR_NORM: group.max_tensor_norm,
+        }
+        options = _option_numbers(adapter, given)
+        self._arguments, self._readable = split(hypers, adapter.number)
+        self.numbers: dict[Any, Any] = {**self._readable, **options}
+        if group.differentiable:
+            self.numbers.update(split(group.hypers, lambda _, value: (value.reshape(()), True))[1])
         flags = (group.lazy, group.differentiable, group.max_tensor_norm is None)
         self.settings = (group.storage, *flags, group.scalar_dtype, *group.inputs)
+        self._form = (group.rule, *self.settings, *group.hypers)
+        self._values: dict[Any, Any] = {**group.hypers, **given}
+        self._is_immutable = all(map(_is_immutable, self._values.values()))
+
+    def renew(self, group: Group) -> bool:
+        """Takes the group as it is in a later step, and says whether every trace is sure to be as it was.
+
+        Mostly nothing has changed but a number that no branch reads, such as the rate.
+        """
+        self.group = group
+        flags = (group.lazy, group.differentiable, group.max_tensor_norm is None)
+        form = (group.rule, group.storage, *flags, group.scalar_dtype, *group.inputs, *group.hypers)
+        is_alike = form == self._form and not self._reads_state
+        if is_alike and self._is_immutable:
+            values = (*group.hypers.values(), group.ema_decay, group.max_tensor_norm)
+            for (name, old), new in zip(self._values.items(), values):
+                if new is old:
+                    continue
+                if type(new) is not float or type(old) is not float or name in self._deciding:
+                    break
+                self._values[name] = self.numbers[name] = self._readable[name] = new
+            else:
+                return True
+        arguments, before = self._arguments, self._readable
+        self._read()
+        is_alike = is_alike and arguments == self._arguments
+        for name in self._deciding.intersection(before) if is_alike else ():
+            old, new = before[name], self.numbers[name]
+            is_alike = is_alike and type(old) is type(new) and type(new) in _NUMBERS and old == new
+        if not is_alike:
+            self._traces, self._sized, self._reads_state = {}, {}, False
+        return is_alike
 
     def trace(self, ndim: int) -> Trace:
         """The trace for parameters with this many axes. The rule runs only if it takes a new branch."""
         found = self._traces.get(None) or self._traces.get(ndim)
         if found is None:
-            found = self.group.rule._tracer(self._arguments, self._readable, Ranks(ndim))
+            tracer = self.group.rule._tracer
+            found = tracer(self._arguments, self._readable, Ranks(ndim))
             self._traces[found.ndim] = found
+            self._deciding |= tracer.deciding
         return found
 
     def trace_for(self, param: Any, position: int, state: Mapping[str, Any]) -> Trace:
@@ -123,11 +217,14 @@ class TracedGroup:
             self._sized[shape] = self._with_shapes(
                 trace.decided(lambda name: self._number(name, shape)), shape
             )
+        self._reads_state |= bool(self._sized[shape].gates)
         return self._sized[shape].decided(lambda name: self._number(name, shape, state))
 
     def _with_shapes(self, trace: Trace, shape: Shape) -> Trace:
         declared, hypers = self.group.rule._state, self.group.hypers
         names = [name for name in trace.starts if name in trace.used and trace.state[name].extent == ARRAY]
+        if any(callable(declared[name].shape) for name in names):
+            self._deciding.update(self._readable)
         return trace.with_shapes(
             tuple((name, shape_of(name, declared[name], shape, hypers)) for name in names)
         )
@@ -136,7 +233,10 @@ class TracedGroup:
         """A number that a branch reads, if the host can know it before the step."""
         if isinstance(name, Size):
             return size_along(name.axes, shape)
-        found = self._readable.get(name) if isinstance(name, str) else None
+        found = None
+        if isinstance(name, str):
+            found = self._readable.get(name)
+            self._deciding.add(name)
         if state is not None and isinstance(name, Fresh):
             return float(state.get(name.state) is None and f"{name.state}_scales" not in state)
         if state is not None and isinstance(name, Slot):
@@ -151,11 +251,92 @@ class TracedGroup:
         return None if found is None else float(found)
 
 
+def traced_members(adapter: Adapter, groups: Sequence[Group]) -> list[tuple[TracedGroup, Any]]:
+    """Every parameter in the order of its position, with its group."""
+    traced = [TracedGroup(adapter, group) for group in groups]
+    return [(traced[number], param) for param, number in zip(*members(groups))]
+
+
 def check_rule(adapter: Adapter, groups: Sequence[Group]) -> None:
     """Traces the rule for every parameter, so that a fault in it shows now and not at the first step."""
-    position = 0
-    for group in () if is_debugging() else groups:
-        traced = TracedGroup(adapter, group)
-        for param in group.params:
-            traced.trace_for(param, position, {})
-            position += 1
+    for position, (traced, param) in enumerate([] if is_debugging() else traced_members(adapter, groups)):
+        traced.trace_for(param, position, {})
+
+
+class Step:
+    """What stays the same from `begin` to `end`. One object serves all steps, and holds no array in between.
+
+    Attributes:
+        owners: For each position, the number of its group.
+        numbers: The arguments that the step's own keywords supply. `group_numbers` has each group's.
+        settings: What, besides its group and its arrays, a parameter's programs depend on.
+        revision: It grows whenever any parameter's `choice` may have changed.
+    """
+
+    def __init__(self, adapter: Adapter) -> None:
+        self.adapter = adapter
+        self.traced: list[TracedGroup] = []
+        self.owners: list[int] = []
+        self.options = StepOptions()
+        self.settings: Hashable = None
+        self.revision = 0
+        self.close()
+
+    def open(self, groups: Sequence[Group], states: States, save: SaveState, options: StepOptions) -> None:
+        self.groups, self.states, self.save, self.options = groups, states, save, options
+        given = {Option.LOSS_SCALE: options.loss_scale, Option.MAX_GRAD_NORM: options.max_grad_norm}
+        self.numbers = _option_numbers(self.adapter, given)
+        in_use = (*self.numbers, options.skip_nonfinite, options.found_inf is None, options.offload)
+        settings = (backends.forced(), *in_use)
+        self.params, owners = members(groups)
+        revision, self.revision = self.revision, self.revision + 1  # which stands if a group is refused
+        is_alike = settings == self.settings and owners == self.owners and len(groups) == len(self.traced)
+        if not is_alike:
+            self.traced = [TracedGroup(self.adapter, group) for group in groups]
+            self.settings, self.owners = settings, owners
+            self.measures, self.may_skip = options.measures, options.may_skip
+        self.group_numbers: list[dict[Any, Any]] = []
+        self.has_inputs = self.is_differentiable = False
+        for traced, group in zip(self.traced, groups):
+            is_alike &= traced.renew(group)
+            self.group_numbers.append(traced.numbers)
+            self.has_inputs |= bool(group.inputs)
+            self.is_differentiable |= group.differentiable
+        if is_alike:
+            self.revision = revision
+
+    def close(self) -> None:
+        """Lets go of the caller's arrays, and of the pages of state on disk that the step has brought in."""
+        self.groups, self.states, self.params = (), (), []
+        vars(self).pop("save", None)
+        for traced in self.traced:
+            vars(traced).pop("group", None)
+        if self.options.offload:
+            disk.release_all()
+
+    def inputs_of(
+        self, positions: Sequence[int], beside: Sequence[Mapping[str, Any]] | None = None
+    ) -> list[dict[str, Any]]:
+        """Some parameters' second tensors, and the arrays that come `beside` their gradients."""
+        found: list[dict[str, Any]] = list(map(dict, beside or repeat({}, len(positions))))
+        for own, position in zip(found, positions if self.has_inputs else ()):
+            number = self.owners[position]
+            index = self.owners[:position].count(number)
+            own.update({name: values[index] for name, values in self.groups[number].inputs.items()})
+        return found
+
+    def choice(self, position: int) -> tuple[Trace, Hashable]:
+        """All that a parameter's programs take from its group, and from its branches."""
+        number = self.owners[position]
+        traced = self.traced[number]
+        return traced.trace_for(self.params[position], position, self.states[position]), (
+            number,
+            traced.settings,
+        )
+
+    def choices(self, samples: Sequence[int], positions: Sequence[int]) -> Hashable:
+        """The choices of some parameters. Unless a rule calls the library, the samples stand for all."""
+        found = list(map(self.choice, samples))
+        if any(trace.is_per_tensor for trace, _ in found):
+            found = list(map(self.choice, positions))
+        return self.settings, len(self.params), *map(self.owners.__getitem__, positions), *found

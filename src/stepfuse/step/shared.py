@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import graphlib
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
+from operator import is_
 from typing import Any
 
 from stepfuse.compiler.program import program_for
@@ -15,14 +16,17 @@ from stepfuse.ir.extents import TENSOR
 from stepfuse.ir.graph import Node, Shared, Slot, Total, attributes, node
 from stepfuse.ir.interpreter import evaluate
 from stepfuse.lang.expr import leaf
+from stepfuse.lang.gradients import GradientHandling
 from stepfuse.lang.totals import COUNTS, PARAMETERS, SQUARED_COUNTS
 from stepfuse.lang.trace import Trace
 from stepfuse.runtime import executor
+from stepfuse.runtime.batches import Arrays
 from stepfuse.runtime.tasks import Task
-from stepfuse.step import totals
-from stepfuse.step.plan import Checked, Step
+from stepfuse.step.plan import Plan
+from stepfuse.step.request import Step
+from stepfuse.step.totals import Sums
 
-Numbers = dict[int, dict[Any, Any]]  # each group's arguments
+Numbers = list[dict[Any, Any]]  # each group's arguments
 _OUR_OWN = frozenset({PARAMETERS, COUNTS, SQUARED_COUNTS})
 
 
@@ -66,9 +70,9 @@ class SharedWork:
         is_new: Whether some of it is being created.
     """
 
-    def __init__(self, step: Step, traces: Sequence[tuple[int, Trace]]) -> None:
+    def __init__(self, step: Step, traces: Sequence[tuple[int, Trace]], device: str) -> None:
         self._step, self._traces = step, traces
-        self._device = "cpu" if step.options.offload else step.adapter.device_for_sums(step.params)
+        self._device = "cpu" if step.options.offload else device
         reached = [set(trace.totals) - _OUR_OWN for _, trace in traces]
         for total in set.union(*reached) - set.intersection(*reached):
             raise ValueError(
@@ -83,7 +87,7 @@ class SharedWork:
             self._numbers[Shared(name, fresh=True)] = float(array is None)
             if array is None:
                 group, start = self._agreed(name, "start")
-                known = {key: float(step.traced(group).numbers[key]) for key in attributes([start], "arg")}
+                known = {key: float(step.group_numbers[group][key]) for key in attributes([start], "arg")}
                 array = step.adapter.convert(evaluate(start, known), "float64", self._device)
                 self.is_new = True
             self._numbers[Shared(name)] = self.arrays[name] = array
@@ -103,7 +107,7 @@ class SharedWork:
                     f"state.{name} is shared, but parameters take different branches to its {part}. Compute "
                     "it outside any branch on `ndim`, or on a hyper-parameter that differs between groups."
                 )
-            ours, theirs = self._step.traced(first).numbers, self._step.traced(group).numbers
+            ours, theirs = self._step.group_numbers[first], self._step.group_numbers[group]
             for key in attributes([formula], "arg") if group != first else ():
                 if key in ours and float(ours[key]) != float(theirs[key]):
                     raise ValueError(
@@ -112,18 +116,17 @@ class SharedWork:
                     )
         return first, formula
 
-    def add_up(self, checked: Checked, numbers: Numbers) -> Numbers:
+    def add_up(self, sums: Sums, plan: Plan, arrays: Arrays, numbers: Numbers) -> Numbers:
         """Takes the totals, and returns the arguments with those and the shared state among them."""
-        step, known, terms = self._step, dict(self._numbers), []
-        waiting = [batch for plan in checked.plans for batch in plan.sums]
+        step, known, waiting = self._step, dict(self._numbers), plan.sums
+        terms: executor.Terms = {}
         rounds = _rounds(trace for _, trace in self._traces)
         missing = {name for names in rounds for name in names}
         for names in rounds:
             ready = [batch for batch in waiting if missing.isdisjoint(batch.program.arguments)]
             waiting = [batch for batch in waiting if batch not in ready]
-            given = {group: {**own, **known} for group, own in numbers.items()}
-            terms += executor.run(step.adapter, ready, checked.arrays, given)
-            known.update(totals.add_up(step.adapter, names, terms, step.groups, step.options, self._device))
+            terms.update(executor.run(step.adapter, ready, arrays, [own | known for own in numbers]))
+            known.update(sums.add_up(step, plan, tuple(names), terms, self._device)[0])
             missing.difference_update(names)
         if COUNTS in known and not math.isclose(
             float(known[COUNTS]) ** 2, float(known[SQUARED_COUNTS] * known[PARAMETERS]), rel_tol=1e-14
@@ -132,20 +135,20 @@ class SharedWork:
                 f"Shared state among {list(self._updates)} depends on state.step, but the parameters' counts "
                 "differ, since some have had no gradient. Count steps in shared state of your own."
             )
-        return {group: {**own, **known} for group, own in numbers.items()}
+        return [own | known for own in numbers]
 
-    def attach(self, positions: Sequence[int]) -> None:
-        """Puts the shared arrays in the state of these parameters, and in place of any other copy."""
-        step, stepped = self._step, set(positions or [0])
+    def store(self, plan: Plan, numbers: Numbers) -> None:
+        """Writes the new values. It comes last, since the parameters' kernels read the old ones."""
+        step, adapter = self._step, self._step.adapter
+        # The arrays go in the state of each parameter that was stepped, and in place of any other copy.
+        stepped = {binding.position for binding, _ in plan.located if binding.read} or {0}
         for position, state in enumerate(step.states if self.arrays else ()):
             holds = position in stepped or not self.arrays.keys().isdisjoint(state)
-            if holds and any(state.get(name) is not array for name, array in self.arrays.items()):
+            if holds and not all(map(is_, map(state.get, self.arrays), self.arrays.values())):
                 step.save(position, {**state, **self.arrays})
-
-    def store(self, numbers: Mapping[int, Mapping[Any, Any]]) -> None:
-        """Writes the new values. It comes last, since the parameters' kernels read the old ones."""
-        adapter = self._step.adapter
-        enabled = node("and", self._step.options.handling.enabled, (leaf("arg", PARAMETERS) > 0).node)
+        enabled = node(
+            "and", GradientHandling(skip=step.may_skip).enabled, (leaf("arg", PARAMETERS) > 0).node
+        )
         by_group: dict[int, dict[Slot, Node]] = {}
         for name, (group, formula) in self._updates.items():
             by_group.setdefault(group, {})[Slot(name, "float64", TENSOR)] = formula
@@ -160,13 +163,11 @@ class SharedWork:
         executor.Launch(adapter, work).run({group: {**numbers[group], **old} for group in by_group})
 
 
-def shared_work(step: Step, checked: Checked) -> SharedWork | None:
+def shared_work(step: Step, plan: Plan) -> SharedWork | None:
     """The work, if the rule has any."""
-    if any(plan.sums for plan in checked.plans):
-        return SharedWork(step, list(dict.fromkeys(item for plan in checked.plans for item in plan.traces)))
-    if step.options.norm_group is None or any(plan.traces for plan in checked.plans):
-        return None
+    if plan.traces:
+        return SharedWork(step, plan.traces, plan.device) if plan.sums else None
     # The other ranks may have gradients, and will wait for this one's share of the totals.
     ranks = [len(group.params[0].shape) if group.params else 2 for group in step.groups]
-    traces = [(number, step.traced(number).trace(ndim)) for number, ndim in enumerate(ranks)]
-    return SharedWork(step, traces) if any(trace.totals for _, trace in traces) else None
+    traces = [(number, step.traced[number].trace(ndim)) for number, ndim in enumerate(ranks)]
+    return SharedWork(step, traces, plan.device) if any(trace.totals for _, trace in traces) else None

@@ -167,24 +167,3 @@ class ParamState:
         if self.table is not None:
             extras.append((SEEN_GENERATIONS, SEEN_GENERATIONS.slots[0]))
         return extras
-
-    def renew_rows(self, recipe: Recipe, rows: Rows | None, numbers: Mapping[Any, Any], flags: Any) -> None:
-        """Starts afresh a table's rows that have changed owner, and sets their `flags` if there are any."""
-        assert self.table is not None
-        adapter, seen, owners = self.adapter, self.buffers[GENERATIONS].array, self.table.generations
-        named = adapter.arange(len(seen), self.device) if rows is None else rows.indices.array
-        is_new = seen[named] != owners[named]
-        stale = named[is_new]
-        if not len(stale):
-            return
-        if flags is not None:
-            flags[:, 0] = is_new
-        started = {slot.name for form in recipe.state.values() for slot in form.slots}
-        for name, buffer in self.buffers.items():
-            if len(buffer.shape) > 1 and len(buffer.array) == len(seen) and name not in started:
-                buffer.array[stale] = 0
-        renewed = Rows(adapter.describe(stale, self.name, write=False), 1, lazy=True)
-        for name, form in recipe.state.items():
-            if form.extent != TENSOR:
-                self.assign(form, recipe.starts[name], numbers, rows=renewed)
-        seen[stale] = owners[stale]

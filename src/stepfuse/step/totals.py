@@ -1,26 +1,28 @@
 """Sums that span tensors, groups and ranks, and the gradient statistics that come from them.
 
-The tensors' terms meet in a matrix with a row for each parameter, so a sum does not depend on how tensors
-were sorted into jobs.
+The tensors' terms meet in a matrix with a column for each parameter, so a sum does not depend on how tensors
+were sorted into jobs. Results stay in the same memory, so that a CUDA graph's replay refreshes them too.
 """
 
 from __future__ import annotations
 
 import itertools
+import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from stepfuse.ir.graph import Total
 from stepfuse.lang.gradients import FINITE, SQUARES, Option
 from stepfuse.runtime.adapter import Adapter
-from stepfuse.runtime.batches import Batch
 from stepfuse.runtime.executor import Terms
-from stepfuse.step.request import Group, StepOptions
+from stepfuse.step.plan import Plan
+from stepfuse.step.request import Step
 
 _MANY_SKIPS = 10
 _STEPS_BETWEEN_READS = 50
-_BY_POSITION = Total("each parameter's term of the sum that is finite")
 
 
 class GradientStatistics(NamedTuple):
@@ -29,91 +31,114 @@ class GradientStatistics(NamedTuple):
     norm: Any = None  # after unscaling and before clipping; None if not measured
     skip: Any = False
     device: str = "cpu"
-    by_position: Any = None  # if measured, a number for each parameter that is finite if its gradient is
+    terms: Any = None  # if measured, the parameters' terms of `SQUARES`, and under those of `FINITE`
+
+    @property
+    def by_position(self) -> Any:
+        """If measured, a number for each parameter that is finite if its gradient is."""
+        return None if self.terms is None else self.terms[1]
 
 
-def _positions(adapter: Adapter, batch: Batch, device: str) -> Any:
-    found = batch.positions_on.get(device)
-    if found is None:
-        found = adapter.convert(batch.positions, "int64", device)
-        if not adapter.capturing():  # only a replay would fill it
-            batch.positions_on[device] = found
-    return found
+NOT_MEASURED = GradientStatistics()
 
 
-def add_up(
-    adapter: Adapter,
-    names: Sequence[Total],
-    terms: Sequence[Terms],
-    groups: Sequence[Group],
-    options: StepOptions,
-    device: str,
-) -> dict[Total, Any]:
-    """Each of the named sums over the step, and for a sum over a group, a list with every group's."""
-    if options.norm_group is not None and any(total.scope == "group" for total in names):
+class _KeptNumbers(dict[tuple[Any, int, str], tuple[Any, list[Any]]]):
+    """For a purpose, a length and a device: a float64 vector that starts at zero, and its 0-d elements."""
+
+    def __init__(self, adapter: Adapter) -> None:
+        self._adapter = adapter
+
+    def __missing__(self, key: tuple[Any, int, str]) -> tuple[Any, list[Any]]:
+        _, length, device = key
+        vector, _ = self._adapter.empty(length, "float64", device)
+        vector[...] = 0
+        return self.setdefault(key, (vector, [vector[index, ...] for index in range(length)]))
+
+
+class Sums:
+    """Takes one optimizer's sums, each set in three of the array library's operators."""
+
+    def __init__(self, adapter: Adapter) -> None:
+        self._adapter = adapter
+        self._kept = _KeptNumbers(adapter)
+
+    def add_up(
+        self, step: Step, plan: Plan, names: tuple[Total, ...], terms: Terms, device: str
+    ) -> tuple[dict[Total, Any], Any]:
+        """The named sums, and the matrix of their terms. A sum over a group is a list with every group's."""
+        adapter, ranks = self._adapter, step.options.norm_group
+        vectors = [self._kept["zero", 1, device][0]]
+        for (_, batch), values in terms.items():
+            if batch.device != device:
+                values = adapter.convert(values, "float64", device)
+            if ranks is not None and any(group is ranks for group, _ in batch.cuts):
+                values = values / adapter.world_size(ranks)  # its ranks have added theirs already
+            vectors.append(values)
+        places = plan.term_places.get((names, device))
+        if places is None:
+            places = adapter.convert(_places(names, terms, len(step.params)), "int64", device)
+            if not adapter.capturing():  # only a replay would fill it
+                plan.term_places[names, device] = places
+        matrix = adapter.xp.concatenate(vectors).take(places)
+        vector, elements = self._kept[names, len(names), device]
+        adapter.xp.sum(matrix, 1, out=vector)
+        sums = dict(zip(names, elements))
+        for row, total in enumerate(names):
+            if total.scope == "group":
+                sums[total] = _by_group(step, matrix[row])
+        if ranks is not None:
+            vector[...] = adapter.all_reduce(vector, "sum", (ranks,))
+        return sums, matrix
+
+    def statistics(
+        self, step: Step, sums: Mapping[Total, Any], terms: Any, device: str
+    ) -> GradientStatistics:
+        """The norm, and whether to skip."""
+        options, skip = step.options, None
+        if not (step.measures or step.may_skip):
+            return NOT_MEASURED
+        if options.skip_nonfinite:
+            skip = ~(sums[FINITE] < math.inf)
+        if options.found_inf is not None:
+            found, readable = self._adapter.number("found_inf", options.found_inf)
+            device = device if readable else str(found.device)
+            skip = found != 0 if skip is None else skip | (found != 0)
+        _, (norm, flag) = self._kept["statistics", 2, device]
+        if skip is not None:
+            flag[...] = skip
+        if not step.measures:
+            return GradientStatistics(None, flag, device)
+        if options.loss_scale is not None or options.found_inf is not None:
+            norm[...] = sums[SQUARES] ** 0.5 / step.numbers.get(Option.LOSS_SCALE, 1.0)
+        else:
+            self._adapter.xp.sqrt(sums[SQUARES], out=norm)
+        return GradientStatistics(norm, False if skip is None else flag, device, terms)
+
+
+def _places(names: tuple[Total, ...], terms: Terms, count: int) -> np.ndarray:
+    """For each sum and each parameter, where its term lies in a zero followed by all the terms."""
+    places, start = np.zeros((len(names), count), np.int64), 1
+    for total, batch in terms:
+        positions = [entry.position for entry in batch.entries]
+        if total in names:
+            places[names.index(total), positions] = range(start, start + len(positions))
+        start += len(positions)
+    return places
+
+
+def _by_group(step: Step, row: Any) -> list[Any]:
+    """For each group, the sum of the terms of all the groups in its scope."""
+    if step.options.norm_group is not None:
         raise ValueError(
             "norm_group cannot be combined with clipping by a parameter group's norm, since ranks may have "
             "different groups. Clip with max_grad_norm."
         )
-    ends = list(itertools.accumulate((len(group.params) for group in groups), initial=0))
-    matrix = adapter.zeros((len(names), ends[-1]), "float64", device)
-    partition = (options.norm_group,) if options.norm_group is not None else ()
-    for total, batch, values in (term for term in terms if term.total in names):
-        if batch.device != device:
-            values = adapter.convert(values, "float64", device)
-        if any(group in partition for group, _ in batch.cuts):  # its ranks have added theirs already
-            values = values / adapter.world_size(options.norm_group)
-        matrix[names.index(total), _positions(adapter, batch, device)] = values
-    sums = dict(zip(names, adapter.all_reduce(matrix.sum(1), "sum", partition)))
-    if FINITE in names:
-        sums[_BY_POSITION] = matrix[names.index(FINITE)]
-    for row, total in enumerate(names):
-        if total.scope == "group":
-            scopes: dict[int, Any] = {}
-            for group, (start, stop) in zip(groups, itertools.pairwise(ends)):
-                scopes[group.scope] = scopes.get(group.scope, 0.0) + matrix[row, start:stop].sum()
-            sums[total] = [scopes[group.scope] for group in groups]
-    return sums
-
-
-class Recorder:
-    """Keeps each step's statistics in the same memory, so that a CUDA graph's replay refreshes them too."""
-
-    def __init__(self, adapter: Adapter) -> None:
-        self._adapter = adapter
-        self._memory: dict[str, tuple[Any, Any]] = {}
-
-    def record(
-        self, sums: Mapping[Any, Any], options: StepOptions, numbers: Mapping[Any, Any], device: str
-    ) -> GradientStatistics:
-        adapter = self._adapter
-        norm, skip = None, None
-        if options.measures:
-            norm = sums[SQUARES] ** 0.5
-            if options.loss_scale is not None:
-                norm = norm / numbers[Option.LOSS_SCALE]
-        if options.skip_nonfinite:
-            skip = ~adapter.xp.isfinite(sums[FINITE])
-        if options.found_inf is not None:
-            found, readable = adapter.number("found_inf", options.found_inf)
-            device = device if readable else str(found.device)
-            skip = found != 0 if skip is None else skip | (found != 0)
-        if norm is None and skip is None:
-            return GradientStatistics()
-        if device not in self._memory:
-            pair, _ = adapter.empty(2, "float64", device)
-            self._memory[device] = pair[0, ...], pair[1, ...]
-        kept_norm, kept_skip = self._memory[device]
-        if norm is not None:
-            kept_norm[...] = norm
-        if skip is not None:
-            kept_skip[...] = skip
-        return GradientStatistics(
-            None if norm is None else kept_norm,
-            False if skip is None else kept_skip,
-            device,
-            sums.get(_BY_POSITION),
-        )
+    scopes: dict[int, Any] = {}
+    start = 0
+    for number, run in itertools.groupby(step.owners):
+        scope, stop = step.groups[number].scope, start + len(list(run))
+        scopes[scope], start = scopes.get(scope, 0.0) + row[start:stop].sum(), stop
+    return [scopes.get(group.scope, 0.0) for group in step.groups]
 
 
 class SkipCounter:
@@ -121,32 +146,30 @@ class SkipCounter:
 
     def __init__(self, adapter: Adapter) -> None:
         self._adapter = adapter
-        self._counts: dict[str, Any] = {}  # on each device, all skips and those in a row
+        self._counts = _KeptNumbers(adapter)  # on each device, all skips and those in a row
         self._steps = 0
         self._has_warned = False
 
     @property
     def total(self) -> int:
-        return sum(int(counts[0]) for counts in self._counts.values())
+        return sum(int(vector[0]) for vector, _ in self._counts.values())
 
     def add(self, statistics: GradientStatistics, has_scaler: bool) -> None:
         skip, device = statistics.skip, statistics.device
         if skip is False and not self._counts:
             return
-        if device not in self._counts:
-            self._counts[device] = self._adapter.empty(2, "float64", device)[0]
-            self._counts[device][...] = 0
-        counts = self._counts[device]
-        counts[0], counts[1] = counts[0] + skip, (counts[1] + 1) * skip
+        both, (_, in_a_row) = self._counts["skips", 2, device]
+        both += skip
+        in_a_row *= skip
         self._steps += 1
         if (device == "cpu" or self._steps % _STEPS_BETWEEN_READS == 0) and not self._adapter.capturing():
             # A scaler skips a few steps by design, while it looks for its scale.
-            is_stuck = counts[1] >= (3 * _MANY_SKIPS if has_scaler else _MANY_SKIPS)
+            is_stuck = int(in_a_row) >= (3 * _MANY_SKIPS if has_scaler else _MANY_SKIPS)
             if is_stuck and not self._has_warned:
                 warnings.warn(
-                    f"The last {int(counts[1])} steps were all skipped for inf or NaN gradients, so nothing "
+                    f"The last {int(in_a_row)} steps were all skipped for inf or NaN gradients, so nothing "
                     "is being trained. `nonfinite` lists the parameters. Lower the rate or the loss scale, "
                     "or go back to a checkpoint.",
                     stacklevel=1,
                 )
-            self._has_warned = bool(is_stuck)
+            self._has_warned = is_stuck

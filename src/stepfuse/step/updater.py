@@ -5,20 +5,22 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Collection, Sequence
+from itertools import compress, count, repeat
+from operator import is_not
 from typing import Any
 
 from stepfuse import forks, interrupts
-from stepfuse.compiler.recipe import NEW_ROWS
 from stepfuse.lang.gradients import FINITE, SQUARES, Option
 from stepfuse.lang.plain import is_debugging
 from stepfuse.lang.state import AVERAGE
 from stepfuse.runtime import disk, executor
 from stepfuse.runtime.adapter import Adapter
-from stepfuse.step import capture, debugging, totals
-from stepfuse.step.plan import Checked, Plans, SaveState, States, Step
-from stepfuse.step.request import Group, StepOptions, option_numbers
+from stepfuse.runtime.batches import Arrays, Batch
+from stepfuse.step import capture, debugging
+from stepfuse.step.plan import Beside, Plan, Planner
+from stepfuse.step.request import Group, SaveState, States, Step, StepOptions
 from stepfuse.step.shared import SharedWork, shared_work
-from stepfuse.step.totals import GradientStatistics
+from stepfuse.step.totals import NOT_MEASURED, GradientStatistics, SkipCounter, Sums
 
 
 class Updater:
@@ -27,36 +29,86 @@ class Updater:
     Attributes:
         statistics: The last step's gradient norm and skip flag.
         skips: How many steps have been skipped.
-        turn: Held through a step. Callers hold it too, while they read or replace the state. Signal
-            handlers wait for its end.
+        turn: Callers hold it while they step, and while they read or replace the state. Other threads and
+            signal handlers then wait for them.
         is_torn: Whether a step raised after it had written something. Whoever loads a checkpoint clears it.
     """
 
-    def __init__(self, adapter: Adapter) -> None:
-        self._adapter = adapter
-        self._plans = Plans(adapter)
-        self._recorder = totals.Recorder(adapter)
-        self._step: Step | None = None
+    def __init__(self, adapter: Adapter, may_debug: bool = True) -> None:
+        self._adapter, self._may_debug = adapter, may_debug
+        self._step, self._planner, self._sums = Step(adapter), Planner(), Sums(adapter)
         self._has_warned = False
         self.turn = interrupts.Turn()
         self.is_torn = False
-        self.statistics = GradientStatistics()
-        self.skips = totals.SkipCounter(adapter)
+        self.statistics = NOT_MEASURED
+        self.skips = SkipCounter(adapter)
 
     def step(
-        self, groups: Sequence[Group], grads: list[Any], states: States, save: SaveState, options: StepOptions
+        self,
+        groups: Sequence[Group],
+        grads: list[Any],
+        states: States,
+        save: SaveState,
+        options: StepOptions,
+        beside: Beside | None = None,
     ) -> None:
-        """Updates every parameter whose gradient is not None. `grads` and `states` run over all groups."""
-        with self.turn:
+        """Updates every parameter whose gradient is not None. The lists have an entry for each position."""
+        try:
             self.begin(groups, states, save, options)
-            try:
-                positions = [position for position, grad in enumerate(grads) if grad is not None]
+            positions = list(compress(count(), map(is_not, grads, repeat(None))))
+            if len(positions) < len(grads):
                 # Averages move in the same `apply`, since they share its checks and its decision to skip.
                 positions = sorted(positions + self._idle_averages(positions))
-                self.apply(positions, [grads[position] for position in positions])
-                self.note(self.statistics, has_scaler=options.found_inf is not None)
-            finally:
-                self.abandon()
+                grads = [grads[position] for position in positions]
+                beside = beside and [beside[position] for position in positions]
+            self.apply(positions, grads, beside)
+            self.skips.add(self.statistics, has_scaler=options.found_inf is not None)
+        finally:
+            self._step.close()
+
+    def begin(self, groups: Sequence[Group], states: States, save: SaveState, options: StepOptions) -> None:
+        """Starts a step. `request.members` gives the parameters in the order of their positions."""
+        if self.is_torn:
+            self.require_whole("A step")
+        if options.offload and forks.is_child():
+            disk.require_own(self._adapter.fingerprints([v for s in states for v in s.values()])[0].tolist())
+        self._applied: set[int] = set()
+        self._is_debugging = is_debugging() and self._may_debug
+        self._step.open(groups, states, save, options)
+
+    def apply(self, positions: Sequence[int], grads: list[Any], beside: Beside | None = None) -> None:
+        """Updates some parameters, each at most once in a step. Sums over the step span just these."""
+        adapter, step = self._adapter, self._step
+        if self._is_debugging:
+            compiled = Updater(adapter, may_debug=False)
+            with adapter.recording(False):
+                debugging.apply(compiled, step, positions, grads, beside)
+            self.statistics = compiled.statistics
+            return
+        capturing = adapter.capturing()
+        if capturing:
+            capture.require_dense(adapter, grads, step.options)
+        plan, arrays = self._planner.plan(step, positions, grads, beside)
+        if capturing:
+            capture.require_warm(plan, step)
+        if plan.needs_library or forks.is_child():
+            with adapter.recording(step.is_differentiable):
+                self._run(plan, arrays, capturing)
+        else:
+            self._run(plan, arrays, capturing)
+        self._applied.update(positions)
+
+    def end(self) -> None:
+        """Ends the step. The weight average of a parameter that had no gradient follows it all the same."""
+        try:
+            if idle := self._idle_averages(self._applied):
+                self.apply(idle, [None] * len(idle))
+        finally:
+            self._step.close()
+
+    def abandon(self) -> None:
+        """Forgets a step that has begun."""
+        self._step.close()
 
     def require_whole(self, action: str) -> None:
         """Refuses to go on from, or to save, what a failed step has left."""
@@ -77,126 +129,75 @@ class Updater:
         values = [] if terms is None else terms.tolist()
         return [position for position, value in enumerate(values) if not math.isfinite(value)]
 
-    def begin(self, groups: Sequence[Group], states: States, save: SaveState, options: StepOptions) -> None:
-        """Starts a step. Positions count through all groups' parameters, as `states` does."""
-        self.require_whole("A step")
-        given = {Option.LOSS_SCALE: options.loss_scale, Option.MAX_GRAD_NORM: options.max_grad_norm}
-        self._numbers = option_numbers(self._adapter, given)
-        self._differentiable = any(group.differentiable for group in groups)
-        self._debugging = is_debugging()
-        self._applied: set[int] = set()
-        if forks.is_child() and options.offload:
-            disk.require_own(self._adapter.fingerprints([v for s in states for v in s.values()])[0].tolist())
-        self._step = Step(self._adapter, groups, states, save, options)
-
-    def apply(self, positions: Sequence[int], grads: list[Any]) -> None:
-        """Updates some parameters, each at most once in a step. Sums over the step span just these."""
-        adapter, step = self._adapter, self._step
-        assert step is not None, "apply() comes between begin() and end()"
-        with adapter.recording(self._differentiable):
-            if self._debugging:
-                self.statistics = debugging.apply(step, positions, grads)
-                return
-            capturing = adapter.capturing()
-            if capturing:
-                capture.require_dense(adapter, grads, step.options)
-            checked = self._plans.check(step, positions, grads)
-            if capturing:
-                capture.require_warm(checked, step.options)
-            shared = shared_work(step, checked)
-            numbers = self._measure(step, checked, shared)
-            self._applied.update(positions)
-            if numbers is None:
-                return
-            if shared is not None:
-                numbers = shared.add_up(checked, numbers)
-            self._update(step, checked, numbers, shared.arrays if shared else {})
-            if shared is not None:
-                shared.attach([position for position, grad in zip(positions, grads) if grad is not None])
-                shared.store(numbers)
-            self.is_torn = False
-
-    def end(self) -> None:
-        """Ends the step. The weight average of a parameter that had no gradient follows it all the same."""
-        try:
-            if idle := self._idle_averages(self._applied):
-                self.apply(idle, [None] * len(idle))
-        finally:
-            self.abandon()
-
-    def abandon(self) -> None:
-        """Forgets the step, and the pages of state on disk that it has brought in."""
-        step, self._step = self._step, None
-        if step is not None and step.options.offload:
-            disk.release_all()
-
     def _idle_averages(self, busy: Collection[int]) -> list[int]:
         """The other parameters that have a weight average."""
         step = self._step
-        if (
-            step is None
-            or len(busy) == len(step.params)
-            or not any(group.storage.ema for group in step.groups)
-        ):
+        if len(busy) == len(step.params) or not any(group.storage.ema for group in step.groups):
             return []
         held = [p for p in sorted(set(range(len(step.params))).difference(busy)) if AVERAGE in step.states[p]]
-        return [position for position in held if step.groups[step.group_of(position)].storage.ema]
+        return [position for position in held if step.groups[step.owners[position]].storage.ema]
 
-    def _measure(
-        self, step: Step, checked: Checked, shared: SharedWork | None
-    ) -> dict[int, dict[Any, Any]] | None:
-        """Takes the sums over the step. It returns each group's arguments, or None if the step is skipped."""
-        adapter, options, plans = self._adapter, step.options, checked.plans
-        numbers = {number: step.traced(number).numbers for plan in plans for number in plan.groups}
-        if shared is not None:  # a rank with no gradient computes shared state too
-            numbers = {number: step.traced(number).numbers for number in range(len(step.groups))}
-        batches = [batch for plan in plans for batch in plan.measurements]
-        if not (batches or options.measures or options.found_inf is not None or self._numbers):
-            self.statistics = GradientStatistics()
-            return numbers
-        device, sums = adapter.device_for_sums(step.params), {}
-        if batches or options.measures:
-            terms = executor.run(adapter, batches, checked.arrays, numbers)
-            # A rank with no gradient at all joins in only if a keyword tells it that the others will.
-            names = [SQUARES, FINITE] if options.measures else []
-            names += sorted({term.total for term in terms}.difference(names))
-            sums = totals.add_up(adapter, names, terms, step.groups, options, device)
-        statistics = self.statistics = self._recorder.record(sums, options, self._numbers, device)
-        # On a device the kernels skip by themselves. The host waits only if it has work to hold back.
-        waits = options.offload or any(plan.calls for plan in plans) or (shared and shared.is_new)
-        waits = waits or any(b.state_changed or (b.state and b.state.table) for b in checked.uncached)
-        waits = waits or (statistics.device == "cpu" and not adapter.capturing())
-        if waits and statistics.skip:
-            return None
-        for number, own in numbers.items():
-            found = {
-                total: value[number] if total.scope == "group" else value for total, value in sums.items()
-            }
-            numbers[number] = {**own, **self._numbers, **found, Option.SKIP: statistics.skip}
+    def _run(self, plan: Plan, arrays: Arrays, capturing: bool) -> None:
+        """Takes the sums over the step, and then updates the parameters unless the step is skipped."""
+        step, numbers = self._step, self._step.group_numbers
+        shared = shared_work(step, plan) if plan.sums or step.options.norm_group is not None else None
+        self.statistics = NOT_MEASURED
+        if plan.measurements or step.measures or step.may_skip or step.numbers:
+            numbers = self._measure(plan, arrays)
+            if self.statistics.skip is not False:
+                # On a device the kernels skip by themselves. The host waits only if it has work to hold back.
+                waits = step.options.offload or plan.calls or (shared and shared.is_new)
+                waits = waits or any(binding.needs_host for binding in plan.transient)
+                if (waits or (self.statistics.device == "cpu" and not capturing)) and self.statistics.skip:
+                    return
+        if shared is not None:
+            numbers = shared.add_up(self._sums, plan, arrays, numbers)
+        if plan.cautions and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(plan.cautions[0], stacklevel=1)
+        self._write(plan, arrays, numbers, shared)
+
+    def _measure(self, plan: Plan, arrays: Arrays) -> list[dict[Any, Any]]:
+        """Sets the statistics, and returns each group's arguments with the sums among them."""
+        step = self._step
+        terms = executor.run(self._adapter, plan.measurements, arrays, step.group_numbers)
+        # A rank with no gradient at all joins in only if a keyword tells it that the others will.
+        names = [SQUARES, FINITE] if step.measures else []
+        for total, _ in terms:
+            if total not in names:
+                names.append(total)
+        sums, matrix = (
+            self._sums.add_up(step, plan, tuple(names), terms, plan.device) if names else ({}, None)
+        )
+        self.statistics = self._sums.statistics(step, sums, matrix, plan.device)
+        common = {**step.numbers, **sums, Option.SKIP: self.statistics.skip}
+        numbers = list(map(dict.__or__, step.group_numbers, repeat(common)))
+        for total in names:
+            if total.scope == "group":
+                for own, value in zip(numbers, sums[total]):
+                    own[total] = value
         return numbers
 
-    def _tear(self) -> None:
-        self.is_torn = True
-
-    def _update(
-        self, step: Step, checked: Checked, numbers: dict[int, dict[Any, Any]], shared: dict[str, Any]
+    def _write(
+        self, plan: Plan, arrays: Arrays, numbers: list[dict[Any, Any]], shared: SharedWork | None
     ) -> None:
-        tables = [(b, b.state, b.state.table) for b in checked.uncached if b.state and b.state.table]
-        for plan in checked.plans:
-            for caution in plan.cautions:
-                if not self._has_warned:
-                    self._has_warned = True
-                    warnings.warn(caution, stacklevel=1)
-        for binding, state, _ in tables:
-            self._tear()
-            flags = binding.buffers.get(NEW_ROWS.name)
-            state.renew_rows(binding.recipe, binding.rows, numbers[binding.group], flags and flags.array)
-        for plan in checked.plans:
-            self._adapter.mark_written([step.params[position] for position in plan.moved])
-            executor.run(self._adapter, plan.updates, checked.arrays, numbers, before_write=self._tear)
-        for binding in checked.uncached:
-            if binding.state_changed and binding.state is not None:
-                step.save(binding.position, {**binding.state.arrays, **shared})
-        for binding, _, table in tables:
-            rows = binding.rows
-            table.after_step(rows.indices.array if rows is not None and rows.dims == 1 else None)
+        """The only part of a step that changes anything. New state is stored last."""
+        step, adapter = self._step, self._adapter
+        writers: list[Batch] = []
+        try:
+            for binding in plan.transient:
+                if binding.hook is not None:
+                    self.is_torn = True
+                    binding.hook.before_update(numbers[binding.group])
+            adapter.mark_written(list(map(step.params.__getitem__, plan.moved)))
+            executor.run(adapter, plan.updates, arrays, numbers, writers=writers)
+        finally:
+            self.is_torn = self.is_torn or bool(writers)
+        for binding in plan.transient:
+            if binding.new_state is not None:
+                step.save(binding.position, {**binding.new_state, **(shared.arrays if shared else {})})
+            if binding.hook is not None:
+                binding.hook.after_update()
+        if shared is not None:
+            shared.store(plan, numbers)
+        self.is_torn = False

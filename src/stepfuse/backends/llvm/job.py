@@ -102,7 +102,7 @@ class LlvmJob:
         self._kernel = kernel = compiled(program)
         self._library = library
         self.table = table = Table(program, layouts, chunking, kernel.spare_words)
-        self._arguments = np.zeros((table.groups, len(program.arguments)))
+        self._arguments = np.zeros(table.groups * len(program.arguments))
         self._record = record = np.zeros(driver.JOB_WORDS, np.int64)
         self.address = record.ctypes.data
         record[driver.TABLE], record[driver.ROW_BYTES] = table.words.ctypes.data, 8 * table.words.shape[1]
@@ -123,7 +123,7 @@ class LlvmJob:
     def begin(self, memory: Memory, arguments: ArgumentRows) -> object:
         """Readies the job for one run. The result is memory that must be kept until that has ended."""
         self.table.point(memory)
-        self._arguments[...] = [[float(value) for value in row] for row in arguments]
+        self._arguments[:] = list(map(float, itertools.chain.from_iterable(arguments)))
         threads = self._library.threads()
         if threads != self._threads:
             self._record[driver.THREAD_LIMIT : driver.THREAD_NUMBER + 1] = self._threads = threads

@@ -23,8 +23,8 @@ from stepfuse.ir.dtypes import ITEMSIZE
 from stepfuse.ir.extents import ELEMENT
 from stepfuse.ir.graph import Slot
 from stepfuse.runtime.adapter import CopyStream
-from stepfuse.runtime.tables import KeylessTable, Table
 from stepfuse.runtime.tasks import Buffer
+from stepfuse.step.tables import HashedTable, KeylessTable
 
 _NAMES = {getattr(torch, name): name for name in ITEMSIZE}
 _COMPLEX = {"float16": torch.complex32, "float32": torch.complex64, "float64": torch.complex128}
@@ -112,7 +112,7 @@ class TorchAdapter:
             with torch.inference_mode(False):
                 return self.empty(count, dtype, device)
         vector = torch.empty(count, dtype=getattr(torch, dtype), device=device)
-        return vector, fingerprints.address(vector)
+        return vector, vector.data_ptr() if vector.is_cpu or vector.is_cuda else 0  # only kernels use it
 
     def zeros(self, shape: tuple[int, ...], dtype: str, device: str) -> torch.Tensor:
         return torch.zeros(shape, dtype=getattr(torch, dtype), device=device)
@@ -242,7 +242,7 @@ class TorchAdapter:
         sums = torch.nn.functional.embedding_bag(order, rows, counts.cumsum(0) - counts, mode="sum")
         return distinct, sums.reshape(shape)
 
-    def table(self, param: torch.Tensor) -> Table | None:
+    def table(self, param: torch.Tensor) -> HashedTable | None:
         # A pickled weight has only its generations, which release 0.1.0 kept under the second name.
         found = getattr(param, "_stepfuse_table", getattr(param, "_stepfuse_generations", None))
         return KeylessTable(found) if isinstance(found, torch.Tensor) else found

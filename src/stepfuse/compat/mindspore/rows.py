@@ -13,8 +13,8 @@ from stepfuse.compat.mindspore.base import Given, Optimizer
 from stepfuse.kernels import Kernel
 from stepfuse.rules import mindspore
 from stepfuse.runtime.gradients import describe_gradient
-from stepfuse.runtime.tables import Table
 from stepfuse.step.request import Group
+from stepfuse.step.tables import HashedTable
 
 _prepared_rows = Kernel(mindspore.listed_rows, inplace=(), mixed_dtypes=True)
 _ALREADY_PREPARED = {"weight_decay": 0.0, "centralize": False}
@@ -68,7 +68,7 @@ class RowSparseOptimizer(Optimizer):
 
     @torch.no_grad()
     def _prepare(
-        self, weight: torch.Tensor, grad: Any, decay: float, centralize: bool, table: Table | None
+        self, weight: torch.Tensor, grad: Any, decay: float, centralize: bool, table: HashedTable | None
     ) -> Any:
         """The gradient that gives MindSpore's, once the step has divided it by the loss scale."""
         if self.max_grad_norm is not None:

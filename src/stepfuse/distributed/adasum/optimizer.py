@@ -19,6 +19,7 @@ from stepfuse.distributed.adasum.buckets import Bucket, fuse
 from stepfuse.distributed.adasum.overflow import Detector
 from stepfuse.distributed.groups import get_world_size
 from stepfuse.integrations.wrappers import Wrappable
+from stepfuse.interrupts import uninterrupted
 from stepfuse.optim.core.base import FusedOptimizer
 from stepfuse.runtime.gradients import describe_floats
 from stepfuse.step.keywords import NAMES
@@ -235,7 +236,9 @@ class AdaSum(Wrappable):
             return again
 
         combining = self._deltas.combining(inner, agreed.clock) if self._deltas else contextlib.nullcontext()
-        with combining, _unscaling(inner, params, scale):
+        # Ctrl-C between the local step and the combination would leave each rank with weights of its own.
+        whole = uninterrupted if self._deltas else contextlib.nullcontext()
+        with whole, combining, _unscaling(inner, params, scale):
             inner.step() if closure is None else inner.step(evaluate)
         self.skipped = combines_gradients and bool(getattr(inner, "skipped", False))
         return loss

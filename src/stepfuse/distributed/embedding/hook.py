@@ -16,7 +16,7 @@ from stepfuse.nn.embedding.store import Store
 
 
 class ShardedHook(TableHook):
-    """Implements `runtime.tables.Table` across the ranks that share a table."""
+    """Implements `step.tables.HashedTable` across the ranks that share a table."""
 
     def __init__(self, store: Store, peers: Peers) -> None:
         super().__init__(store)

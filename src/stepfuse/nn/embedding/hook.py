@@ -14,11 +14,11 @@ from stepfuse.nn.embedding import edits, gradient
 from stepfuse.nn.embedding.index import NONE
 from stepfuse.nn.embedding.store import Store
 from stepfuse.runtime.gradients import describe_floats
-from stepfuse.runtime.tables import KeylessTable
+from stepfuse.step.tables import KeylessTable
 
 
 class TableHook(KeylessTable):
-    """Implements `runtime.tables.Table`. Once its table has been dropped, the weight is keyless.
+    """Implements `step.tables.HashedTable`. Once its table has been dropped, the weight is keyless.
 
     Attributes:
         counted: Whether the step that a torch optimizer has begun is on the clock, or will be by other means.

@@ -21,14 +21,13 @@ from stepfuse.integrations import wrappers
 from stepfuse.ir.dtypes import dtype_name
 from stepfuse.lang.rule import Rule
 from stepfuse.optim.core import flat, graph, inspection, ranges
-from stepfuse.optim.core.groups import KeywordCopies, name_in, require_no_own_value
+from stepfuse.optim.core.groups import STEP_WIDE, KeywordCopies, name_in, require_no_own_value
 from stepfuse.optim.gradients import backward, claims
 from stepfuse.optim.saving import checkpoint
 from stepfuse.optim.saving.host_state import HostState
 from stepfuse.optim.weights import averaging
-from stepfuse.step.keywords import KEYWORDS, NAMES, KeywordAttributes, Keywords, separate
-from stepfuse.step.plan import SaveState
-from stepfuse.step.request import Group, StepOptions, TracedGroup
+from stepfuse.step.keywords import KEYWORDS, NAMES, PER_GROUP, KeywordAttributes, Keywords, separate
+from stepfuse.step.request import Group, SaveState, StepOptions, TracedGroup, members, traced_members
 from stepfuse.step.updater import Updater
 
 _NO_STATE: dict[str, Any] = {}
@@ -202,31 +201,38 @@ class FusedOptimizer(KeywordAttributes, wrappers.Wrappable):
 
     def _hypers(self, group: Mapping[str, Any]) -> dict[str, Any]:
         """The rule's arguments for a group in this step."""
-        return {name: group.get(name, default) for name, default in self._rule_of(group)._defaults.items()}
+        defaults = self._rule_of(group)._defaults
+        return dict(zip(defaults, map(group.get, defaults, defaults.values())))
 
     def _group(
         self, group: Mapping[str, Any], params: Sequence[torch.Tensor], hypers: Mapping[str, Any]
     ) -> Group:
         """Some or all of a torch group's parameters, as the runtime takes them."""
+        keywords = self._keywords if group.keys().isdisjoint(PER_GROUP) else self._keywords_of(group)
         wide = torch.get_default_dtype() is torch.float64
-        return (
-            self._keywords_of(group)
-            .group(self._rule_of(group), params, hypers)
-            ._replace(
-                differentiable=bool(group.get("differentiable")),
-                name_of=functools.partial(name_in, group),
-                scalar_dtype=("float64" if wide else "float32") if self._torch_scalars else None,
-            )
+        return Group(
+            self._rule_of(group),
+            params,
+            hypers,
+            keywords.storage,
+            keywords.ema_decay,
+            keywords.lazy,
+            differentiable=bool(group.get("differentiable")),
+            scalar_dtype=("float64" if wide else "float32") if self._torch_scalars else None,
+            name_of=functools.partial(name_in, group),
+            max_tensor_norm=keywords.max_tensor_norm,
         )
 
     def _groups(self) -> list[Group]:
         """Every parameter once, in an order that never changes."""
-        return [self._group(group, group["params"], self._hypers(group)) for group in self.param_groups]
+        groups = []
+        for group in self._traced_groups:
+            groups.append(self._group(group, group["params"], self._hypers(group)))
+        return groups
 
     def _members(self) -> list[tuple[TracedGroup, torch.Tensor]]:
         """Every parameter in the order of its position, with its group as it stands now."""
-        groups = [TracedGroup(TORCH, group) for group in self._groups()]
-        return [(traced, param) for traced in groups for param in traced.group.params]
+        return traced_members(TORCH, self._groups())
 
     # The step
 
@@ -268,9 +274,10 @@ class FusedOptimizer(KeywordAttributes, wrappers.Wrappable):
     def _prepare_step(self) -> tuple[list[Group], list[torch.Tensor]]:
         """The groups as this step takes them, and all their parameters."""
         self._before_step()
-        self._copies.settle(self)
+        if not STEP_WIDE.isdisjoint(chain.from_iterable(self._traced_groups)):
+            self._copies.settle(self)
         groups = self._groups()
-        params = list(chain.from_iterable(group.params for group in groups))
+        params, _ = members(groups)
         if (ids := list(map(id, params))) != self._checked:
             self._check_params()
             self._checked = ids
@@ -424,14 +431,14 @@ class FusedOptimizer(KeywordAttributes, wrappers.Wrappable):
 
     def _states(self, params: list[torch.Tensor]) -> list[dict[str, Any]]:
         # Hashing a tensor runs Python code, so the usual case, state in the parameters' order, avoids it.
-        state = self.state
+        state = vars(self._real)["state"]
         if len(state) == len(params) and all(map(is_, state, params)):
             return list(state.values())
         return list(map(state.get, params, repeat(_NO_STATE)))
 
     def _saver(self, params: list[torch.Tensor]) -> SaveState:
-        store = weakref.WeakMethod(self._real._store)  # a step that backward has begun must not keep us alive
-        return lambda position, arrays: store()(params[position], arrays)  # type: ignore[misc]
+        owner = weakref.proxy(self._real)  # a step that backward has begun must not keep us alive
+        return lambda position, arrays: owner._store(params[position], arrays)
 
     @untraced
     def state_dict(self) -> dict[str, Any]:

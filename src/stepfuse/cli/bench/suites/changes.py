@@ -10,12 +10,11 @@ from unittest import mock
 import torch
 from torch.nn import Parameter
 
-from stepfuse import optim
+from stepfuse import backends, optim
 from stepfuse.cli.bench import columns, workload
 from stepfuse.cli.bench.report import Column, Table
 from stepfuse.cli.bench.settings import Settings
 from stepfuse.cli.bench.timing import Work, medians, progress
-from stepfuse.runtime import executor
 
 
 def _changes(settings: Settings) -> Table:
@@ -79,7 +78,7 @@ def _jobs_built(settings: Settings) -> Table:
         optimizer = workload.ours(name, workload.parameters(settings, [(16, 32), (32, 16), (16, 16)]))
         for _ in range(2):
             optimizer.step()
-        with mock.patch.object(executor, "_build", wraps=executor._build) as build:
+        with mock.patch.object(backends, "build", wraps=backends.build) as build:
             optimizer.step()
         table.add(name, [0], jobs=build.call_count)
     return table
