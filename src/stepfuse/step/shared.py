@@ -137,15 +137,18 @@ class SharedWork:
             )
         return [own | known for own in numbers]
 
-    def store(self, plan: Plan, numbers: Numbers) -> None:
-        """Writes the new values. It comes last, since the parameters' kernels read the old ones."""
-        step, adapter = self._step, self._step.adapter
-        # The arrays go in the state of each parameter that was stepped, and in place of any other copy.
+    def attach(self, plan: Plan) -> None:
+        """Puts the arrays in the state of each parameter that was stepped, and in place of any other copy."""
+        step = self._step
         stepped = {binding.position for binding, _ in plan.located if binding.read} or {0}
         for position, state in enumerate(step.states if self.arrays else ()):
             holds = position in stepped or not self.arrays.keys().isdisjoint(state)
             if holds and not all(map(is_, map(state.get, self.arrays), self.arrays.values())):
                 step.save(position, {**state, **self.arrays})
+
+    def store(self, numbers: Numbers) -> None:
+        """Writes the new values. It comes last, since the parameters' kernels read the old ones."""
+        step, adapter = self._step, self._step.adapter
         enabled = node(
             "and", GradientHandling(skip=step.may_skip).enabled, (leaf("arg", PARAMETERS) > 0).node
         )

@@ -193,11 +193,13 @@ class Updater:
             executor.run(adapter, plan.updates, arrays, numbers, writers=writers)
         finally:
             self.is_torn = self.is_torn or bool(writers)
+        if shared is not None:
+            shared.attach(plan)  # first, since it saves the state that the step began with
         for binding in plan.transient:
             if binding.new_state is not None:
                 step.save(binding.position, {**binding.new_state, **(shared.arrays if shared else {})})
             if binding.hook is not None:
                 binding.hook.after_update()
         if shared is not None:
-            shared.store(plan, numbers)
+            shared.store(numbers)
         self.is_torn = False
