@@ -12,7 +12,7 @@ import ctypes
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from itertools import compress
 from types import FrameType
 from typing import Any
@@ -25,16 +25,9 @@ PATIENCE = 30.0
 
 _SIGNALS = sorted(_signal.valid_signals())
 _sigaction = ctypes.PyDLL(None).sigaction if os.name == "posix" else lambda *_: 0
-_Action = ctypes.c_char * 256  # room for any system's `struct sigaction`
-
-
-def _install(numbers: Iterable[int], handlers: Iterable[Callable[..., Any]]) -> None:
-    """Sets Python's handlers. The system's stay, since `faulthandler` or a native library may own them."""
-    action = _Action()
-    for number, handler in zip(numbers, handlers):
-        _sigaction(number, None, action)
-        _signal.signal(number, handler)
-        _sigaction(number, action, None)
+# Only Python's handlers are replaced. The system's are put back, since `faulthandler` or a native library
+# may own them.
+_action = ctypes.create_string_buffer(256)  # room for any system's `struct sigaction`
 
 
 class _Uninterrupted:
@@ -67,7 +60,9 @@ class _Uninterrupted:
             for number, handler in zip(self._held, filter(callable, found)):
                 if handler is not self._stand_in:
                     self._handlers[number] = handler
-            _install(self._held, [self._stand_in] * len(self._held))
+                _sigaction(number, None, _action)
+                _signal.signal(number, self._stand_in)
+                _sigaction(number, _action, None)
         self._depth += 1  # last: until now a handler may raise, and then no `__exit__` would follow
 
     def __exit__(self, *error: object) -> None:
@@ -76,13 +71,13 @@ class _Uninterrupted:
         if self._depth > 1:
             self._depth -= 1
             return
-        ours = []
-        for number in self._held:
-            if _signal.getsignal(number) is self._stand_in:  # else the block has set a handler of its own
-                ours.append(number)
         try:
             self._depth = 0
-            _install(ours, map(self._handlers.__getitem__, ours))
+            for number in self._held:
+                if _signal.getsignal(number) is self._stand_in:  # else the block has set a handler of its own
+                    _sigaction(number, None, _action)
+                    _signal.signal(number, self._handlers[number])
+                    _sigaction(number, _action, None)
         finally:
             if self._waiting:
                 self._deliver()
@@ -104,20 +99,17 @@ if hasattr(os, "register_at_fork"):  # the child's main thread is the one that f
     os.register_at_fork(after_in_child=uninterrupted._reset)
 
 
-class Turn:
+class Turn(forks.Lock):
     """A reentrant lock whose holder is uninterrupted, so no thread or handler sees its work half done."""
-
-    def __init__(self) -> None:
-        self._lock = forks.Lock()
 
     def __enter__(self) -> None:
         uninterrupted.__enter__()
         try:
-            self._lock.__enter__()
+            self._lock.acquire()
         except BaseException:
             uninterrupted.__exit__()
             raise
 
     def __exit__(self, *error: object) -> None:
-        self._lock.__exit__()
+        self._lock.release()
         uninterrupted.__exit__()

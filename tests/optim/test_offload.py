@@ -19,7 +19,8 @@ from support.optimizers import (
 
 from stepfuse.backends.llvm.driver import CHUNK
 from stepfuse.bridge.arrays import DirectCopies
-from stepfuse.runtime import offload
+from stepfuse.bridge.tensors.adapter import TORCH
+from stepfuse.runtime import double_buffer, offload
 
 SHAPES = [(3,), (301, 7, 70), (0, 2), (), (CHUNK + 5,)]
 
@@ -82,3 +83,34 @@ def test_it_stays_an_ordinary_optimizer():
             optimizer.load_state_dict(through_a_file(optimizer.state_dict()))
         results.append(snapshot(optimizer))
     assert_same(*results)
+
+
+def test_each_of_two_devices_is_waited_for(monkeypatch):
+    """Every other tensor is said to be on a second device, whose copies finish later than the first one's."""
+    params, queues = parameters([(offload.BUCKET // 3 + 5,)] * 9), {}
+
+    def device_of(view):
+        storages = [tensor.untyped_storage().data_ptr() for p in params[::2] for tensor in (p, p.grad)]
+        return "cuda:1" if view.untyped_storage().data_ptr() in storages else "cuda:0"
+
+    class LateCopies(DirectCopies):
+        def __init__(self, device):
+            super().__init__(TORCH)
+            self.device, self.queue = device, queues.setdefault(device, [])
+
+        def send(self, pairs):
+            assert all(self.device == "cuda:0" or "cuda:1" in map(device_of, pair) for pair in pairs)
+            self.queue.append(pairs)
+            return pairs
+
+        def wait(self, ticket=None):
+            while self.queue and (ticket is None or any(pairs is ticket for pairs in self.queue)):
+                super().send(self.queue.pop(0))
+
+        finish = wait
+
+    twins = train(ADAMW.ours(twins := [p.detach().clone() for p in params]), twins, 2)
+    monkeypatch.setattr(double_buffer, "device_of", device_of)
+    monkeypatch.setattr(type(TORCH), "copy_stream", lambda self, device: LateCopies(device))
+    assert_same(train(ADAMW.ours(params, offload="cpu"), params, 2), twins)
+    assert queues == {"cuda:0": [], "cuda:1": []}

@@ -71,13 +71,13 @@ class Table:
         self.words[:, columns.geometry] = offsets.T
         self.words[:, columns.partials] = (np.cumsum(sizes).reshape(sizes.shape) - sizes).T
         self.groups = int(self.words[:, GROUP].max()) + 1
-        self._addresses = self.words[:, columns.first_address : columns.constants]
-        self._constants = self.words.view(np.float64)[:, columns.constants : columns.count]
+        self.addresses = self.words[:, columns.first_address : columns.constants]
+        self.constants = self.words.view(np.float64)[:, columns.constants : columns.count]
 
     def point(self, memory: Memory) -> None:
         """Takes one run's addresses and constants."""
-        self._addresses[...] = memory.addresses
-        self._constants[...] = memory.constants
+        self.addresses[...] = memory.addresses
+        self.constants[...] = memory.constants
 
     def header(self, sweep: int, word: int) -> np.ndarray:
         """One word of each task's record."""

@@ -83,8 +83,9 @@ class Batch:
         self.layouts = tuple([entry.layout._replace(group=rows[entry.layout.group]) for entry in entries])
         # By stream, since a table on a device serves one. A job leaves while it runs, so no threads share it.
         self.jobs = {} if lasting else shared_jobs(adapter, *entries[0].kind[:3], self.layouts)
+        blanks = [None] * len(self.program.scratch)  # columns that a run fills in
         self.places = np.array(
-            [[0 if name is None else places[name] for name in entry.names] for entry, places in members]
+            [[0 if name is None else at[name] for name in (*entry.names, *blanks)] for entry, at in members]
         )
         self.constants = np.array([entry.constants for entry in entries], np.float64)
         self.owners: list[tuple[int, ...]] = []  # for library calls on shards, each task's rank in each group
@@ -177,8 +178,8 @@ class BatchMemory:
             page faults.
     """
 
-    def __init__(self, adapter: Adapter, batch: Batch, arrays: Arrays, spare: dict[Any, Any]) -> None:
-        self._adapter, self._batch = adapter, batch
+    def __init__(self, batch: Batch, arrays: Arrays, spare: dict[Any, Any]) -> None:
+        self._adapter, self._batch = batch.adapter, batch
         self._values, addresses = arrays
         self._described: dict[int, Any] = {}
         self.addresses, self.constants = addresses[batch.places], batch.constants
@@ -187,13 +188,13 @@ class BatchMemory:
         for slot, length, device in batch.scratch:
             room, vector, address = spare.get((slot, device), (-1, None, 0))
             if room < length:
-                vector, address = adapter.empty(length, slot.dtype, device)
+                vector, address = batch.adapter.empty(length, slot.dtype, device)
                 if slot.extent == ELEMENT:
                     spare[slot, device] = length, vector, address
             self.scratch[slot] = vector
             bases.append(address)
         if bases:
-            self.addresses = np.concatenate([self.addresses, batch.offsets + bases], axis=1)
+            self.addresses[:, -len(bases) :] = batch.offsets + bases
 
     def _given(self, task: int, column: int) -> Any:
         place = int(self._batch.places[task, column])
@@ -202,7 +203,7 @@ class BatchMemory:
         return self._described[place]
 
     def indices(self, task: int) -> Any:
-        return self._given(task, -1)
+        return self._given(task, len(self._batch.program.slots))
 
     def array(self, task: int, slot: Slot) -> Any:
         batch = self._batch

@@ -91,7 +91,7 @@ def run(
     for batch in batches:
         # Shards wait for one another's reductions, unless their scratch is too large to keep that long.
         waits = batch.cuts and not batch.program.calls
-        memory = BatchMemory(adapter, batch, arrays, {} if waits else spare)
+        memory = BatchMemory(batch, arrays, {} if waits else spare)
         stages = _stages(batch, memory, numbers, terms, [] if writers is None else writers)
         for unfinished in stages:
             if waits:

@@ -18,7 +18,7 @@ from stepfuse.backends.work import Access, ArgumentRows, Layout, Memory
 from stepfuse.compiler.program import Program
 from stepfuse.ir.dtypes import ITEMSIZE
 from stepfuse.ir.graph import Slot
-from stepfuse.runtime import disk
+from stepfuse.runtime import disk, double_buffer
 from stepfuse.runtime.adapter import Adapter
 
 BUCKET = 32 * driver.CHUNK  # elements
@@ -85,7 +85,7 @@ class OffloadedJob:
 
     def run(self, sweeps: range, memory: Memory, arguments: ArgumentRows) -> None:
         job, tasks = self._job, len(self._job.table.words)
-        partials = job.begin(memory, arguments)
+        partials = job.run(range(0), memory, arguments)
         for number in sweeps:
             if set(self._remote).isdisjoint(self._program.sweeps[number].operands):
                 driver.ROUTINES[driver.run](job.address, number, number + 1, 0, tasks)
@@ -100,36 +100,37 @@ class OffloadedJob:
         sweep, buckets, table = self._program.sweeps[number], self._buckets[number], self._job.table
         files = self._files(number, memory)
         remote = self._staged(number, memory, has_files=bool(files))
-        devices = {str(getattr(array, "device", "cpu")) for array in remote.values()}
-        stream = self._adapter.copy_stream(min(devices - {"cpu"}, default="cpu"))
+        buffer = double_buffer.DoubleBuffer(self._adapter)
+        device = min(set(map(double_buffer.device_of, remote.values())) - {"cpu"}, default="cpu")
         size, slots = max(bucket.size for bucket in buckets), dict.fromkeys(slot for _, slot in remote)
         hosts = [
-            {slot: self._adapter.describe(stream.host_array(size, slot.dtype), "a bucket") for slot in slots}
-            for _ in buckets[:2]
+            {
+                slot: self._adapter.describe(buffer.vector(side, slot, size, slot.dtype, device), "a bucket")
+                for slot in slots
+            }
+            for side in range(len(buckets[:2]))
         ]
 
         def staged(turn: int) -> list[tuple[Slot, _Piece]]:
             return [(slot, p) for slot in slots for p in buckets[turn].pieces if (p.task, slot) in remote]
 
-        def pairs(turn: int, wanted: Collection[Slot]) -> Iterator[tuple[Any, Any]]:
-            """Matching (host, remote) views for one bucket."""
+        def pairs(turn: int, wanted: Collection[Slot]) -> Iterator[double_buffer.Pair]:
             for slot, (task, start, stop, offset) in staged(turn):
-                for view in views(remote[task, slot], start, stop) if slot in wanted else ():
-                    count = math.prod(view.shape)
-                    yield hosts[turn % 2][slot].array[offset : offset + count].reshape(view.shape), view
-                    offset += count
+                if slot in wanted:
+                    host = hosts[turn % 2][slot].array[offset:]
+                    yield from double_buffer.pairs(host, remote[task, slot], start, stop)
 
-        def fetch(turn: int) -> Any:
+        def fetch(turn: int) -> None:
             for task, start, stop, _ in buckets[turn].pieces:
                 for address, write in files.get(task, ()):
                     disk.fetch(address, start / self._sizes[task], stop / self._sizes[task], write)
-            return stream.send(list(pairs(turn, sweep.reads)))
+            buffer.send(turn % 2, pairs(turn, sweep.reads), to_host=True)
 
-        ticket = fetch(0)
+        fetch(0)
         for turn, bucket in enumerate(buckets):
-            stream.wait(ticket)
+            buffer.wait(turn % 2)
             if turn + 1 < len(buckets):
-                ticket = fetch(turn + 1)
+                fetch(turn + 1)
             for slot, (task, start, _, offset) in staged(turn):
                 address = hosts[turn % 2][slot].address + (offset - start) * ITEMSIZE[slot.dtype]
                 table.words[task, table.columns.address[slot]] = address
@@ -137,11 +138,11 @@ class OffloadedJob:
             driver.ROUTINES[driver.run_chunks](
                 self._job.address, number, number + 1, first, last, bucket.size
             )
-            stream.send([(view, host) for host, view in pairs(turn, sweep.stores)])
+            buffer.send(turn % 2, pairs(turn, sweep.stores), to_host=False)
             for task, _, stop, _ in bucket.pieces:
                 for address, _ in files.get(task, ()):
                     disk.release(address, 0.0, stop / self._sizes[task])
-        stream.finish()
+        buffer.finish()
 
     def _files(self, number: int, memory: Memory) -> dict[int, list[tuple[int, bool]]]:
         """For each task, the addresses of its arrays on disk, and whether the sweep writes them."""
@@ -164,16 +165,4 @@ class OffloadedJob:
         return found
 
 
-def views(array: Any, start: int, stop: int) -> list[Any]:
-    """Views that hold the elements from `start` to `stop` in row-major order, whatever the strides."""
-    if start >= stop:
-        return []
-    if stop - start == math.prod(array.shape):
-        return [array]
-    inner = math.prod(array.shape[1:])
-    first, last = -(-start // inner), stop // inner
-    if first > last:
-        return views(array[last], start - last * inner, stop - last * inner)
-    head = views(array[first - 1], start % inner, inner) if start % inner else []
-    tail = views(array[last], 0, stop % inner) if stop % inner else []
-    return [*head, *([array[first:last]] if last > first else []), *tail]
+views = double_buffer.views

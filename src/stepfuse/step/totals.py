@@ -147,6 +147,7 @@ class SkipCounter:
     def __init__(self, adapter: Adapter) -> None:
         self._adapter = adapter
         self._counts = _KeptNumbers(adapter)  # on each device, all skips and those in a row
+        self.in_use = False  # until then, a step that cannot be skipped need not be counted
         self._steps = 0
         self._has_warned = False
 
@@ -156,8 +157,7 @@ class SkipCounter:
 
     def add(self, statistics: GradientStatistics, has_scaler: bool) -> None:
         skip, device = statistics.skip, statistics.device
-        if skip is False and not self._counts:
-            return
+        self.in_use = True
         both, (_, in_a_row) = self._counts["skips", 2, device]
         both += skip
         in_a_row *= skip

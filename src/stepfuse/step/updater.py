@@ -62,7 +62,8 @@ class Updater:
                 grads = [grads[position] for position in positions]
                 beside = beside and [beside[position] for position in positions]
             self.apply(positions, grads, beside)
-            self.skips.add(self.statistics, has_scaler=options.found_inf is not None)
+            if self._step.may_skip or self.skips.in_use:
+                self.skips.add(self.statistics, has_scaler=options.found_inf is not None)
         finally:
             self._step.close()
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -24,6 +25,7 @@ from stepfuse.ir.graph import BLOCK
 _WAVE = 8 * driver.CHUNK
 _CACHED_ROWS = 1 << 14  # the elements in a chunk that several sweeps visit in turn
 _FEWEST_LINES = 32  # in a chunk that reduces across lines, or its partials would rival the tensor
+_MOST_KEPT_PARTIALS = 1 << 12  # between runs
 _DIRECTIONS = {"all": 0, "along lines": staging.ALONG_LINES, "across lines": staging.ACROSS_LINES}
 
 
@@ -115,28 +117,27 @@ class LlvmJob:
         record[driver.ARGUMENT_BYTES] = 8 * len(program.arguments)
         record[driver.SPAWN] = jit.process_symbol("pthread_create")
         record[driver.JOIN] = jit.process_symbol("pthread_join")
+        self._few_partials = np.empty(table.partials if table.partials <= _MOST_KEPT_PARTIALS else 0)
+        record[driver.PARTIALS] = self._few_partials.ctypes.data
         self._threads: Threads | None = None
         self._run = driver.ROUTINES[driver.run]
         passes = sum(sweep.extent == ELEMENT and not sweep.follows for sweep in program.sweeps)
         self._waves = _waves(table) if passes > 1 else [(0, len(layouts))]
 
-    def begin(self, memory: Memory, arguments: ArgumentRows) -> object:
-        """Readies the job for one run. The result is memory that must be kept until that has ended."""
-        self.table.point(memory)
+    def run(self, sweeps: range, memory: Memory, arguments: ArgumentRows) -> Any:
+        """The result is the reductions' working memory. Keep it to go on through the driver's routines."""
+        table = self.table
+        table.addresses[...], table.constants[...] = memory.addresses, memory.constants
         self._arguments[:] = list(map(float, itertools.chain.from_iterable(arguments)))
         threads = self._library.threads()
         if threads != self._threads:
             self._record[driver.THREAD_LIMIT : driver.THREAD_NUMBER + 1] = self._threads = threads
-        if not self.table.partials:
-            return None
-        partials, self._record[driver.PARTIALS] = self._library.empty(self.table.partials, "float64", "cpu")
-        return partials
-
-    def run(self, sweeps: range, memory: Memory, arguments: ArgumentRows) -> None:
-        partials = self.begin(memory, arguments)
-        for first, last in self._waves if len(sweeps) > 1 else [(0, len(self.table.words))]:
+        partials = self._few_partials
+        if table.partials > len(partials):
+            partials, self._record[driver.PARTIALS] = self._library.empty(table.partials, "float64", "cpu")
+        for first, last in self._waves if len(sweeps) > 1 else [(0, len(table.words))]:
             self._run(self.address, sweeps.start, sweeps.stop, first, last)
-        del partials
+        return partials
 
 
 def _waves(table: Table) -> list[tuple[int, int]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
@@ -34,11 +35,13 @@ _SPARSE_LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.s
 
 
 @functools.cache
-def _openmp() -> tuple[int, ...]:
-    """Functions of the OpenMP runtime that torch loaded. A second pool would fight it for the cores."""
+def _threads(limit: int, process: int) -> Threads:
+    """Kernels use the OpenMP runtime that torch loaded, since a second pool would fight it for the cores."""
     library = private.native_library()
     found = [getattr(library, name, None) for name in ("GOMP_parallel", "omp_get_thread_num")]
-    return tuple(map(address_of, found)) if None not in found and torch.backends.openmp.is_available() else ()
+    if None in found or forks.is_child() or not torch.backends.openmp.is_available():
+        return Threads(limit)
+    return Threads(limit, *map(address_of, found))
 
 
 _threads_lent = ContextVar("threads_lent", default=0)
@@ -96,9 +99,7 @@ class TorchAdapter:
     capturing = staticmethod(queues.capturing)
 
     def threads(self) -> Threads:
-        return Threads(
-            _threads_lent.get() or torch.get_num_threads(), *(() if forks.is_child() else _openmp())
-        )
+        return _threads(_threads_lent.get() or torch.get_num_threads(), os.getpid())
 
     def recording(self, enabled: bool) -> AbstractContextManager[Any]:
         if any(map(torch.is_autocast_enabled, _AUTOCAST_DEVICES)):

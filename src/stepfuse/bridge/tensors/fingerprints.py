@@ -110,21 +110,21 @@ ROUTINES = Native(_mix, _read, _impl, _scan, _digest, hold_gil=True)
 
 
 @functools.cache
-def _native_record() -> tuple[np.ndarray, int] | None:
-    """The record that the native loop reads, and its address."""
+def _native_record() -> tuple[np.ndarray, int, Any] | None:
+    """The record that the native loop reads, its address, and the loop."""
     if sys.implementation.name != "cpython" or not getattr(sys, "_is_gil_enabled", lambda: True)():
         return None
     try:
         library = private.native_library()
         getters = [address_of(getattr(library, f"aoti_torch_get_{name}")) for name in _GETTERS]
         layout = private.tensor_layout()
-        ROUTINES[_scan]
+        scan = ROUTINES[_scan]
     except (AttributeError, OSError, RuntimeError, StopIteration, TypeError):
         return None
     python = [address_of(ctypes.pythonapi.PyList_GetItem), address_of(ctypes.pythonapi.PyType_IsSubtype)]
     setting = [process_symbol("getenv"), process_symbol("strlen"), ctypes.addressof(_BACKEND_VARIABLE)]
     record = np.array([*getters, *python, id(None), id(torch.Tensor), *layout, *setting], np.int64)
-    return record, record.ctypes.data
+    return record, record.ctypes.data, scan
 
 
 _storage_numbers: WeakKeyDictionary[torch.UntypedStorage, int] = WeakKeyDictionary()
@@ -181,7 +181,7 @@ def take(values: list[Any]) -> tuple[np.ndarray, np.ndarray]:
     addresses, fingerprints = found[:count], found[count:]
     if native is None:
         fingerprints[:] = IRREGULAR
-    elif not ROUTINES[_scan](native[1], id(values), count, ctypes.addressof(words)):
+    elif not native[2](native[1], id(values), count, ctypes.addressof(words)):
         return addresses, fingerprints
     for index in np.flatnonzero(fingerprints == IRREGULAR).tolist():
         addresses[index], fingerprints[index] = _inspect(values[index])
