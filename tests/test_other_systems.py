@@ -1,12 +1,17 @@
 """Devices and systems that are not here, through stand-ins. None of this has run on the real thing."""
 
+import contextlib
+import pkgutil
 import subprocess
 import sys
 import textwrap
 import threading
+import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from support import processes
@@ -15,6 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import stepfuse as sf
 from stepfuse import backends, forks
+from stepfuse.backends.llvm import jit
 from stepfuse.bridge.tensors import private, shards
 from stepfuse.bridge.tensors.adapter import TORCH
 from stepfuse.compiler.program import program_for
@@ -133,6 +139,40 @@ def test_without_fork_and_jitlink(no_linker):
     script = textwrap.dedent(WINDOWS.format(no_linker=no_linker))
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)
     assert result.stdout.strip() == f"[-2, -3, 1] {int(no_linker)}", result.stderr
+
+
+@pytest.mark.parametrize(
+    "place", ["stepfuse.backends.llvm.jit.compile_object", "stepfuse.compiler.stages.walk"]
+)
+def test_a_child_forked_in_the_middle_of_a_compile_can_compile(place, monkeypatch):
+    """The first place is under LLVM's lock, and the second inside a cached property."""
+    import multiprocessing
+
+    original, reached = pkgutil.resolve_name(place), threading.Event()
+    lock = jit.llvm.ffi.lib._lock if "jit" in place else contextlib.nullcontext()
+
+    def slow(*args, **kwargs):
+        if not reached.is_set():
+            with lock:
+                reached.set()
+                time.sleep(0.2)
+        return original(*args, **kwargs)
+
+    def compile_one(number):
+        weight = np.ones(3)
+        sf.Stepper(sf.rule(lambda param, grad, state: param * number), [weight]).step([np.ones(3)])
+        assert weight[0] == number
+
+    monkeypatch.setattr(place, slow)
+    with ThreadPoolExecutor(1) as pool:
+        compiled = pool.submit(compile_one, len(place) + 0.25)
+        assert reached.wait(60)
+        child = multiprocessing.get_context("fork").Process(target=compile_one, args=(len(place) + 0.5,))
+        child.start()
+        child.join(60)
+        child.kill()
+        compiled.result()
+    assert child.exitcode == 0
 
 
 def test_a_forked_child_finds_our_locks_free():

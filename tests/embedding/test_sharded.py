@@ -4,6 +4,7 @@ import copy
 import io
 import os
 import pathlib
+from unittest import mock
 
 import pytest
 import torch
@@ -20,7 +21,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import stepfuse as sf
 from stepfuse.distributed.embedding import ShardedEmbedding
-from stepfuse.nn.embedding import HashEmbedding
+from stepfuse.nn.embedding import HashEmbedding, files
 
 DIM, BATCH = 3, 12
 KEYS = torch.tensor([-(2**63), 2**63 - 1, 0, -1, *range(2**32, 60 * 2**32, 2**32)])
@@ -299,6 +300,29 @@ def damaged_directory(folder):
 
 def test_one_damaged_shard_leaves_every_rank_as_it_was(tmp_path):
     processes.run(2, damaged_directory, tmp_path)
+
+
+def save_that_fails(folder, kind, rank):
+    table, write = ShardedEmbedding(4), files.write
+    table(torch.arange(50))
+    table.save(folder)
+    before = sorted(os.listdir(folder))
+
+    def failing(path, given, *args):
+        if given == kind and place()[0] == rank:
+            raise OSError("No space left on device")
+        return write(path, given, *args)
+
+    with mock.patch.object(files, "write", failing), pytest.raises((OSError, RuntimeError), match="No space"):
+        table.save(folder)
+    table.load(folder)
+    return before, sorted(os.listdir(folder))
+
+
+@pytest.mark.parametrize(("kind", "rank"), [("table shard", 1), ("sharded table", 0)])
+def test_a_failed_save_leaves_no_shards(kind, rank, tmp_path):
+    for before, after in processes.run(2, save_that_fails, tmp_path, kind, rank):
+        assert after == before and len(before) == 3
 
 
 def die_while_saving(folder):

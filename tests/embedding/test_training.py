@@ -90,6 +90,42 @@ def test_matches_torchs_adagrad_whose_state_does_not_start_at_zero():
     )
 
 
+@pytest.mark.filterwarnings("ignore:Sparse invariant")
+@pytest.mark.parametrize("name", ["SparseAdam", "Adagrad"])
+def test_torchs_own_optimizers_start_new_rows_afresh(name):
+    def theirs(params):
+        return getattr(torch.optim, name)(params, lr=0.1, **SETTINGS.get(name, {}))
+
+    assert_matches_fixed_rows(theirs, theirs)
+
+
+@pytest.mark.parametrize("resumed_by", [torch.optim.SparseAdam, sf.optim.SparseAdam])
+def test_a_key_from_a_closure_inherits_no_state_through_torchs_checkpoint(resumed_by):
+    table = HashEmbedding(1, initializer="zeros")
+    optimizer = torch.optim.SparseAdam(table.parameters(), lr=0.1)
+    for _ in range(3):
+        step(table, optimizer, [1], torch.full((1, 1), 100.0))
+    table.erase([1])
+    resumed = resumed_by(table.parameters(), lr=0.1)
+    resumed.load_state_dict(optimizer.state_dict())
+    resumed.zero_grad()
+    resumed.step(closure=lambda: (-table([2])).sum().backward())
+    assert table.get([2]) > 0
+
+
+@pytest.mark.parametrize("change", [lambda table: table.erase([1]), lambda table: table.get(range(100))])
+def test_other_state_is_refused_once_keys_have_come_or_gone(change):
+    table = HashEmbedding(1)
+    optimizer = torch.optim.SGD(table.parameters(), momentum=0.9)
+    for _ in range(2):
+        step(table, optimizer, [1, 2], torch.ones(2, 1))
+    change(table)
+    before = table.get([2])
+    with pytest.raises(RuntimeError, match=r"SGD keeps state.*stepfuse\.optim"):
+        step(table, optimizer, [2], torch.ones(1, 1))
+    assert table.get([2]) == before
+
+
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_every_optimizer_starts_new_rows_afresh(name):
     twin, options = ("AdamW", {"weight_decay": 0.1}) if name == "MuonAdamW" else (name, {})

@@ -5,6 +5,7 @@ import errno
 import os
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import pytest
@@ -102,7 +103,20 @@ def test_a_bad_directory_is_refused(keywords):
         sf.optim.AdamW(parameters([(2,)]), **keywords)
 
 
-@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.skipif(not os.access("/dev/shm", os.W_OK), reason="needs a tmpfs")
+def test_a_directory_that_is_memory_is_refused(tmp_path):
+    (tmp_path / "link").symlink_to("/dev/shm")
+    with pytest.raises(ValueError, match=r"offload_dir.*link.*tmpfs.*on a disk"):
+        sf.optim.AdamW(parameters([(2,)]), offload="disk", offload_dir=tmp_path / "link")
+
+
+def test_a_kept_state_dict_costs_no_thread(tmp_path):
+    optimizer = sf.optim.AdamW(params := parameters([(9,)]), offload="disk", offload_dir=tmp_path)
+    train(optimizer, params, 1)
+    before, kept = threading.active_count(), optimizer.state_dict()
+    assert kept["state"] and threading.active_count() == before
+
+
 def test_a_forked_child_cannot_change_its_parents_state(tmp_path):
     optimizer = sf.optim.AdamW(params := parameters([(9,)]), offload="disk", offload_dir=tmp_path)
     train(optimizer, params, 1)

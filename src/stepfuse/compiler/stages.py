@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
 
+from stepfuse import forks
 from stepfuse.ir.dtypes import ITEMSIZE
 from stepfuse.ir.extents import ELEMENT, TENSOR, Extent
 from stepfuse.ir.graph import BLOCK, Node, Slot, Total, walk
@@ -55,27 +55,27 @@ class Sweep:
     stores: dict[Slot, Node] = field(default_factory=dict)
     follows: bool = False
 
-    @functools.cached_property
+    @forks.cached_property
     def scalar_stores(self) -> dict[Slot, Node]:
         return {slot: value for slot, value in self.stores.items() if slot.extent == TENSOR}
 
-    @functools.cached_property
+    @forks.cached_property
     def array_stores(self) -> dict[Slot, Node]:
         return {slot: value for slot, value in self.stores.items() if slot.extent != TENSOR}
 
-    @functools.cached_property
+    @forks.cached_property
     def body(self) -> tuple[Node, ...]:
         """The nodes that are computed at each place, arguments first. A spread is a scalar or a load."""
         roots = [*(reduction.args[0] for reduction in self.reductions.values()), *self.array_stores.values()]
         return tuple(walk(roots, stop=lambda current: current.op == "spread"))
 
-    @functools.cached_property
+    @forks.cached_property
     def uniforms(self) -> tuple[Node, ...]:
         """The scalars, other than literals, that the body spreads."""
         spread = [current.args[0] for current in self.body if current.op == "spread"]
         return tuple(value for value in spread if value.is_scalar and value.op != "const")
 
-    @functools.cached_property
+    @forks.cached_property
     def loads(self) -> dict[Node, Node]:
         """The body's nodes that come from arrays, each with its `load` or `load_bits`."""
         found = {current: current.args[0] if current.op == "spread" else current for current in self.body}
@@ -83,26 +83,26 @@ class Sweep:
             key: load for key, load in found.items() if isinstance(load.attr, Slot) and not load.is_scalar
         }
 
-    @functools.cached_property
+    @forks.cached_property
     def reads(self) -> tuple[Slot, ...]:
         return tuple(dict.fromkeys(load.attr for load in self.loads.values()))
 
-    @functools.cached_property
+    @forks.cached_property
     def operands(self) -> tuple[Slot, ...]:
         """The arrays that the body reads or stores, in an order that no rewrite changes."""
         return tuple(sorted({*self.reads, *self.array_stores}, key=lambda slot: slot.name))
 
-    @functools.cached_property
+    @forks.cached_property
     def blocked(self) -> bool:
         return any(slot.per_block for slot in self.operands)
 
-    @functools.cached_property
+    @forks.cached_property
     def needed_lines(self) -> list[Lines]:
         """The lines that each of its reductions along axes needs, and its shifted reads."""
         needed = [lines for lines in map(lines_for, self.reductions.values()) if lines is not None]
         return [*needed, Lines(1)] if any(slot.shifts for slot in self.reads) else needed
 
-    @functools.cached_property
+    @forks.cached_property
     def lines(self) -> Lines | None:
         """The lines that it needs, or else the longest along which no operand changes its ways."""
         if self.needed_lines:
@@ -122,7 +122,7 @@ class Sweep:
         """Whether an operand has one value for each line."""
         return self.lines is not None and slot.extent.issuperset(range(-self.lines.width, 0))
 
-    @functools.cached_property
+    @forks.cached_property
     def needs_lines(self) -> bool:
         """Whether it must be run by its lines. Otherwise they are only the fastest way."""
         per_line = any(map(self.is_per_line, self.operands))

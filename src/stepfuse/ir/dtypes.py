@@ -4,6 +4,8 @@ import functools
 
 import numpy as np
 
+from stepfuse import forks
+
 ITEMSIZE = {
     "bool": 1,
     "uint8": 1,
@@ -40,7 +42,8 @@ def numpy_dtype(name: str) -> np.dtype:
     """NumPy's dtype of this name."""
     if name != "bfloat16":
         return np.dtype(name)
-    import ml_dtypes  # it takes longer to load than a kernel does to compile
+    with forks.postponed:
+        import ml_dtypes  # it takes longer to load than a kernel does to compile
 
     return np.dtype(ml_dtypes.bfloat16)
 

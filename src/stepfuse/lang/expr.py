@@ -23,6 +23,8 @@ class Tracing(Protocol):
     def new_stream(self) -> int:
         """How many random numbers the function has drawn so far."""
 
+    def count_value(self) -> None: ...
+
     def decide(self, condition: Node) -> bool: ...
 
     def pin(self, value: Node) -> int: ...
@@ -53,6 +55,8 @@ class Expr:
 
     def __init__(self, node: Node) -> None:
         self.node = node
+        if (paths := tracing.get(None)) is not None:
+            paths.count_value()
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:

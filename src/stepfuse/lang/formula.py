@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from stepfuse import forks
 from stepfuse.ir.extents import ELEMENT, TENSOR, Extent, Shape, extent_within, shape_at
 from stepfuse.ir.graph import (
     REDUCTIONS,
@@ -56,18 +57,18 @@ class Operator:
     saves_outputs: bool = False  # whether its gradients are computed from its outputs, where they can be
     quick: bool = False  # the precision of its programs
 
-    @functools.cached_property
+    @forks.cached_property
     def constants(self) -> tuple[Any, ...]:
         return attributes(self.outputs, "tensor_constant")
 
-    @functools.cached_property
+    @forks.cached_property
     def shifted(self) -> frozenset[Node]:
         """What is read at other columns than its own."""
         shifts = [current for current in walk(self.outputs) if current.op == "shift"]
         below = walk(shifts, stop=lambda current: -1 in current.extent)
         return frozenset(current for current in below if -1 not in current.extent)
 
-    @functools.cached_property
+    @forks.cached_property
     def values(self) -> list[Node]:
         """The outputs, in the form that runs."""
         return at_full_extent(rewrite(self.outputs, _written_out))

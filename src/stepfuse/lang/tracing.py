@@ -16,7 +16,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 
 from stepfuse.ir.extents import TENSOR
-from stepfuse.ir.graph import REDUCTIONS, Node, Slot, Total, attributes, const, node, walk
+from stepfuse.ir.graph import LIBRARY_OPS, REDUCTIONS, Node, Slot, Total, attributes, const, node, walk
 from stepfuse.ir.interpreter import evaluate
 from stepfuse.lang import purity
 from stepfuse.lang.expr import leaf, tracing
@@ -25,6 +25,18 @@ Outputs = dict[Any, Node]
 Result = TypeVar("Result")
 
 _MOST_PATHS = 64
+# A function's size is its operations, each weighed by how long it takes to compile.
+_LARGEST = 10_000
+_WEIGHTS = {
+    "spread": 0,
+    **dict.fromkeys(("exp", "expm1", "log", "log1p", "tanh", "erf", "pow", "sin", "cos", "atan2"), 20),
+    **dict.fromkeys(REDUCTIONS | LIBRARY_OPS, 50),
+}
+_MOST_VALUES = 20 * _LARGEST  # made while it runs, used or not; this ends an endless loop
+_TOO_LARGE = (
+    f"The function is too large to compile: the limit is {_LARGEST:,} operations, where a function such as "
+    "exp counts 20, and a reduction or a library call 50. Loops are unrolled, so check their bounds."
+)
 
 # Each argument's name and form: its own value, `(tuple, *forms)`, or `(float, name, readable)` for a number.
 Arguments = tuple[tuple[str, Hashable], ...]
@@ -98,7 +110,7 @@ class _Paths:
         self.readable: set[str] = set()
         self.guards: dict[Node, bool] = {}
         self.taken: dict[Node, bool] = {}
-        self.forks = 0
+        self.forks = self.values = 0
 
     def symbol(self, shape: Any) -> Any:
         if not isinstance(shape, tuple):
@@ -138,6 +150,11 @@ class _Paths:
             )
         self.guards[node("eq", value, const(number))] = True
         return int(number)
+
+    def count_value(self) -> None:
+        self.values += 1
+        if self.values > _MOST_VALUES:
+            raise ValueError(_TOO_LARGE)
 
     def new_stream(self) -> int:
         return next(self.streams)
@@ -224,8 +241,11 @@ class Tracer(Generic[Result]):
         symbols = {name: paths.symbol(shape) for name, shape in arguments}
 
         def explore() -> Outputs:
-            paths.forks = 0
-            return paths.explore(lambda: self._run(**symbols), {})
+            paths.forks = paths.values = 0
+            outputs = paths.explore(lambda: self._run(**symbols), {})
+            if sum(_WEIGHTS.get(value.op, 1) for value in walk(outputs.values()) if value.args) > _LARGEST:
+                raise ValueError(_TOO_LARGE)
+            return outputs
 
         token = tracing.set(paths)
         try:

@@ -23,7 +23,7 @@ from stepfuse import forks
 
 # Linux's numbers for these kinds of advice. An older kernel ignores all but the first, and is only slower.
 _DONT_NEED, _HUGE_PAGES, _PAGE_OUT, _POPULATE_READ, _POPULATE_WRITE = 4, 14, 21, 22, 23
-_MOST_WHILE_READ = 32 << 20  # bytes that a reader may bring in before they are dropped again
+_IN_MEMORY = {0x01021994: "tmpfs", 0x858458F6: "ramfs", 0x958458F6: "hugetlbfs"}  # by statfs's type
 
 
 class _Mapping(NamedTuple):
@@ -44,7 +44,7 @@ def _libc() -> ctypes.CDLL:
 
 
 def check_directory(directory: Any) -> None:
-    """Refuses a place in which no file can be made."""
+    """Refuses a place in which no file can be made, or whose files are memory."""
     if not isinstance(directory, (str, os.PathLike)):
         raise ValueError(
             f"offload='disk' needs offload_dir, which is {directory!r}. Give a directory's path."
@@ -58,6 +58,12 @@ def check_directory(directory: Any) -> None:
             f"offload_dir={directory!r} cannot hold files ({error.strerror}). Give a directory that exists "
             "and can be written."
         ) from None
+    facts = (ctypes.c_uint32 * 64)()  # larger than `struct statfs`, which starts with the type
+    if _libc().statfs(os.fsencode(directory), facts) == 0 and facts[0] in _IN_MEMORY:
+        raise ValueError(
+            f"offload_dir={directory!r} is on {_IN_MEMORY[facts[0]]}, which keeps its files in memory. "
+            "Give a directory on a disk, or use offload='cpu'."
+        )
 
 
 def zeros(length: int, directory: str) -> ctypes.Array[ctypes.c_char]:
@@ -145,6 +151,18 @@ def resident_bytes() -> tuple[int, int]:
     return int(pages[1]) * mmap.PAGESIZE, int(pages[2]) * mmap.PAGESIZE
 
 
+_last_announced = 0
+
+
+def announce_reading(address: int, length: int) -> int:
+    """Gives `length` back. It drops the array announced before, so a reader of many holds one at a time."""
+    global _last_announced
+    if address != _last_announced:
+        release(_last_announced)
+    _last_announced = address
+    return length
+
+
 def release_while_alive(views: Iterable[Any]) -> None:
     """Keeps dropping what someone reads through these views, since `torch.save` says nothing as it goes."""
     references = [weakref.ref(view) for view in views]
@@ -153,7 +171,7 @@ def release_while_alive(views: Iterable[Any]) -> None:
         floor = resident_bytes()[1]
         while any(reference() is not None for reference in references):
             time.sleep(0.005)
-            if resident_bytes()[1] > floor + _MOST_WHILE_READ:
+            if resident_bytes()[1] > floor + (32 << 20):
                 release_all()
                 floor = resident_bytes()[1]
 

@@ -21,7 +21,6 @@ EXTERNAL_SYMBOLS = (*MATH_FUNCTIONS, "floor", "floorf", "sincos", "memcpy", "mem
 _WINDOWS_SYMBOLS = ("__chkstk", "_fltused")  # its calling convention adds these
 
 _names = itertools.count()
-_linking = forks.Lock()
 
 
 class Target(NamedTuple):
@@ -49,10 +48,10 @@ def host() -> Target:
             )
         return Target(triple, cpu, "+f16c" if cpu == "x86-64-v3" else "")
     try:
-        features = llvm.get_host_cpu_features().flatten()
+        with forks.postponed:
+            return Target(triple, llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten())
     except RuntimeError:  # LLVM cannot read the features on every system
-        features = ""
-    return Target(triple, llvm.get_host_cpu_name(), features)
+        return Target(triple, llvm.get_host_cpu_name())
 
 
 @functools.cache
@@ -113,11 +112,11 @@ def _linker() -> Any:
 
 def load(text: str, exports: Iterable[str], optimize: bool = False) -> Any:
     """Compiles and links a module. The result maps names to addresses, and keeps the code alive."""
-    builder = llvm.JITLibraryBuilder().add_object_img(compile_object(text, host(), optimize))
-    for name in (*EXTERNAL_SYMBOLS, *_WINDOWS_SYMBOLS):
-        if process_symbol(name):
-            builder.import_symbol(name, process_symbol(name))
-    for name in exports:
-        builder.export_symbol(name)
-    with _linking:  # a second linker, made in a race, would be freed with its code in use
+    with forks.postponed:  # also, a second linker, made in a race, would be freed with its code in use
+        builder = llvm.JITLibraryBuilder().add_object_img(compile_object(text, host(), optimize))
+        for name in (*EXTERNAL_SYMBOLS, *_WINDOWS_SYMBOLS):
+            if process_symbol(name):
+                builder.import_symbol(name, process_symbol(name))
+        for name in exports:
+            builder.export_symbol(name)
         return builder.link(_linker(), f"stepfuse{next(_names)}")

@@ -40,6 +40,8 @@ def zeroed(blank: torch.Tensor, directory: str | None) -> torch.Tensor:
     if directory is None or not blank.numel():
         return advise_huge(blank).zero_()
     storage = torch.frombuffer(disk.zeros(blank.nbytes, directory), dtype=torch.uint8).untyped_storage()
+    # `torch.save` asks each storage for its length just before it reads it, and says nothing else as it goes.
+    vars(storage)["nbytes"] = functools.partial(disk.announce_reading, storage.data_ptr(), blank.nbytes)
     return torch.empty(0, dtype=blank.dtype, device="cpu").set_(storage, 0, blank.shape, blank.stride())
 
 

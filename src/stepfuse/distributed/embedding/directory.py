@@ -5,6 +5,7 @@ Each rank writes a file under a new name. Replacing the manifest, which lists th
 
 from __future__ import annotations
 
+import contextlib
 import json
 import re
 import secrets
@@ -40,31 +41,47 @@ def save_directory(
     directory: Path, peers: Peers, store: Store, optimizer: torch.optim.Optimizer | None
 ) -> None:
     kind = _kind_of(optimizer, store.weight)
+    name = f"shard-{peers.rank}-{secrets.token_hex(8)}.safetensors"
+
+    def remove_shard() -> None:
+        with contextlib.suppress(OSError):
+            (directory / name).unlink()
 
     def write_shard() -> tuple[str, str]:
         state = {} if optimizer is None else optimizer.state.get(store.weight, {})
         tensors = {_STATE + name: torch.as_tensor(value) for name, value in state.items()}
         tensors.update(snapshot.take(store), weight=store.weight)
         directory.mkdir(parents=True, exist_ok=True)
-        name = f"shard-{peers.rank}-{secrets.token_hex(8)}.safetensors"
         return name, files.write(directory / name, _SHARD_KIND, tensors, {})
 
-    shards = dict(peers.gather("save()", write_shard))
+    shards = dict(peers.gather("save()", write_shard, remove_shard))
+    committed: list[str] = []
+    late_errors: list[Exception] = []
 
     def commit() -> None:
         if peers.rank:
             return
         if missing := [name for name in shards if not (directory / name).exists()]:
             raise FileNotFoundError(f"Rank 0 cannot see {missing} in {directory}. Give a shared directory.")
-        files.write(
-            directory / _MANIFEST, _MANIFEST_KIND, {}, {"shards": json.dumps(shards), "optimizer": kind}
-        )
-        drafts.remove_abandoned(directory, others_have_finished=True)
-        for path in directory.iterdir():
-            if _SHARD_NAME.fullmatch(path.name) and path.name not in shards:
-                path.unlink()
+        facts = {"shards": json.dumps(shards), "optimizer": kind}
+        try:
+            files.write(directory / _MANIFEST, _MANIFEST_KIND, {}, facts, committed.append)
+        except Exception as error:
+            if not committed:
+                raise
+            late_errors.append(error)  # the manifest names the new shards, so they must stay
 
-    peers.gather("save()", commit)
+    def tidy() -> None:
+        if late_errors:
+            raise late_errors[0]
+        if committed:
+            drafts.remove_abandoned(directory, others_have_finished=True)
+            for path in directory.iterdir():
+                if _SHARD_NAME.fullmatch(path.name) and path.name not in shards:
+                    path.unlink()
+
+    peers.gather("save()", commit, remove_shard)
+    peers.gather("save()", tidy)
 
 
 def _read_shard(path: Path, checksum: str) -> tuple[files.Tensors, State]:

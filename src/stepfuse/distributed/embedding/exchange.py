@@ -86,18 +86,23 @@ class Peers:
             )
         return received
 
-    def gather(self, call: str, action: Callable[[], T]) -> list[T]:
-        """Every rank's result of an action. If it fails on one rank, all raise."""
-        if self.alone:
-            return [action()]
-        self.announce(call)
+    def gather(self, call: str, action: Callable[[], T], undo: Callable[[], None] = lambda: None) -> list[T]:
+        """Every rank's result of an action. If it fails on one rank, all call `undo` and raise.
+
+        An interrupt or a lost connection undoes nothing, since the other ranks may have gone on.
+        """
+        if not self.alone:
+            self.announce(call)
         result = failure = None
         try:
             result = action()
         except Exception as error:
             failure = error
-        outcomes: list[Any] = [None] * self.size
-        dist.all_gather_object(outcomes, (result, failure and repr(failure)), self.group)
+        outcomes: list[Any] = [(result, failure and repr(failure))] * self.size
+        if not self.alone:
+            dist.all_gather_object(outcomes, outcomes[0], self.group)
+        if any(message is not None for _, message in outcomes):
+            undo()
         if failure is not None:
             raise failure
         for rank, (_, message) in enumerate(outcomes):
