@@ -16,6 +16,7 @@ from stepfuse.cli.bench.settings import Settings
 from stepfuse.cli.bench.timing import Work, medians, progress
 from stepfuse.lang.expr import Expr
 from stepfuse.lang.functions import exp
+from stepfuse.nn.layers.attention import scaled_dot_product_attention
 
 Layer = Callable[..., Tensor]
 
@@ -28,6 +29,12 @@ _LOSSES = ("L1Loss", "MSELoss", "BCEWithLogitsLoss")
 _TARGETS = {"Mish": (0.4,), "BCEWithLogitsLoss": (0.5,), "SELU": (0.8,), "LogSigmoid": (0.8,)}
 _TARGETS |= {"rms_norm": (0.3,), "dropout": (0.1,)}
 _SWIGLU = "SwiGLU, by pointwise"
+_ATTENTION: list[tuple[str, tuple[int, ...], dict[str, Any]]] = [  # with batch, length, heads and key heads
+    ("causal, shared keys", (4, 256, 9, 3), {"is_causal": True, "enable_gqa": True}),
+    ("causal, shared keys", (1, 2048, 9, 3), {"is_causal": True, "enable_gqa": True}),
+    ("causal, dropout", (4, 256, 12, 12), {"is_causal": True, "dropout_p": 0.1}),
+    ("encoder", (8, 128, 12, 12), {}),
+]
 
 
 def _swiglu(gate: Expr, value: Expr) -> Expr:
@@ -100,9 +107,29 @@ def _rows_table(settings: Settings) -> Table:
     return table
 
 
+def _attention_table(settings: Settings) -> Table:
+    title = f"Milliseconds, forward plus backward: attention with heads of 64, {settings.dtype}"
+    table = Table("layers_attention", title, columns.PAIR)
+    like: dict[str, Any] = {"dtype": getattr(torch, settings.dtype), "device": settings.device}
+    layers: dict[str, Layer] = {
+        "ours": scaled_dot_product_attention,
+        "torch": torch.nn.functional.scaled_dot_product_attention,
+    }
+    for name, (batch, length, heads, key_heads), options in _ATTENTION:
+        shapes = [
+            (batch, settings.scaled(length), count, 64) for count in (heads, key_heads, key_heads, heads)
+        ]
+        *inputs, upstream = (torch.randn(shape, **like).transpose(1, 2).requires_grad_() for shape in shapes)
+        work = {key: _both_ways(partial(layer, **options), inputs, upstream) for key, layer in layers.items()}
+        times = medians(work, settings)
+        table.add(f"{name}, {batch} × {shapes[0][1]:,}", (), **columns.pair(times["ours"], times["torch"]))
+    return table
+
+
 def run(settings: Settings) -> list[Table]:
     return [
         _table("layers", settings.scaled(_LARGE), settings, _TARGETS),
         _table("layers_small", _SMALL, settings, {_SWIGLU: (2.0,)}),
         _rows_table(settings),
+        _attention_table(settings),
     ]
