@@ -30,6 +30,8 @@ OWNERS = {
     "torch._dynamo.side_effects:SideEffects": "store_attr is_modified __contains__ __getitem__",
     "torch.distributed.tensor:DTensor": "_local_tensor",
     "torch.distributed.fsdp._common_utils": "_fsdp_flattened _is_root _handle",
+    "torch.distributed.fsdp._fully_shard._fully_shard": "_is_fsdp_managed_module",
+    "torch._dynamo.symbolic_convert": "current_tx one_graph error_on_graph_break",
     "torch.distributed.fsdp._flat_param": "_unpadded_unsharded_size",
     "torch.distributed.fsdp._runtime_utils": "_reshard",
 }

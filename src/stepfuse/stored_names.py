@@ -14,6 +14,7 @@ from typing import Any
 _MOVED = {
     "stepfuse.distributed.embedding_exchange": {"Peers": "stepfuse.distributed.embedding.exchange"},
     "stepfuse.lang.storage": {"Storage": __name__},
+    "stepfuse.nn.layers.head": {"LinearCrossEntropyLoss": "stepfuse.nn.head.loss"},
     "stepfuse.runtime.keywords": {"Keywords": __name__},
     "stepfuse.runtime.request": {"Controls": __name__},
 }

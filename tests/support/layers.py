@@ -5,7 +5,8 @@ from unittest import mock
 
 from stepfuse.bridge.tensors import products
 from stepfuse.nn.fusion import translation
-from stepfuse.nn.layers import attention, cross_entropy, embedding, gates, linear, logits, norms
+from stepfuse.nn.head import embedding, hooks, sweep
+from stepfuse.nn.layers import attention, cross_entropy, gates, linear, norms
 from stepfuse.nn.routing import Route
 
 PROCESSORS = {
@@ -14,6 +15,7 @@ PROCESSORS = {
         native_bfloat16=True, prefers_onednn=True, has_pairs=products.processor().has_pairs
     ),
 }
+ONE_TILE = sweep.Chunking(1, 128, 52, 1 << 24)  # a GPU's way
 
 
 def routes():
@@ -29,7 +31,8 @@ def at_any_size():
             (attention, {"_FEWEST_SCORES": 0, "_FEWEST_QUERIES": 0}),
             (embedding, {"_SMALLEST": 0}),
             (linear, {"_FEWEST": 0}),
-            (logits, {"_TILE": 50, "_COLUMN_BYTES": {"cpu": 52, "cuda": 52}}),
+            (hooks, {"_FEWEST_LOGITS": 0}),
+            (sweep, {"_CHUNKING": {"cpu": sweep.Chunking(1, 128, 52, 50), "cuda": ONE_TILE}}),
             (products, {"_FEWEST_FOR_ONEDNN": 0}),
             *[(route, {"forced": True}) for route in routes()],
         ]:

@@ -42,9 +42,9 @@ from stepfuse.nn.activations import (
 from stepfuse.nn.custom import pointwise
 from stepfuse.nn.embedding import HashEmbedding
 from stepfuse.nn.fusion import fuse, unfuse
+from stepfuse.nn.head.loss import LinearCrossEntropyLoss
 from stepfuse.nn.layers.cross_entropy import CrossEntropyLoss
 from stepfuse.nn.layers.gates import GEGLU, SwiGLU
-from stepfuse.nn.layers.head import LinearCrossEntropyLoss
 from stepfuse.nn.layers.norms import RMSNorm
 from stepfuse.nn.losses import BCEWithLogitsLoss, L1Loss, MSELoss
 

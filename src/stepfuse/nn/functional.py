@@ -1,5 +1,6 @@
 """The compiled layers and losses, as functions with torch's signatures."""
 
+from stepfuse.nn.head.loss import linear_cross_entropy
 from stepfuse.nn.layers.cross_entropy import cross_entropy
 from stepfuse.nn.layers.dropout import dropout
 from stepfuse.nn.layers.elementwise import (
@@ -15,7 +16,6 @@ from stepfuse.nn.layers.elementwise import (
     softshrink,
 )
 from stepfuse.nn.layers.gates import geglu, reglu, swiglu
-from stepfuse.nn.layers.head import linear_cross_entropy
 from stepfuse.nn.layers.norms import layer_norm, log_softmax, rms_norm, softmax
 from stepfuse.nn.layers.pairwise import binary_cross_entropy_with_logits, l1_loss, mse_loss
 

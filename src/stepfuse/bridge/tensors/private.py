@@ -414,3 +414,29 @@ def saved_tensor_hooks() -> object:
 def hollow_tensor(kind: type[Any], shape: Iterable[int], **options: Any) -> Any:
     """An instance of a tensor subclass that has a shape, a type and a device, but no memory."""
     return Tensor._make_wrapper_subclass(kind, tuple(shape), **options)
+
+
+def is_under_fsdp(module: torch.nn.Module) -> bool:
+    """Whether FSDP, of either version, may free this module's weights once it has run."""
+    return getattr(module, "_is_fsdp_managed_module", False)
+
+
+def is_fsdp_hook(hook: object) -> bool:
+    """Whether this is the hook by which FSDP learns that backward has begun. It reads no gradient."""
+    return getattr(getattr(hook, "func", hook), "__module__", "").startswith("torch.distributed.fsdp")
+
+
+def assert_on_device(condition: Tensor, message: str) -> None:
+    """Raises on a CPU. On a GPU it is a device-side assertion, for which the host does not wait."""
+    torch._assert_async(condition, message)
+
+
+def must_capture_whole() -> bool:
+    """Whether Dynamo, which must be running, would fail at a graph break, as with `fullgraph=True`."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    tracer = InstructionTranslator.current_tx()
+    return bool(getattr(tracer, "one_graph", True) or getattr(tracer, "error_on_graph_break", True))
+
+
+vars(must_capture_whole)["_dynamo_marked_constant"] = True

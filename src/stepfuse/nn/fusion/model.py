@@ -14,6 +14,7 @@ from stepfuse.bridge.tensors import private
 from stepfuse.nn.fusion import scope, survey
 from stepfuse.nn.fusion.report import Entry, Report
 from stepfuse.nn.fusion.scope import PLAN, Plan
+from stepfuse.nn.head import install, remove
 
 
 @functools.lru_cache(maxsize=1024)
@@ -123,12 +124,14 @@ def fuse(model: nn.Module) -> Report:
         if PLAN not in own:
             own["forward"] = FusedForward(module)
         own[PLAN], own[private.REPLICATE] = plans[name], functools.partial(replicate, module)
+    install(model)
     return Report(fused, left)
 
 
 def unfuse(model: nn.Module) -> None:
     """Undoes `fuse`, in place."""
     _require_module(model)
+    remove(model)
     for module in model.modules():
         if PLAN in vars(module):
             _restore(module)

@@ -24,9 +24,8 @@ from torch.nn import functional
 from stepfuse.bridge.tensors import private
 from stepfuse.nn.fusion import gating
 from stepfuse.nn.fusion.deferred import Deferred, Pending, resolved
-from stepfuse.nn.fusion.logits import defer_logits
 from stepfuse.nn.fusion.translation import translated
-from stepfuse.nn.layers import attention, cross_entropy, dropout, elementwise, embedding, linear, norms
+from stepfuse.nn.layers import attention, cross_entropy, dropout, elementwise, linear, norms
 
 PLAN = "_stepfuse_plan"  # the attribute of a fused module
 
@@ -34,7 +33,6 @@ PLAN = "_stepfuse_plan"  # the attribute of a fused module
 EQUIVALENTS: dict[Any, Callable[..., Tensor]] = {
     functional.linear: linear.linear,
     torch.addmm: linear.addmm,
-    functional.embedding: embedding.embedding,
     functional.dropout: dropout.dropout,
     functional.scaled_dot_product_attention: attention.scaled_dot_product_attention,
     functional.rms_norm: norms.rms_norm,
@@ -90,9 +88,6 @@ class _Scope:
         return deferred
 
     def _deferred(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Deferred | None:
-        head, is_linear = self.head, func is functional.linear and len(args) > 1
-        if is_linear and head is not None and args[1] is getattr(head, "weight", None):
-            return None if private.watches_output(head) else defer_logits(*args, **kwargs)
         has_gate = self.plan.has_gate or (self.parent is not None and self.parent.plan.has_gate)
         if has_gate and func in gating.ACTIVATIONS and len(args) == 1:
             return gating.defer_activation(func, *args, **kwargs)
@@ -138,7 +133,13 @@ class _Mode(torch.overrides.TorchFunctionMode):
         kwargs = kwargs or {}
         if private.is_in_compiled_code():
             return func(*args, **kwargs)
-        if func in EQUIVALENTS and "out" not in kwargs and _current.scope and not _is_replayable():
+        if (
+            all(t in (Tensor, Deferred) for t in types)
+            and func in EQUIVALENTS
+            and "out" not in kwargs
+            and _current.scope
+            and not _is_replayable()
+        ):
             return _current.scope.answer(func, args, kwargs)
         if func is functional.multi_head_attention_forward and hasattr(
             torch.overrides, "redispatch_function"

@@ -1,4 +1,4 @@
-"""Cross-entropy of logits that exist. `head.py` does without them."""
+"""Cross-entropy of logits that exist. `nn/head` does without them."""
 
 from __future__ import annotations
 

@@ -38,10 +38,25 @@ def are_usual(target: Tensor, classes: int, weight: Tensor | None, like: Tensor,
         and target.numel() > 0
         and 0 < classes <= _MOST_CLASSES
         and (weight is None or (weight.shape == (classes,) and not weight.requires_grad))
+        and (weight is None or weight.device == like.device)
         and isinstance(smoothing, (int, float))
         and 0 <= smoothing <= 1
-        and not (like.is_cuda and torch.cuda.is_current_stream_capturing())  # the check below would wait
     )
+
+
+def counted(
+    target: Tensor, classes: int, weight: Tensor | None, ignore_index: int, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """Whether each token counts, and its class's weight or else zero. A target out of range is an error."""
+    kept = target != ignore_index
+    if target.is_cpu and (wrong := kept & ((target < 0) | (target >= classes))).any():
+        raise IndexError(
+            f"Target {int(target[wrong][0])} is out of bounds for {classes} classes. Give targets from 0 to "
+            f"{classes - 1}, or ignore_index={ignore_index}."
+        )
+    weight = target.new_ones((), dtype=dtype).expand(classes) if weight is None else weight.to(dtype)
+    # On a GPU, `gather` asserts the range as torch's loss does, and the host does not wait.
+    return kept, weight.gather(0, target.where(kept, 0)).where(kept, 0.0)
 
 
 def read(
@@ -53,17 +68,8 @@ def read(
     dtype: torch.dtype,
 ) -> Labels:
     """The labels of a vector of targets, in float32 or float64."""
-    kept = target != ignore_index
-    wrong = kept & ((target < 0) | (target >= classes))
-    if wrong.any():
-        raise IndexError(
-            f"Target {int(target[wrong][0])} is out of bounds for {classes} classes. Give targets from 0 to "
-            f"{classes - 1}, or ignore_index={ignore_index}."
-        )
-    if weight is None:
-        weight = torch.ones(classes, dtype=dtype, device=target.device)
-    weight = weight.to(dtype)
-    own = torch.where(kept, weight[torch.where(kept, target, 0)], 0.0)
+    kept, own = counted(target, classes, weight, ignore_index, dtype)
+    weight = target.new_ones(classes, dtype=dtype) if weight is None else weight.to(dtype)
     return Labels(
         kept,
         torch.where(kept, target, -1).to(dtype)[:, None],

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support.layers import PROCESSORS, at_any_size, has_fused_head, on_processor
+from support.layers import PROCESSORS, has_fused_head, on_processor
 from torch.nn import functional
 from torch.testing import assert_close
 
@@ -10,12 +10,6 @@ import stepfuse as sf
 
 ours = sf.nn.functional.linear_cross_entropy
 WORDS = 131
-
-
-@pytest.fixture(autouse=True)
-def _at_any_size():
-    with at_any_size():
-        yield
 
 
 def plain(input, linear_weight, target, bias=None, **options):
@@ -34,7 +28,7 @@ def both_ways(function, tensors, target, dtype=None, scale=1.0, frozen=None, **o
     if "weight" in options:
         options["weight"] = options["weight"].to(dtype)
     loss = function(leaves[0], leaves[1], target, leaves[2], **options)
-    assert has_fused_head(loss) == (function is ours) or not (target >= 0).any()
+    assert has_fused_head(loss) == (function is ours)
     upstream = scale * (torch.arange(loss.numel()) % 5 - 1.5).view(loss.shape)
     (loss * upstream).sum().backward()
     return [loss.detach(), *(leaf.grad for leaf in leaves if leaf.requires_grad)]

@@ -7,77 +7,17 @@ import weakref
 import pytest
 import torch
 from support.layers import has_fused_head
-from support.models import WORDS, Plain, assert_alike, batch, gradients, outcome, tiny, twins
+from support.models import Plain, assert_alike, batch, gradients, outcome, tiny, twins
 from torch.nn import functional
 from torch.testing import assert_close
 
 import stepfuse as sf
 
-CLASS_WEIGHTS = torch.linspace(0.5, 2, WORDS)
+pytestmark = pytest.mark.filterwarnings("ignore:The fused head computes all its logits")
 
 
 def loss(logits, labels, **options):
     return functional.cross_entropy(logits.reshape(-1, logits.shape[-1]), labels.reshape(-1), **options)
-
-
-def masked(z, y):
-    z[..., 2] = -1e4
-    return loss(z, y)
-
-
-def changed_after_a_view(z, y):
-    flat = z.view(-1, WORDS)
-    z.mul_(2)
-    return loss(flat, y)
-
-
-def changed_through_a_view(z, y):
-    z[:, :4].mul_(2)
-    return loss(z, y)
-
-
-def changed_through_a_cast(z, y):
-    z.float().mul_(2)
-    return loss(z, y)
-
-
-FUSED = {
-    "plain": loss,
-    "shifted": lambda z, y: loss(z[..., :-1, :].contiguous(), y[:, 1:]),
-    "last token": lambda z, y: loss(z[:, -1], y[:, -1]),
-    "scaled and capped": lambda z, y: loss(2 * torch.tanh(z.float() / 0.3) * 1.5, y),
-    "negated": lambda z, y: loss(z * -2, y),
-    "options": lambda z, y: loss(z, y, weight=CLASS_WEIGHTS, label_smoothing=0.2, reduction="sum"),
-    "uneven": lambda z, y: loss(z, y, reduction="none") @ torch.linspace(-1, 2, y.numel()),
-    "twice": lambda z, y: loss(z, y) + 3 * loss(z[:, 1:], y[:, :-1]),
-    "z-loss": lambda z, y: loss(z, y) + z.logsumexp(-1).square().mean(),
-    "all ignored": lambda z, y: loss(z, torch.full_like(y, -100), reduction="sum") + loss(z, y),
-}
-UNFUSED = {
-    "fewer words": lambda z, y: loss(z[..., :-1], y.clamp(max=WORDS - 2)),
-    "later words": lambda z, y: loss(z[..., 1:], y.clamp(max=WORDS - 2)),
-    "classes second": lambda z, y: functional.cross_entropy(z.transpose(1, 2), y),
-    "probabilities": lambda z, y: functional.cross_entropy(z[0], CLASS_WEIGHTS.softmax(0).expand(12, -1)),
-    "capped twice": lambda z, y: loss((z * 3).tanh().tanh(), y),
-    "rounded": lambda z, y: loss(z.half().float(), y),
-    "picked": lambda z, y: loss(z[y > 0], y[y > 0]),
-    "masked": masked,
-    "changed after a view": changed_after_a_view,
-    "changed through a view": changed_through_a_view,
-    "changed through a cast": changed_through_a_cast,
-}
-
-
-@pytest.mark.parametrize("name", [*FUSED, *UNFUSED])
-def test_any_way_to_a_loss(name):
-    fused, plain = twins(Plain({**FUSED, **UNFUSED}[name]))
-    assert has_fused_head(fused(**batch())) == (name in FUSED)
-    tolerance = 1e-3 if name == "rounded" else 2e-5
-    assert_alike(*(outcome(model, loss_of=lambda value: value) for model in (fused, plain)), tolerance)
-
-
-def test_logits_that_leave_without_a_loss_are_an_ordinary_tensor():
-    assert type(twins(Plain())[0](**batch())) is torch.Tensor
 
 
 def reloaded(tensor):

@@ -19,16 +19,20 @@ _SMALLEST = 1 << 18  # elements in the table
 _lookups: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
-def hand_over(weight: Tensor, grad: Tensor) -> bool:
+def _stream(tensor: Tensor) -> object:
+    return torch.cuda.current_stream(tensor.device) if tensor.is_cuda else None
+
+
+def hand_over(weight_id: int, grad: Tensor) -> bool:
     """Gives a new gradient to a lookup that this backward pass has yet to reach, if there is one.
 
     The lookup adds its rows to it, and returns the sum to autograd in the ordinary way.
     """
     current = private.backward_pass()
     for node in [reference() for reference in _lookups.valuerefs()]:
-        if node is None or node.weight_id != id(weight) or current in node.totals:
+        if node is None or node.weight_id != weight_id or current in node.totals:
             continue
-        if current >= 0 and private.will_run(node):
+        if current >= 0 and private.will_run(node) and node.stream == _stream(grad):
             node.totals[current] = grad
             return True
     return False
@@ -39,6 +43,7 @@ class _Embedding(torch.autograd.Function):
     def forward(ctx: Any, weight: Tensor, input: Tensor, padding_idx: int | None) -> Tensor:
         ctx.save_for_backward(input)
         ctx.weight_id, ctx.shape, ctx.padding_idx = id(weight), weight.shape, padding_idx
+        ctx.stream = _stream(weight)  # on which its backward will run
         ctx.totals = {}  # for each backward pass, what was handed over, or None once this node has run
         _lookups[id(ctx)] = ctx
         return functional.embedding(input, weight, padding_idx)
@@ -55,11 +60,13 @@ class _Embedding(torch.autograd.Function):
             return (rows.new_zeros(shape) if total is None else total).index_add(0, indices, rows), None, None
         if total is None:
             total = products.empty(shape, grad.dtype, grad.device).zero_()
-        # Repeated words are summed in float32 at least, and rounded once.
-        distinct, places = indices.unique(return_inverse=True)
-        wide = torch.promote_types(grad.dtype, torch.float32)
-        sums = total.index_select(0, distinct).to(wide).index_add_(0, places, rows.to(wide))
-        return total.index_copy_(0, distinct, sums.to(total.dtype)), None, None
+        # Repeated words are summed in float32 at least, and rounded once. Each has one place among the
+        # tokens, which unlike `unique` needs no wait for a GPU.
+        places = torch.searchsorted(indices.sort().values, indices.contiguous())
+        rows = rows.to(torch.promote_types(grad.dtype, torch.float32))
+        sums = torch.ops.aten.embedding_dense_backward(rows, places, len(rows), -1, False)
+        sums = sums.index_select(0, places).add_(total.index_select(0, indices))
+        return total.index_copy_(0, indices, sums.to(total.dtype)), None, None
 
 
 def embedding(
@@ -78,7 +85,7 @@ def embedding(
         and type(input) in PLAIN
         and private.is_plain(input)
         and not private.has_forward_mode()
-        and weight.is_cpu
+        and input.numel()
         and weight.is_leaf
         and weight.requires_grad
         and weight.ndim == 2

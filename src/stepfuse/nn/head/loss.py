@@ -2,86 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from stepfuse.bridge.tensors import private, products
-from stepfuse.nn.layers import embedding, labels
+from stepfuse.nn.head.product import Product
+from stepfuse.nn.layers import labels
 from stepfuse.nn.layers.cross_entropy import loss_dtype
 from stepfuse.nn.layers.linear import product_dtype
-from stepfuse.nn.layers.logits import Head
-from stepfuse.nn.layers.replay import gradients_of
 from stepfuse.nn.routing import is_eager
-
-
-class _HeadLoss(torch.autograd.Function):
-    """A sum or a mean has its gradients taken in forward, while the logits exist, and scaled in backward.
-
-    They are handed over once. Any other backward pass makes the logits again, by a fourth product.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, head: Head, reduction: str, is_recorded: bool, *tensors: Tensor | None) -> Tensor:
-        ctx.head, ctx.reduction = head, reduction
-        ctx.save_for_backward(*tensors)
-        ctx.shares = torch.ones_like(head.labels.hit[:, 0]) / (
-            head.labels.divisor if reduction == "mean" else 1
-        )
-        # float16 gradients would underflow without the loss scale, which only backward knows.
-        is_narrow = products.working_dtype(head.dtype, ctx.shares.device) is torch.float16
-        is_early = is_recorded and reduction != "none" and not is_narrow
-        losses, grads = head.run(tensors, ctx.shares, ctx.needs_input_grad[3:] if is_early else (False,) * 3)
-        ctx.grads = grads if is_early else None
-        return head.labels.reduced(losses, reduction)
-
-    @staticmethod
-    @private.untraced_once_imported
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        head, tensors, wanted = ctx.head, ctx.saved_tensors, ctx.needs_input_grad[3:]
-        if torch.is_grad_enabled() or not is_eager(upstream):
-            return None, None, None, *gradients_of(head.plain, tensors, upstream * ctx.shares, wanted)
-        grads, ctx.grads = ctx.grads, None
-        if grads is None:
-            grads = head.run(tensors, upstream * ctx.shares, wanted)[1]
-        elif upstream.is_cuda or upstream != 1:
-            grads = [None if grad is None else grad.mul_(upstream) for grad in grads]
-        grads = [g if g is None else products.converted(g, t.dtype) for g, t in zip(grads, tensors)]
-        if grads[1] is not None and embedding.hand_over(tensors[1], grads[1]):
-            grads[1] = None
-        return None, None, None, *grads
-
-
-def head_loss(
-    tensors: Sequence[Any],
-    target: Tensor,
-    dtype: torch.dtype,
-    weight: Tensor | None,
-    ignore_index: int,
-    reduction: str,
-    label_smoothing: float,
-    scale: float = 1.0,
-    cap: float | None = None,
-) -> Tensor:
-    """The loss in float32 or float64, for a checked input, weight and bias whose product has `dtype`."""
-    input, linear_weight, bias = tensors
-    wide = torch.promote_types(dtype, torch.float32)
-    given = labels.read(target.reshape(-1), len(linear_weight), weight, ignore_index, label_smoothing, wide)
-    input, places = input.reshape(-1, input.shape[-1]), given.kept.nonzero()[:, 0]
-    if len(places) < len(input):
-        input = input.index_select(0, places)
-        given = given._replace(target=given.target[places], hit=given.hit[places])
-    head = Head(given, dtype, scale, cap)
-    if len(places):
-        losses = _HeadLoss.apply(head, reduction, torch.is_grad_enabled(), input, linear_weight, bias)
-    else:  # the gradients are zero, and the mean is NaN
-        losses = given.reduced(head.plain(input, linear_weight, bias), reduction)
-    if reduction != "none":
-        return losses
-    return losses.new_zeros(target.numel()).index_copy(0, places, losses).view(target.shape)
 
 
 def _unfused(
@@ -114,7 +45,7 @@ def linear_cross_entropy(
 ) -> Tensor:
     """`cross_entropy(linear(input, linear_weight, bias), target)`, without ever holding all the logits.
 
-    Tokens whose target is `ignore_index` cost nothing. Any other target out of range raises `IndexError`.
+    On a CPU, tokens whose target is `ignore_index` cost nothing. Any other target out of range is an error.
 
     Args:
         input: Shaped (..., features).
@@ -155,7 +86,9 @@ def linear_cross_entropy(
         or target.shape != input.shape[:-1]
     ):
         return _unfused(input, linear_weight, target, bias, named)
-    return head_loss((input, linear_weight, bias), target, dtype, **named).to(loss_dtype(dtype, input.device))
+    product = Product(input.reshape(-1, input.shape[-1]), linear_weight, bias, dtype)
+    loss = product.cross_entropy(None, target.reshape(-1), **named).to(loss_dtype(dtype, input.device))
+    return loss.view(target.shape) if reduction == "none" else loss
 
 
 class LinearCrossEntropyLoss(nn.Module):

@@ -1,0 +1,288 @@
+"""Finds a model's heads, and hooks them so that they give lazy logits.
+
+A hook only marks one operand. The module's own `forward` still runs, and the product that takes the marked
+operand is the head.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx, nn
+from torch.nn import functional
+
+from stepfuse.bridge.tensors import private
+from stepfuse.nn.fused import PLAIN
+from stepfuse.nn.head import embedding
+from stepfuse.nn.head.lazy import lazy_linear
+from stepfuse.nn.head.pending import instances, mapped
+from stepfuse.nn.head.source import Status
+from stepfuse.nn.layers.linear import linear, product_dtype
+from stepfuse.nn.routing import is_eager
+
+_ATTRIBUTE = "_stepfuse_head"  # of a hooked module
+_MANY_WORDS = 1024
+_FEWEST_LOGITS = 1 << 17  # below this, our own time would show
+_TRANSPOSES = (Tensor.t, torch.t, Tensor.T.__get__, Tensor.mT.__get__, Tensor.transpose, torch.transpose)  # type: ignore[attr-defined]
+_PRODUCTS = (Tensor.matmul, Tensor.__matmul__, torch.matmul, Tensor.mm, torch.mm)
+_CASTS = (Tensor.to, Tensor.float, Tensor.type_as)
+_PRODUCT_NAMES = {"linear", "matmul", "mm", "T", "mT", "t", "transpose"}
+_LOSS_NAMES = {"cross_entropy", "log_softmax", "logsumexp"}
+
+
+def head_linear(
+    status: Status, is_sharded: bool, input: Tensor, weight: Tensor, bias: Tensor | None = None
+) -> Tensor:
+    """`linear(input, weight, bias)`, lazily where that pays. Training and evaluation choose alike."""
+    dtype = product_dtype(input, weight, bias)
+    if dtype is None or len(weight) <= max(weight.shape[1], 2) or len(weight) > 1 << 24:
+        return functional.linear(input, weight, bias)
+    # With fewer tokens than this, as in generation, a copy of the weight would outweigh torch's loss.
+    tokens = input.shape[:-1].numel()
+    if tokens * len(weight) < _FEWEST_LOGITS or 4 * tokens <= weight.shape[1]:
+        if torch.is_grad_enabled():
+            status.tell(False, f"the logits of {tokens} tokens are too few to be worth avoiding")
+        return linear(input, weight, bias)
+    if torch.is_grad_enabled():
+        status.tell()
+    return lazy_linear(input, weight, bias, dtype, status, is_sharded)
+
+
+class _Marked(Tensor):
+    """An operand on its way to a head or to a lookup. To any other call it is the tensor that it marks."""
+
+    plain: Tensor
+    mark: _Mark
+
+    @classmethod
+    @private.untraced_once_imported
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        marked = instances((args, kwargs), _Marked)
+        if not marked:  # they are in some other container
+            with private.without_subclass_dispatch():
+                return func(*args, **kwargs or {})
+        mark, is_first = marked[-1].mark, bool(args) and args[0] is marked[-1]
+        args, kwargs = mapped((args, kwargs or {}), _Marked, lambda tensor: tensor.plain)
+        # A checkpoint that began since the mark was made would run again without it.
+        if mark.packing != private.saved_tensor_hooks():
+            return func(*args, **kwargs)
+        if func is functional.embedding:
+            return embedding.embedding(*args, **kwargs)
+        if func is functional.linear and len(args) > 1:
+            return head_linear(mark.hook.status, mark.is_sharded, *args, **kwargs)
+        if func in _PRODUCTS and mark.transposes is not None and not (is_first or kwargs):
+            return head_linear(mark.hook.status, mark.is_sharded, args[0], mark.transposes)
+        result = func(*args, **kwargs)
+        if is_first and func in _TRANSPOSES and result.ndim == 2 and result.shape != args[0].shape:
+            return _marked(result, mark._replace(transposes=args[0]))
+        if is_first and func in _CASTS and type(result) in PLAIN and mark.transposes is None:
+            return _marked(result, mark)
+        return result
+
+
+class _Mark(NamedTuple):
+    hook: Hook
+    is_sharded: bool
+    packing: object
+    transposes: Tensor | None = None
+
+
+def _marked(tensor: Tensor, mark: _Mark) -> Tensor:
+    marked = tensor.as_subclass(_Marked)
+    marked.plain, marked.mark = tensor, mark
+    return marked
+
+
+class Hook:
+    """The hooks of one module. They hold no reference to it, and are copied and pickled with it.
+
+    Args:
+        role: "head" or "lookup", whose input is marked; or "owner", whose code multiplies by a table itself.
+        tables: The paths of those tables, which are marked while the owner runs.
+    """
+
+    def __init__(self, module: nn.Module, role: str, status: Status, tables: Sequence[str] = ()) -> None:
+        self.role, self.status, self.tables = role, status, list(tables)
+        self.handles = [module.register_forward_pre_hook(self.before)]
+        if self.tables:
+            self.handles.append(module.register_forward_hook(self.after, always_call=True))
+        vars(module)[_ATTRIBUTE] = self
+
+    def before(self, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        if torch.compiler.is_dynamo_compiling() and (self.role == "lookup" or private.must_capture_whole()):
+            return None
+        return self._mark(module, args)
+
+    @private.untraced_once_imported
+    def _mark(self, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        mark = _Mark(self, private.is_under_fsdp(module), private.saved_tensor_hooks())
+        for holder, name in self._places(module):
+            table = dict(holder.named_parameters(recurse=False, remove_duplicate=False)).get(name)
+            # An instance's attribute hides the parameter from the module's code, and not from `parameters()`.
+            if table is not None and is_eager(table) and not isinstance(vars(holder).get(name), _Marked):
+                vars(holder)[name] = _marked(table, mark._replace(is_sharded=private.is_under_fsdp(holder)))
+        if self.tables or not (args and type(args[0]) is Tensor and is_eager() and private.is_plain(args[0])):
+            return None
+        if self.role == "head" and private.watches_output(module) and not mark.is_sharded:
+            self.status.tell(False, "its hooks need the logits")
+            return None
+        return _marked(args[0], mark), *args[1:]
+
+    def after(self, module: nn.Module, args: Any, output: Any) -> None:
+        if not (torch.compiler.is_dynamo_compiling() and private.must_capture_whole()):
+            self._unmark(module)
+
+    @private.untraced_once_imported
+    def _unmark(self, module: nn.Module) -> None:
+        for holder, name in self._places(module):
+            if isinstance(marked := vars(holder).get(name), _Marked) and marked.mark.hook is self:
+                del vars(holder)[name]
+
+    def _places(self, module: nn.Module) -> Iterator[tuple[nn.Module, str]]:
+        for path, _, name in (table.rpartition(".") for table in self.tables):
+            with contextlib.suppress(AttributeError):  # the model has been edited since
+                yield module.get_submodule(path), name
+
+
+def hook_of(module: nn.Module) -> Hook | None:
+    return vars(module).get(_ATTRIBUTE)
+
+
+def _named_heads(model: nn.Module) -> list[nn.Module]:
+    heads = []
+    for module in model.modules():
+        if callable(getattr(type(module), "get_output_embeddings", None)):
+            with contextlib.suppress(AttributeError, NotImplementedError):
+                heads.append(module.get_output_embeddings())  # type: ignore[operator]
+    return [head for head in dict.fromkeys(heads) if isinstance(head, nn.Module)]
+
+
+def _widening_layers(model: nn.Module) -> list[nn.Linear]:
+    """The linear layers with more outputs than inputs, whose outputs no later one could take."""
+    linears = [module for module in model.modules() if isinstance(module, nn.Linear)]
+    last_taker = {layer.in_features: index for index, layer in enumerate(linears)}
+    return [
+        layer
+        for index, layer in enumerate(linears)
+        if layer.out_features > layer.in_features and last_taker.get(layer.out_features, -1) < index
+    ]
+
+
+def _multiplied_tables(module: nn.Module, tables: set[int]) -> list[str]:
+    """The paths of the tables that a module's own code may multiply by. A wrong guess changes no result."""
+    classes = [kind for kind in type(module).__mro__ if not kind.__module__.startswith("torch.")]
+    codes = [
+        getattr(inspect.unwrap(item), "__code__", None)
+        for kind in classes
+        for item in vars(kind).values()
+        if inspect.isfunction(item)
+    ]
+    names = {
+        name
+        for code in codes
+        if code and _PRODUCT_NAMES.intersection(code.co_names)
+        for name in code.co_names
+    }
+    if not names:
+        return []
+    found = module.named_parameters(remove_duplicate=False)
+    return [path for path, param in found if id(param) in tables and path.rpartition(".")[2] in names]
+
+
+def install(model: nn.Module) -> None:
+    """Hooks the layers that probably give logits, and the embeddings that are tied to them."""
+    remove(model)
+    modules = dict(model.named_modules())
+    lookups = [module for module in modules.values() if isinstance(module, nn.Embedding)]
+    heads, words = _named_heads(model), {lookup.num_embeddings for lookup in lookups}
+    owners: dict[str, list[str]] = {}
+    if not heads:
+        widening = _widening_layers(model)
+        heads = [layer for layer in widening if layer.out_features in words]
+        tables = {
+            id(p) for m in (*lookups, *heads) for p in m.parameters() if p.ndim == 2 and len(p) > p.shape[1]
+        }
+        owners = {name: paths for name, m in modules.items() if (paths := _multiplied_tables(m, tables))}
+        last = [module for module in modules.values() if isinstance(module, nn.Linear)][-1:]
+        if not (heads or owners):
+            heads = [layer for layer in last if layer in widening and layer.out_features >= _MANY_WORDS]
+    tied = {id(param) for head in heads for param in head.parameters()}
+    for head in heads:
+        Hook(head, "head", Status())
+    status = Status()
+    for name, module in modules.items():  # an owner's method may be called by any module above it
+        prefix = f"{name}." if name else ""
+        paths = [
+            f"{owner}.{path}".lstrip(".")
+            for owner, own in owners.items()
+            for path in own
+            if f"{owner}.".startswith(prefix)
+        ]
+        if paths and hook_of(module) is None:
+            Hook(module, "owner", status, sorted({path.removeprefix(prefix) for path in paths}))
+            tied.update(id(model.get_parameter(path)) for path in paths)
+    for lookup in lookups:
+        if hook_of(lookup) is None and any(id(param) in tied for param in lookup.parameters()):
+            Hook(lookup, "lookup", status)
+
+
+def remove(model: nn.Module) -> None:
+    """Undoes `install`."""
+    for module in model.modules():
+        if (hook := vars(module).pop(_ATTRIBUTE, None)) is not None:
+            hook._unmark(module)
+            for handle in hook.handles:
+                handle.remove()
+
+
+def managed(model: nn.Module) -> set[nn.Module]:
+    """The modules that `install` has hooked."""
+    return {module for module in model.modules() if hook_of(module) is not None}
+
+
+def describe(model: nn.Module) -> list[tuple[str, bool, str]]:
+    """For the report: each such module's name, whether it is fused, and a note. Heads come last."""
+    lookups, heads = [], {}
+    for name, module in model.named_modules():
+        if (hook := hook_of(module)) is not None and hook.role == "lookup":
+            lookups.append((name, True, "its gradient joins that of the tied head"))
+        elif hook is not None:
+            heads[id(hook.status)] = name, hook.status.is_fused, f"loss head: {hook.status.note}"
+    return [*lookups, *heads.values()]
+
+
+def rewrite(module: fx.GraphModule) -> set[fx.Node]:
+    """Makes a captured graph's heads lazy. Returns the nodes from there on, which must stay torch's calls.
+
+    A head is a linear layer that is tied to a lookup, or leads to a softmax, and to no other product.
+    """
+    kept: set[fx.Node] = set()
+    for node in module.graph.find_nodes(op="call_function", target=functional.linear):
+        weight = node.args[1] if len(node.args) > 1 else None
+        if not isinstance(weight, fx.Node) or (example := weight.meta.get("example_value")) is None:
+            continue
+        if type(example.shape[0]) is not int or example.shape[0] < _MANY_WORDS:
+            continue
+        after = {node}
+        for other in module.graph.nodes:
+            if not after.isdisjoint(other.all_input_nodes):
+                after.add(other)
+        names = {getattr(other.target, "__name__", other.target) for other in after - {node}}
+        is_tied = any(user.target is functional.embedding for user in weight.users)
+        if (is_tied or names & _LOSS_NAMES) and not names & {"linear", "matmul", "addmm"}:
+            node.target, kept = _captured_head(), kept | after
+    return kept
+
+
+def _captured_head() -> Callable[..., Tensor]:
+    status = Status()
+
+    def lazy_head(*args: Any, **kwargs: Any) -> Tensor:
+        may_be_sharded = torch.distributed.is_available() and torch.distributed.is_initialized()
+        return head_linear(status, may_be_sharded, *args, **kwargs)
+
+    return lazy_head
