@@ -4,10 +4,12 @@ import warnings
 
 import pytest
 import torch
-from support.optimizers import assert_same, parameters, set_grads, through_a_file, train
+from support.optimizers import STORAGE, assert_same, each, parameters, set_grads, through_a_file, train
+from torch._subclasses import FakeTensorMode
 
 import stepfuse as sf
 from stepfuse.compat import paddle
+from stepfuse.optim.core.inspection import state_bytes
 
 SHAPES = [(40, 70), (5,)]
 
@@ -49,6 +51,38 @@ def test_printing_and_the_summary():
     weight, _, total = optimizer.summary().splitlines()[1:]
     assert " ".join(weight.split()) == "weight 100 x 64 bfloat16 adamw int8 state, masters 26,404"
     assert total.split()[:2] == ["total", "6,500"] and total.endswith("26,824")
+
+
+@each()
+def test_the_summary_forecasts_the_state(case):
+    params = parameters([(40, 70), (40, 3)], torch.bfloat16)
+    storage = [{"state_dtype": "int4", "master_weights": True}, STORAGE["master-int8-ema"]]
+    if case.name == "AdamWScheduleFree":
+        storage[1] = STORAGE["stochastic"]
+    optimizer = case.ours([{"params": [param], **own} for param, own in zip(params, storage)])
+    forecast = optimizer.summary()
+    assert not any(optimizer.state.get(param) for param in params)
+    train(optimizer, params, 2)
+    for before, after in zip(forecast.splitlines()[1:3], optimizer.summary().splitlines()[1:3]):
+        assert before.replace(", not made yet", "").split() == after.split()
+
+
+def test_the_summary_names_the_state_that_keeps_eight_bits():
+    params = parameters([(64,), (64,)])
+    params[1].requires_grad_(False)
+    trained, frozen = sf.optim.AdEMAMix(params, state_dtype="int4").summary().splitlines()[1:3]
+    assert "int4 and int8 state (8 bits for exp_avg and exp_avg_slow)" in trained and frozen.split()[-2:] == [
+        "frozen",
+        "0",
+    ]
+
+
+@pytest.mark.parametrize("place", [torch.device("meta"), FakeTensorMode()], ids=["meta", "fake"])
+def test_state_bytes_need_no_memory(place):
+    with place:
+        param = torch.nn.Parameter(torch.empty(1 << 20, 1 << 20, dtype=torch.bfloat16))
+        (member,) = sf.optim.AdamW([param], state_dtype="int4", master_weights=True)._members()
+        assert state_bytes(*member) == (2 + 1 + 8 / 64) * param.numel() + 4
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""4-bit state, and low-bit state on short rows: the code, its size, its drift and its saved form."""
+"""Low-bit state on any shape: its rounding, its size, its drift and its saved form."""
 
 from pathlib import Path
 
@@ -29,36 +29,20 @@ def stored(values, state_dtype, steps=1):
     return narrow.state[0], wide.state[0]
 
 
-def test_the_4_bit_code_is_as_documented():
-    values = np.random.default_rng(0).normal(size=(3, 128)).astype(np.float32)
-    held, read = stored(values, "int4")
-    for name in ("last", "size"):
-        packed, scales = held[f"{name}_nibbles"].astype(np.int64), held[f"{name}_scales"][..., None]
-        codes = np.concatenate([packed & 15, (packed >> 4) & 15], -1)
-        signed = np.where(codes > 7, codes - 16, codes)
-        expected = np.where(
-            scales < 0,
-            -scales * np.sign(signed) * (signed / 7) ** 2,
-            scales * 2.0 ** (codes - 15) * (codes > 0),
-        )
-        np.testing.assert_allclose(read[name], expected.reshape(3, 128), rtol=1e-6)
-    assert (read["size"] < 2 * abs(values) + 1e-3).all() and (read["size"] > 0.5 * abs(values)).all()
-
-
-@each_width
 @pytest.mark.parametrize("name", ["last", "size"])
-def test_rounding_is_right_on_average(state_dtype, name):
+def test_rounding_is_right_on_average(name):
     values = np.tile(np.float32([1.0, 0.3, 0.55, 0.12]), 16 * 4000)
-    mean = stored(values, state_dtype)[1][name].reshape(-1, 4).mean(0, dtype=np.float64)
+    mean = stored(values, "int8")[1][name].reshape(-1, 4).mean(0, dtype=np.float64)
     np.testing.assert_allclose(mean, values[:4], rtol=0.005)
 
 
 @each_width
 @pytest.mark.parametrize("shape", [*SHORT, (5,), (3, 300), ()])
 def test_every_element_of_any_shape_comes_back(state_dtype, shape):
-    values = random(shape, 3).numpy()
-    error = abs(stored(values, state_dtype)[1]["last"] - values).max()
-    assert error <= {"int8": 2 / 127, "int4": 13 / 49}[state_dtype] * abs(values).max()
+    (param,) = parameters([shape])
+    train(optimizer := sf.optim.AdamW([param], state_dtype=state_dtype), [param], 1)
+    error = (10 * optimizer.state_of(param)["exp_avg"] - param.grad).abs().max()
+    assert error <= {"int8": 2 / 127, "int4": 0.4}[state_dtype] * param.grad.abs().max()
 
 
 @pytest.mark.parametrize(("state_dtype", "limit"), [("int8", 2.15), ("int4", 1.2)])
@@ -87,9 +71,11 @@ def test_weights_with_rare_or_no_gradients_do_not_drift(state_dtype):
     (found, midway), (expected, _) = run(state_dtype=state_dtype), run()
     assert not found[:, :8].any()
     assert_same(found[:, 8:16], midway[:, 8:16])
+    # The 8-bit code errs toward smaller steps. The 4-bit one errs both ways, by up to a level of its grid.
+    least, most, farthest = {"int8": (0.1, 1.05, 1.3), "int4": (0.85, 1.05, 2)}[state_dtype]
     for columns in (slice(8, 16), slice(16, 24)):
-        assert 0.1 < found[:, columns].mean() / expected[:, columns].mean() < 1.05
-    assert found[:, 8:24].abs().max() <= 1.3 * expected[:, 8:24].abs().max()
+        assert least < found[:, columns].mean() / expected[:, columns].mean() < most
+    assert found[:, 8:24].abs().max() <= farthest * expected[:, 8:24].abs().max()
 
 
 @each_width
@@ -100,7 +86,7 @@ def test_no_step_jumps_in_a_block_of_mixed_scales(name, state_dtype):
     for step in range(300):
         before, param.grad = param.clone(), random((64, 64), step) * scales
         optimizer.step()
-        assert (param - before).abs().max() < {"int8": 2.5, "int4": 12}[state_dtype]
+        assert (param - before).abs().max() < {"int8": 2.5, "int4": 4}[state_dtype]
 
 
 @each_width
@@ -109,7 +95,7 @@ def test_switching_to_lazy_rows_keeps_the_moments(state_dtype):
     for table, dtype in zip(tables, (state_dtype, None)):
         train(optimizer := sf.optim.SGD([table], lr=1.0, momentum=0.9, state_dtype=dtype), [table], 1)
         optimizer.param_groups[0]["lazy"] = True
-        table.grad = torch.sparse_coo_tensor([[3]], torch.zeros(1, 5), (40, 5))
+        table.grad = torch.sparse_coo_tensor([[3]], torch.zeros(1, 5), (40, 5), check_invariants=True)
         optimizer.step()
     torch.testing.assert_close(*tables, rtol=0, atol={"int8": 0.1, "int4": 0.9}[state_dtype])
 
@@ -122,7 +108,7 @@ def both_widths():
 
 def test_only_the_new_layouts_raise_the_format():
     train(*(pair := both_widths()), 1)
-    assert [group["stepfuse_format"] for group in pair[0].state_dict()["param_groups"]] == [2, 2]
+    assert [group["stepfuse_format"] for group in pair[0].state_dict()["param_groups"]] == [3, 2]
     params = parameters([(40, 64)])
     train(optimizer := sf.optim.AdamW(params, state_dtype="int8"), params, 1)
     assert optimizer.state_dict()["param_groups"][0]["stepfuse_format"] == 1

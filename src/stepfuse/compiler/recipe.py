@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from stepfuse.compiler.program import Program, program_for
@@ -151,7 +151,8 @@ class Recipe:
         sums = [current for current in walk([*wanted, *values]) if current.op == "total"]
         values = substitute(values, {current: node("arg", attr=current.attr) for current in sums})
         self.measurement = measurement(sums) if sums else None
-        self.update = program_for(dict(zip(stores, values)), self.compute, handling.enabled)
+        quick = any(isinstance(self.state.get(name), Quantized) for name in trace.updates)
+        self.update = program_for(dict(zip(stores, values)), self.compute, handling.enabled, quick=quick)
         by_needs: dict[frozenset[Total], list[Node]] = {}
         for name, term in zip(trace.totals, values[len(stores) :]):
             by_needs.setdefault(trace.needs[name], []).append(node("total", term, attr=name))
@@ -175,7 +176,10 @@ class Recipe:
             updates[AVERAGE] = (average + (1 - decay) * (weight - average)).node
         stores: dict[Slot, Node] = {}
         for name, value in updates.items():
-            stores.update((self.param if name == "param" else self.state[name]).stores(value))
+            form = self.param if name == "param" else self.state[name]
+            if isinstance(form, Quantized) and form.partner is not None:
+                form = replace(form, divisor=updates[form.partner])
+            stores.update(form.stores(value))
         return stores
 
 
@@ -198,7 +202,7 @@ recipe = functools.lru_cache(maxsize=1024)(Recipe)
 
 @functools.lru_cache(maxsize=1024)
 def assignment(target: Format, value: Node, compute: str) -> Program:
-    """The program that stores `value`. Noise in it is that of step 0, and rounding has no ceiling."""
+    """The program that stores `value`. Noise in it is that of step 0."""
     stores = target.stores(spread(value, target.extent))
-    values = substitute(list(stores.values()), {STEP: const(0.0), _GRAD: spread(const(math.inf))})
+    values = substitute(list(stores.values()), {STEP: const(0.0)})
     return program_for(dict(zip(stores, values)), compute)

@@ -6,19 +6,21 @@ Master weights, rounding and low-bit state all live here, so that no rule and no
 from __future__ import annotations
 
 import zlib
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
-from stepfuse.compiler import quantize
+from stepfuse.compiler import nibbles, quantize
 from stepfuse.ir.dtypes import SIXTEEN_BIT, compute_dtype
 from stepfuse.ir.extents import ARRAY, ELEMENT, TENSOR, Extent, Shape, shape_at
-from stepfuse.ir.graph import BLOCK, Node, Slot, source
+from stepfuse.ir.graph import BLOCK, Node, Slot, const, spread
 from stepfuse.lang import bits
 from stepfuse.lang.expr import Expr, leaf
 from stepfuse.lang.functions import where
 from stepfuse.lang.state import AVERAGE, MASTER_BITS, MASTER_COPY, StateSpec
 
 LOW_BIT = ("int8", "int4")
+_NOTHING = spread(const(0.0))
 
 
 class Storage(NamedTuple):
@@ -102,6 +104,8 @@ class Quantized(Format):
     is_divisor: bool = False
     nonnegative: bool = False
     separate_rows: bool = False
+    partner: str | None = None  # the other 4-bit state, to which a 4-bit moment is relative
+    divisor: Node = _NOTHING  # the value that the partner stores at the same time
 
     @property
     def slots(self) -> tuple[Slot, ...]:
@@ -116,18 +120,42 @@ class Quantized(Format):
             return (*blocks, slot.per_block)
         return blocks if slot.per_block else param_shape
 
-    @property
-    def _width(self) -> int:
-        return 4 if self.dtype == "int4" else 8
+    def _coded(self) -> nibbles.Coded:
+        return nibbles.Coded(leaf("load_bits", self.slots[0]), leaf("load", self.slots[1]))
 
     def load(self) -> Expr:
-        code, scale = leaf("load_bits", self.slots[0]), leaf("load", self.slots[1])
-        return quantize.decode(code, scale, self._width, self.nonnegative)
+        if self.dtype == "int8":
+            return quantize.decode(*self._coded(), self.nonnegative)
+        partner = None if self.partner is None else Quantized(self.partner, "int4")._coded()
+        return nibbles.decode(self._coded(), partner, self.is_divisor)
 
     def encode(self, value: Expr) -> tuple[Expr, ...]:
-        noise = bits.common_noise(quantize.NOISE_BITS)
-        ceiling = quantize.ceiling(value, self.load(), Expr(source("grad")))
-        return quantize.encode(value, noise, self._width, self.nonnegative, self.is_divisor, ceiling)
+        if self.dtype == "int8":
+            return quantize.encode(value, self.nonnegative, self.is_divisor)
+        if self.is_divisor:
+            return nibbles.encode_divisor(value)
+        return nibbles.encode_moment(value, Expr(self.divisor))
+
+
+def keys_of(name: str) -> list[str]:
+    """The keys under which some state may be held, in any format."""
+    return [name, *(slot.name for dtype in LOW_BIT for slot in Quantized(name, dtype).slots)]
+
+
+def coded_formats(state: Mapping[str, Any]) -> dict[str, Quantized]:
+    """The low-bit state among a parameter's arrays, by the rule's names. Each format's `load` decodes it."""
+    found = {}
+    for key in state:
+        name = str(key).rpartition("_")[0]
+        for dtype in LOW_BIT:
+            codes, scales = Quantized(name, dtype).slots
+            if key == codes.name and hasattr(state.get(scales.name), "shape"):
+                found[name] = Quantized(name, dtype, separate_rows=len(state[scales.name].shape) > 1)
+    pair = [form for form in found.values() if form.dtype == "int4"]
+    if len(pair) == 2 and pair[0].separate_rows == pair[1].separate_rows:
+        for form, other in (pair, reversed(pair)):
+            found[form.name] = replace(form, partner=other.name)
+    return found
 
 
 class SplitMaster(Format):
@@ -194,10 +222,12 @@ def state_format(spec: StateSpec, param_dtype: str, scalar_dtype: str, storage: 
     if spec.exact or spec.extent != ELEMENT:  # state along an axis is small
         return Format(name, full, spec.extent)
     if storage.state_dtype in LOW_BIT:
-        nonnegative = spec.nonnegative or spec.is_divisor
-        return Quantized(
-            name, storage.state_dtype, ELEMENT, spec.is_divisor, nonnegative, storage.separate_rows
+        form = Quantized(
+            name, "int8", ELEMENT, spec.is_divisor, spec.nonnegative or spec.is_divisor, storage.separate_rows
         )
+        if storage.state_dtype == "int4" and spec.fits_four_bits:
+            return replace(form, dtype="int4", partner=spec.relative_to)
+        return form
     if storage.state_dtype == "bfloat16":
         return Stochastic(name, "bfloat16")
     if storage.state_dtype is not None:

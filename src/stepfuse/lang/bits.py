@@ -8,6 +8,7 @@ from stepfuse.lang.state import STEP
 
 _QUIET_NAN = 0x7FC00000
 GOLDEN = 0x9E3779B1  # 2**32 divided by the golden ratio
+_PLASTIC = 0xC13FA9A9  # and by the plastic ratio, whose multiples keep clear of those
 
 
 def bits(x: Value) -> Expr:
@@ -112,3 +113,12 @@ def emulated_half_bits(x: Expr) -> Expr:
     subnormal = bits(size + 0.5) - 0x3F000000
     finite = where(size < 2.0**-14, subnormal, where(size < 2.0**16, normal, 0x7C00))
     return where(x != x, 0x7E00, finite) | ((bits(x) >> 16) & 0x8000)
+
+
+def even_noise() -> Expr:
+    """16 bits per element that cover their range evenly over the steps, as multiples of the golden ratio do.
+
+    The errors of successive roundings then cancel, where those of independent noise would add up.
+    """
+    start = mix(apply("to_word", leaf("tensor_constant", "position"))) + origin() * _PLASTIC
+    return (leaf("index") * _PLASTIC + (start + apply("to_word", Expr(STEP)) * GOLDEN)) >> 16

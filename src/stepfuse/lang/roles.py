@@ -130,3 +130,49 @@ def holds_weights(start: Node, update: Node, new_param: Node) -> bool:
     # Momentum holds the weights too, as their decay, but only beside the gradient.
     copied = any(current.op == "where" and _PARAM in current.args[1:] for current in walk([update]))
     return _PARAM in terms and (copied or _GRAD not in _inputs(terms))
+
+
+def _averaged(name: str, update: Node) -> set[Node]:
+    """What some state is a fading average of, leaving out weights and constants. If it is none, nothing."""
+    old = source(name)
+    terms = {term for term, _ in _terms(update) if term.op != "spread"}
+    fades = any(
+        (current.op == "mul" and old in current.args) or (current.op == "sub" and current.args[1] is old)
+        for current in walk([update])
+    )
+    return terms - {old} if fades and old in terms else set()
+
+
+def _squared(term: Node) -> set[Node]:
+    """The terms of `x`, if this is `x * x`."""
+    if term.op == "mul" and _terms(term.args[0]) == _terms(term.args[1]):
+        return {below for below, _ in _terms(term.args[0]) if below.op != "spread"}
+    return set()
+
+
+def fitting_four_bits(
+    updates: Mapping[str, Node], starts: Mapping[str, Node], divisors: set[str]
+) -> dict[str, str | None]:
+    """The state that four bits can hold, each with the divisor that it must be kept relative to, if any.
+
+    Such coarse rounding is harmless only where its errors fade, reach nothing but the step, and are small
+    beside the element's own step. That leaves a divisor that averages squares, and an average
+    of the very values whose squares it averages. Of two such averages one is slow, and would gather errors
+    for too long, but the graph does not say which.
+
+    Args:
+        starts: The first values of the state that may be narrowed at all.
+    """
+    averages = {}
+    for name in starts.keys() & updates.keys():
+        others = [updates[other] for other in starts.keys() & updates.keys() if other != name]
+        start = unspread(starts[name])
+        if start.op == "const" and start.attr == 0 and source(name) not in walk(others):
+            averages[name] = _averaged(name, updates[name])
+    sizes = [name for name in divisors if averages.get(name) and all(map(_squared, averages[name]))]
+    if len(sizes) != 1:
+        return {}
+    (divisor,) = sizes
+    squared = [_squared(term) for term in averages[divisor]]
+    moments = [name for name, terms in averages.items() if terms in squared and name not in divisors]
+    return {divisor: None, moments[0]: divisor} if len(moments) == 1 else {divisor: None}

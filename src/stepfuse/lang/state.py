@@ -110,6 +110,8 @@ class StateSpec(NamedTuple):
     exact: bool = False
     nonnegative: bool = False  # as far as the graph shows; it picks the faster and wider low-bit code
     shape: Shape | None = None  # of shaped state, once the parameter is known
+    fits_four_bits: bool = False
+    relative_to: str | None = None  # the divisor beside which it does so, unless it is that itself
 
 
 def declarations(state: Iterable[str] | Mapping[str, State]) -> dict[str, State]:

@@ -158,6 +158,11 @@ def finish(
     shared, totals = _shared(declared, outputs)
     totals.update({key: term for key, term in outputs.items() if isinstance(key, Total)})
     trace = Trace(updates, {}, state, ndim, totals, shared, outputs.get(EVALUATION))
+    # Totals and library calls would carry one element's rounding error to all the others.
+    if not (totals or trace.has_arrays or any(spec.shape is not None for spec in declared.values())):
+        starts = {name: outputs["start", name] for name in names if not state[name].exact}
+        for name, divisor in roles.fitting_four_bits(updates, starts, divisors).items():
+            state[name] = state[name]._replace(fits_four_bits=True, relative_to=divisor)
     used = trace.used
     trace = replace(trace, starts={name: outputs["start", name] for name in names if name in used})
     return trace.counting() if count_steps or "step" in used else trace

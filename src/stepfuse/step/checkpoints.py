@@ -8,6 +8,7 @@ from numbers import Real
 from typing import Any
 
 from stepfuse.compiler.recipe import Dtypes, recipe
+from stepfuse.compiler.storage import coded_formats, keys_of
 from stepfuse.ir.graph import Fresh, attributes
 from stepfuse.lang.gradients import GradientHandling
 from stepfuse.lang.state import AVERAGE, AVERAGE_COUNT, LIVE_WEIGHTS, MASTER_BITS, MASTER_COPY, STORAGE_KEYS
@@ -19,25 +20,27 @@ from stepfuse.step.state import ParamState
 
 # The versions of the state layouts that torch does not have. A checkpoint takes the oldest that describes it.
 FORMAT = 1
-_NEWEST = 2  # adds 4-bit codes, blocks that run on across short rows, and the average's own keys
+_RUNNING_BLOCKS = 2  # adds blocks that run on across short rows, the average's own keys, and a 4-bit code
+_NEWEST = 3  # replaces that code
 
 
 def format_of(states: Iterable[Mapping[str, Any]]) -> int:
     """The version that some parameters' state needs."""
+    version = FORMAT
     for state in states:
         if AVERAGE_COUNT in state or LIVE_WEIGHTS in state:
-            return _NEWEST
-        for name in filter(lambda name: name.endswith("_scales"), state):
-            stem, scales = name.removesuffix("_scales"), state[name]
-            codes = state.get(f"{stem}_codes")
-            if f"{stem}_nibbles" in state or (codes is not None and scales.ndim == 1 and codes.ndim > 1):
+            version = _RUNNING_BLOCKS
+        for form in coded_formats(state).values():
+            if form.dtype == "int4":
                 return _NEWEST
-    return FORMAT
+            if not form.separate_rows and state[form.slots[0].name].ndim > 1:
+                version = _RUNNING_BLOCKS
+    return version
 
 
 def require_known_format(version: Any) -> None:
     """Refuses a checkpoint whose layouts are newer than this code."""
-    if version not in (FORMAT, _NEWEST):
+    if version not in range(FORMAT, _NEWEST + 1):
         raise ValueError(
             f"The checkpoint has stepfuse_format {version!r}, and this release reads up to "
             f"{_NEWEST}. Upgrade stepfuse."
@@ -72,7 +75,7 @@ def _missing(trace: Trace, saved: Mapping[str, Any]) -> list[str]:
     return [
         name
         for name in (*trace.starts, *trace.shared)
-        if name not in expected and not any(name + end in saved for end in ("", "_codes", "_scales"))
+        if name not in expected and saved.keys().isdisjoint(keys_of(name))
     ]
 
 

@@ -11,7 +11,16 @@ from typing import Any
 
 from stepfuse.backends.geometry import is_flat
 from stepfuse.compiler.recipe import Dtypes, formats
-from stepfuse.compiler.storage import LOW_BIT, Format, Quantized, Scalar, Shaped, param_format
+from stepfuse.compiler.storage import (
+    LOW_BIT,
+    Format,
+    Quantized,
+    Scalar,
+    Shaped,
+    coded_formats,
+    keys_of,
+    param_format,
+)
 from stepfuse.ir.dtypes import ITEMSIZE, compute_dtype
 from stepfuse.ir.extents import ELEMENT
 from stepfuse.ir.graph import Slot
@@ -116,53 +125,76 @@ class _Converter:
         else:
             state.buffers[slot.name] = found
 
-    def _held_format(self, wanted: Format) -> tuple[Format, list[Buffer]] | None:
+    def _held_format(self, wanted: Format, coded: Quantized | None) -> tuple[Format, list[Buffer]] | None:
         """The format that some state is in now, and its arrays."""
         state, name = self._state, wanted.name
         if name in state.arrays:
             buffer = self.describe(Format(name, "", wanted.extent), Slot(name, ""), any_float=True)
-            return Format(name, buffer.dtype if wanted.extent == ELEMENT else wanted.dtype, wanted.extent), [
-                buffer
-            ]
-        found = Quantized(name, "int4" if f"{name}_nibbles" in state.arrays else "int8")
-        if not any(slot.name in state.arrays for slot in found.slots):
-            return None
-        scales = state.arrays.get(found.slots[1].name)
-        found = replace(found, separate_rows=len(getattr(scales, "shape", ())) > 1)
-        return found, [self.describe(found, slot) for slot in found.slots]
+            dtype = buffer.dtype if wanted.extent == ELEMENT else wanted.dtype
+            return Format(name, dtype, wanted.extent), [buffer]
+        if coded is not None:
+            return coded, [self.describe(coded, slot) for slot in coded.slots]
+        if not state.arrays.keys().isdisjoint(keys_of(name)):
+            raise ValueError(
+                f"The codes or the scales of {state.label(name)} are missing. Load a whole checkpoint, or "
+                "clear this parameter's state."
+            )
+        return None
 
-    def convert(self, wanted: Format, in_use: bool) -> None:
-        """State that this step's branches do not use stays in the format that it has."""
-        state, held = self._state, self._held_format(wanted)
-        if held is None:
-            return
-        found, buffers = held
-        is_wanted = [(slot, found.shape(slot, state.param.shape)) for slot in found.slots] == [
-            (slot, wanted.shape(slot, state.param.shape)) for slot in wanted.slots
-        ]
-        # A load is exact, so other blocks of the same code wait for the step to cut them anew.
-        stays = is_wanted or (self._loading and found.slots == wanted.slots)
-        is_larger = state.table is not None and buffers[0].shape[0] > state.param.shape[0]
-        is_readable = found.dtype == buffers[0].dtype and buffers[0].device == state.device
-        if stays or not in_use or state.table is not None or not is_readable or len(buffers) > 1:
-            buffers = [self.keep(found, slot, buffer) for slot, buffer in zip(found.slots, buffers)]
-        if stays or not in_use or is_larger:
-            return
-        if isinstance(found, Quantized) and isinstance(wanted, Quantized):  # a kernel has one kind of block
-            plain = Format(wanted.name, "float32")
-            found, buffers = plain, self._recode(found, buffers, plain)
-        self._recode(found, buffers, wanted)
+    def _must_change(self, found: Format, buffer: Buffer, wanted: Format, in_use: bool) -> bool:
+        """State that this step's branches do not use stays as it is, unless it may be relative to other."""
+        state, shape = self._state, self._state.param.shape
+        if self._loading and (
+            found.slots == wanted.slots or found.dtype == state.storage.state_dtype == "int4"
+        ):
+            return False  # a load is exact, so other blocks or an older code wait for the step
+        if state.table is not None and buffer.shape[0] > shape[0]:
+            return False
+        layouts = [[(slot, form.shape(slot, shape)) for slot in form.slots] for form in (found, wanted)]
+        return layouts[0] != layouts[1] and (in_use or found.dtype == "int4")
 
-    def _recode(self, found: Format, buffers: list[Buffer], wanted: Format) -> list[Buffer]:
-        state = self._state
-        for slot in found.slots:
+    def convert(self, wanted: Mapping[str, Format], in_use: Collection[str]) -> None:
+        """Checks the arrays of the state that is there, and brings them to these formats."""
+        state, coded = self._state, coded_formats(self._state.arrays)
+        held = {name: own for name in wanted if (own := self._held_format(wanted[name], coded.get(name)))}
+        changing = {
+            name
+            for name, (found, buffers) in held.items()
+            if self._must_change(found, buffers[0], wanted[name], name in in_use)
+        }
+        together = {name for name, (found, _) in held.items() if "int4" in (found.dtype, wanted[name].dtype)}
+        if changing & together:  # a 4-bit moment is relative to its divisor
+            changing |= together
+        sources = {}
+        for name, (found, buffers) in held.items():
+            is_readable = (found.dtype, state.device) == (buffers[0].dtype, buffers[0].device)
+            if name not in changing or state.table is not None or not is_readable:
+                buffers = [self.keep(found, slot, buffer) for slot, buffer in zip(found.slots, buffers)]
+            if name in changing:
+                sources[name] = buffers[0]
+        for name in sources.keys() & coded.keys() - state.arrays.keys():  # a kernel has one kind of block
+            values = state.decoded(coded[name], state.arrays, compute_dtype(state.param.dtype))
+            sources[name] = state.adapter.describe(values, state.label(name))
+        for slot in [slot for name in sources for slot in held[name][0].slots]:
             del state.arrays[slot.name]
             state.buffers.pop(slot.name, None)
-        made = [state.allocate(wanted, slot) for slot in wanted.slots]
+        self._encode(wanted, sources)
+
+    def _encode(self, wanted: Mapping[str, Format], sources: Mapping[str, Buffer]) -> None:
+        """Makes new state from plain arrays of its values."""
         # The old and new arrays may share a name, so the old ones go by another in the program.
-        old = replace(found, name=f"old {found.name}")
-        state.assign(wanted, old.load().node, {}, {slot.name: b for slot, b in zip(old.slots, buffers)})
-        return made
+        old = {f"old {name}": buffer for name, buffer in sources.items()}
+        values = {
+            name: Format(f"old {name}", buffer.dtype, wanted[name].extent).load().node
+            for name, buffer in sources.items()
+        }
+        for name, value in values.items():
+            form = wanted[name]
+            for slot in form.slots:
+                self._state.allocate(form, slot)
+            if isinstance(form, Quantized) and form.partner in values:
+                form = replace(form, divisor=values[form.partner])
+            self._state.assign(form, value, {}, old)
 
 
 def adopt(
@@ -184,14 +216,15 @@ def adopt(
     state.arrays = {
         name: value for name, value in given.items() if value is not None or name not in trace.state
     }
-    scales = [state.arrays.get(f"{name}_scales") for name in trace.state]
-    if state.storage.state_dtype in LOW_BIT and any(len(getattr(s, "shape", ())) > 1 for s in scales):
+    coded = coded_formats(state.arrays).values()
+    if state.storage.state_dtype in LOW_BIT and any(form.separate_rows for form in coded):
         state.storage = state.storage._replace(separate_rows=True)  # cutting anew would round again
     converter = _Converter(state, loading, own)
     names = [name for name, spec in trace.state.items() if spec.zero_dim and name in state.arrays]
     scalars = {name: converter.scalar(name) for name in names}
     held = [found.dtype for found in scalars.values() if found is not None]
     dtypes = Dtypes(state.param.dtype, None, compute_dtype(scalar_dtype or state.param.dtype, *held))
+    wanted = {}
     for name, form in formats(trace, state.storage, dtypes).items():
         if name in scalars:
             converter.keep_scalar(form, scalars[name])
@@ -201,7 +234,8 @@ def adopt(
             if name in state.arrays and name in trace.starts:
                 converter.keep_shaped(form)
         elif not isinstance(form, Scalar):
-            converter.convert(form, name in trace.starts or name == AVERAGE)
+            wanted[name] = form
+    converter.convert(wanted, {*trace.starts, AVERAGE})
     for form, slot in state.extra_slots(param_format(state.param.dtype, state.storage)):
         if slot.name in state.arrays:
             converter.keep(form, slot, converter.describe(form, slot))

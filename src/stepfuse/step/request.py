@@ -9,7 +9,7 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 from stepfuse import backends
-from stepfuse.compiler.storage import Storage
+from stepfuse.compiler.storage import Storage, keys_of
 from stepfuse.ir.extents import ARRAY, Shape, size_along
 from stepfuse.ir.graph import Fresh, Shared, Size, Slot
 from stepfuse.lang.gradients import GradientHandling, Option
@@ -238,7 +238,7 @@ class TracedGroup:
             found = self._readable.get(name)
             self._deciding.add(name)
         if state is not None and isinstance(name, Fresh):
-            return float(state.get(name.state) is None and f"{name.state}_scales" not in state)
+            return float(all(state.get(key) is None for key in keys_of(name.state)))
         if state is not None and isinstance(name, Slot):
             found = state.get(name.name, 0.0 if name == STEP.attr else None)
         if state is not None and isinstance(name, Shared) and not name.fresh:

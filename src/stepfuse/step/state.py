@@ -14,7 +14,7 @@ from stepfuse.compiler.recipe import Recipe, assignment
 from stepfuse.compiler.storage import LOW_BIT, Format, Storage
 from stepfuse.ir.dtypes import compute_dtype
 from stepfuse.ir.extents import ARRAY, TENSOR, Shape
-from stepfuse.ir.graph import BLOCK, Fresh, Node, Slot, unspread
+from stepfuse.ir.graph import BLOCK, Fresh, Node, Slot, attributes, unspread
 from stepfuse.lang.state import GENERATIONS
 from stepfuse.runtime import disk
 from stepfuse.runtime.adapter import Adapter
@@ -39,15 +39,15 @@ def _is_zero(start: Node) -> bool:
     return unspread(start).op == "const" and repr(unspread(start).attr) == "0.0"
 
 
-def _storage_for(group: Group, param: Buffer, is_table: bool) -> Storage:
+def storage_for(group: Group, shape: Shape, shard: Shard | None, is_table: bool) -> Storage:
     """The group's storage, as far as low-bit blocks can serve this parameter."""
-    storage, shard = group.storage, param.shard
+    storage = group.storage
     if storage.state_dtype not in LOW_BIT or not (group.lazy or is_table or shard):
         return storage
     if shard is not None and not shard.whole_rows:
         # Blocks would straddle ranks, and a checkpoint could not be cut again for another world size.
         return storage._replace(state_dtype="float32")
-    if len(param.shape) > 1 and math.prod(param.shape[1:]) <= BLOCK // 2:  # a 4-bit block takes 32 bytes
+    if len(shape) > 1 and math.prod(shape[1:]) <= BLOCK // 2:  # a 4-bit block takes 32 bytes
         storage = storage._replace(state_dtype="int8")
     return storage._replace(separate_rows=True)
 
@@ -82,7 +82,7 @@ class ParamState:
             self.param = buffer = buffer._replace(shard=Shard(cuts, buffer.shape, 0))
         self.device = "cpu" if offload else buffer.device
         self.directory = offload.directory if offload else None
-        self.storage = _storage_for(group, buffer, self.table is not None)
+        self.storage = storage_for(group, buffer.shape, buffer.shard, self.table is not None)
         origin, shard = 0, buffer.shard
         if shard is not None and shard.shape[1:] == buffer.shape[1:]:
             origin = shard.origin
@@ -147,6 +147,15 @@ class ParamState:
             self.assign(result, value, numbers)
         del self.buffers[result.name]
         return self.arrays.pop(result.name)
+
+    def decoded(self, form: Format, arrays: Mapping[str, Any], dtype: str = "float32") -> Any:
+        """A new array like the parameter, with the values that a format keeps among some arrays."""
+        value = form.load().node
+        for slot in attributes([value], "load", "load_bits"):
+            if slot.name != "param":
+                label = self.label(slot.name)
+                self.buffers[slot.name] = self.adapter.describe(arrays[slot.name], label, write=False)
+        return self.computed(value, dtype, {})
 
     def complete(self, recipe: Recipe, numbers: Mapping[Any, Any]) -> None:
         """Creates the state that the recipe uses and that is not there yet."""

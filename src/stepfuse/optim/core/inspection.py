@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -10,87 +11,110 @@ from torch import Tensor
 
 from stepfuse.bridge.tensors import shards
 from stepfuse.bridge.tensors.adapter import TORCH
-from stepfuse.compiler.storage import Quantized, Storage, param_format
-from stepfuse.ir.dtypes import dtype_name
+from stepfuse.compiler.recipe import Dtypes, recipe
+from stepfuse.compiler.storage import Format, Shaped, Storage, coded_formats, param_format
+from stepfuse.ir.dtypes import ITEMSIZE, compute_dtype, dtype_name
+from stepfuse.ir.extents import ELEMENT
+from stepfuse.lang.gradients import GradientHandling
 from stepfuse.lang.state import STORAGE_KEYS
 from stepfuse.step.request import Offload, TracedGroup
-from stepfuse.step.state import ParamState
+from stepfuse.step.state import ParamState, storage_for
 
 if TYPE_CHECKING:
     from stepfuse.optim.core.base import FusedOptimizer
 
-_CODED = {"_codes": "int8", "_nibbles": "int4"}
+
+def _decoded(optimizer: FusedOptimizer, traced: TracedGroup, param: Tensor, form: Format) -> Tensor:
+    in_memory = Offload() if optimizer._keywords.offload else None
+    state = ParamState(TORCH, traced.group, param, 0, in_memory, write=False)
+    return state.decoded(form, optimizer.state[param])
 
 
-def _in_memory(optimizer: FusedOptimizer) -> Offload | None:
-    return Offload() if optimizer._keywords.offload else None
+def _uncoded(state: Mapping[str, Any]) -> dict[str, Any]:
+    """The rule's state that is held as it is."""
+    coded = {slot.name for form in coded_formats(state).values() for slot in form.slots}
+    return {name: value for name, value in state.items() if name not in coded and name not in STORAGE_KEYS}
 
 
 def state_of(optimizer: FusedOptimizer, param: Tensor) -> dict[str, Any]:
     """Copies of the rule's state, with low-bit state decoded to float32."""
-    members = optimizer._members()
-    position = next((at for at, (_, own) in enumerate(members) if own is param), None)
-    if position is None:
+    traced = next((traced for traced, own in optimizer._members() if own is param), None)
+    if traced is None:
         shown = f"of shape {tuple(param.shape)}" if isinstance(param, Tensor) else repr(param)
         raise ValueError(f"param {shown} is not in this optimizer. Give one of its parameters.")
-    held = {name: v for name, v in optimizer.state.get(param, {}).items() if name not in STORAGE_KEYS}
-    coded = [name.removesuffix(end) for name in held for end in _CODED if name.endswith(end)]
-    coded = [name for name in coded if f"{name}_scales" in held]
-    found = {}
-    for name in coded:
-        parts = {key: held.pop(key) for key in (name + end for end in (*_CODED, "_scales")) if key in held}
-        found[name] = _decoded(optimizer, members[position][0], param, position, name, parts)
-    return {**{n: v.detach().clone() if isinstance(v, Tensor) else v for n, v in held.items()}, **found}
-
-
-def _decoded(
-    optimizer: FusedOptimizer,
-    traced: TracedGroup,
-    param: Tensor,
-    position: int,
-    name: str,
-    parts: Mapping[str, Tensor],
-) -> Tensor:
-    state = ParamState(TORCH, traced.group, param, position, _in_memory(optimizer), write=False)
-    form = Quantized(name, "int4" if f"{name}_nibbles" in parts else "int8")
-    state.buffers = {key: TORCH.describe(array, key, write=False) for key, array in parts.items()}
-    return state.computed(form.load().node, "float32", {})
+    held = optimizer.state.get(param, {})
+    found = {name: v.detach().clone() if isinstance(v, Tensor) else v for name, v in _uncoded(held).items()}
+    return found | {
+        name: _decoded(optimizer, traced, param, form) for name, form in coded_formats(held).items()
+    }
 
 
 def masters(optimizer: FusedOptimizer) -> dict[Tensor, Tensor]:
     """The float32 value of each 16-bit parameter, which is its master if it has one."""
     found = {}
-    for position, (traced, param) in enumerate(optimizer._members()):
-        held = optimizer.state.get(param, {})
-        if param.dtype not in (torch.bfloat16, torch.float16):
-            continue
-        form = param_format(dtype_name(param.dtype), Storage(master_weights=True))
-        key = form.slots[1].name
-        if key not in held:
-            found[param] = param.detach().float()
-            continue
-        state = ParamState(TORCH, traced.group, param, position, _in_memory(optimizer), write=False)
-        state.buffers = {key: TORCH.describe(held[key], key, write=False)}
-        found[param] = state.computed(form.load().node, "float32", {})
+    for traced, param in optimizer._members():
+        if param.dtype in (torch.bfloat16, torch.float16):
+            form = param_format(dtype_name(param.dtype), Storage(master_weights=True))
+            has_master = form.slots[1].name in optimizer.state.get(param, {})
+            found[param] = _decoded(optimizer, traced, param, form) if has_master else param.detach().float()
     return found
 
 
-def _storage(state: Mapping[str, Any], storage: Storage, param: Tensor) -> str:
-    """How a parameter's state is kept, as it stands."""
-    kinds = []
-    for name, value in state.items():
-        coded = [kind for end, kind in _CODED.items() if name.endswith(end)]
-        is_array = isinstance(value, Tensor) and value.ndim > 0
-        if coded or (is_array and name not in STORAGE_KEYS and not name.endswith("_scales")):
-            kinds += coded or [dtype_name(value.dtype)]
-    parts = [f"{' and '.join(dict.fromkeys(kinds))} state"] if kinds else []
-    if not state:
-        parts = [f"{storage.state_dtype} state, not made yet" if storage.state_dtype else "no state yet"]
+def _forecast(traced: TracedGroup, param: Tensor) -> tuple[dict[str, Format], int]:
+    """The formats that a step will give a parameter's state, and the bytes of this rank's part."""
+    group, dtype = traced.group, dtype_name(param.dtype.to_real())
+    part, shard = shards.local(param), shards.describe(param, "A parameter")
+    storage = storage_for(group, tuple(param.shape), shard, TORCH.table(param) is not None)
+    dtypes = Dtypes(dtype, dtype, compute_dtype(group.scalar_dtype or dtype))
+    chosen = recipe(traced.trace_for(param, 0, {}), storage, GradientHandling(), dtypes)
+    slots = [(chosen.param, slot) for slot in chosen.param.slots[1:]]
+    slots += [(form, slot) for form in chosen.state.values() for slot in form.slots]
+    size = len(chosen.shared) * ITEMSIZE["float64"]
+    for form, slot in slots:
+        count = math.prod(form.shape(slot, tuple(part.shape)))
+        if isinstance(form, Shaped) and shard is not None:
+            count = count * part.numel() // max(param.numel(), 1)
+        size += count * ITEMSIZE[slot.dtype] * (2 if param.is_complex() and slot.extent == ELEMENT else 1)
+    return chosen.state, size
+
+
+def state_bytes(traced: TracedGroup, param: Tensor) -> int:
+    """The bytes of state, masters and average that a member of an optimizer has once it is stepped.
+
+    Nothing is allocated, and the parameter may be a meta or a fake tensor. A shard counts this rank's part.
+    """
+    return _forecast(traced, param)[1]
+
+
+def _storage(dtypes: Mapping[str, str], storage: Storage, param: Tensor) -> list[str]:
+    """How a parameter is kept, given the type of each array of the rule's state."""
+    parts = [f"{' and '.join(sorted(set(dtypes.values())))} state"] if dtypes else []
+    wider = [name for name, dtype in dtypes.items() if (storage.state_dtype, dtype) == ("int4", "int8")]
+    if wider:
+        parts[0] += f" (8 bits for {' and '.join(wider)})"
     is_narrow = param.dtype in (torch.bfloat16, torch.float16)
     parts += ["masters"] if storage.master_weights and is_narrow else []
     parts += ["stochastic rounding"] if storage.stochastic_rounding and is_narrow else []
     parts += ["average"] if storage.ema else []
-    return ", ".join(parts) or "no state"
+    return parts or ["no state"]
+
+
+def _described(traced: TracedGroup, param: Tensor, state: Mapping[str, Any]) -> tuple[str, int]:
+    """A parameter's storage and bytes of state, as they stand or else as its first step will make them."""
+    if state:
+        arrays = {name: value for name, value in _uncoded(state).items() if getattr(value, "ndim", 0)}
+        dtypes = {name: dtype_name(held.dtype) for name, held in (arrays | coded_formats(state)).items()}
+        size = sum(shards.local(value).nbytes for value in state.values() if isinstance(value, Tensor))
+        return ", ".join(_storage(dtypes, traced.group.storage, param)), size
+    if isinstance(param, torch.nn.Parameter) and not param.requires_grad:
+        return "frozen", 0
+    forms, size = _forecast(traced, param)
+    dtypes = {
+        name: form.dtype
+        for name, form in forms.items()
+        if name not in STORAGE_KEYS and form.shape(form.slots[0], tuple(param.shape))
+    }
+    return ", ".join([*_storage(dtypes, traced.group.storage, param), "not made yet"]), size
 
 
 class Summary(str):
@@ -105,10 +129,10 @@ def summary(optimizer: FusedOptimizer) -> Summary:
     rows = [("parameter", "shape", "dtype", "rule", "storage", "state bytes")]
     elements = total = 0
     for position, (traced, param) in enumerate(optimizer._members()):
-        group, state = traced.group, optimizer.state.get(param, {})
-        size = sum(shards.local(value).nbytes for value in state.values() if isinstance(value, Tensor))
+        group = traced.group
+        storage, size = _described(traced, param, optimizer.state.get(param, {}))
         shape = " x ".join(map(str, param.shape)) or "scalar"
-        name, storage = group.name_of(param) or str(position), _storage(state, group.storage, param)
+        name = group.name_of(param) or str(position)
         rows.append((name, shape, dtype_name(param.dtype), group.rule.__name__, storage, f"{size:,}"))
         elements, total = elements + shards.local(param).numel(), total + size
     where = {None: "", "cpu": ", in host memory", "disk": ", on disk"}[optimizer._keywords.offload]

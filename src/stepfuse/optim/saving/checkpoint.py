@@ -140,7 +140,7 @@ def _converted(
             del saved[name]  # torch's loader has cast it, and its steps have left it behind
     if getattr(saved.get(MASTER_BITS), "dtype", None) is torch.int32:  # saved to be sent between ranks
         saved = {**saved, MASTER_BITS: saved[MASTER_BITS].to(torch.int16)}
-    saved = row_scales.unpadded(saved, param)
+    saved = row_scales.unpadded(saved, group.group, param)
     loaded = loaded_state(TORCH, group, param, position, saved, offload, held) if saved else {}
     for name in loaded.keys() & saved.keys():  # or the state would be in memory twice until the load ends
         private.share_until_written(saved[name], loaded[name])

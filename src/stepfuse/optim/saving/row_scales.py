@@ -15,26 +15,26 @@ import torch
 from stepfuse.bridge.tensors import shards
 from stepfuse.bridge.tensors.adapter import TORCH
 from stepfuse.compiler.quantize import scales_shape
-from stepfuse.compiler.recipe import assignment
-from stepfuse.compiler.storage import Format, Quantized
-from stepfuse.runtime.executor import Launch
-from stepfuse.runtime.tasks import Task
+from stepfuse.compiler.storage import Quantized, coded_formats
+from stepfuse.step.request import Group
+from stepfuse.step.state import ParamState
 
 
-def _quantized(state: dict[str, Any]) -> list[str]:
-    names = [name.removesuffix("_codes") for name in state if str(name).endswith("_codes")]
-    return [name for name in names if isinstance(state.get(f"{name}_scales"), torch.Tensor)]
+def _eight_bit(state: dict[str, Any]) -> list[tuple[Quantized, str, str]]:
+    """Each format of 8 bits in some state, with the keys of its codes and its scales."""
+    forms = [form for form in coded_formats(state).values() if form.dtype == "int8"]
+    return [(form, form.slots[0].name, form.slots[1].name) for form in forms]
 
 
 def padded(state: dict[str, Any]) -> dict[str, Any]:
     """One parameter's state, with scales in the shape that separate rows have."""
     state = dict(state)
-    for name in _quantized(state):
-        scales, shape = state[f"{name}_scales"], scales_shape(state[f"{name}_codes"].shape, by_row=True)
-        if scales.shape != shape:
-            part = shards.local(scales)
+    for _, codes, scales in _eight_bit(state):
+        shape = scales_shape(state[codes].shape, by_row=True)
+        if state[scales].shape != shape:
+            part = shards.local(state[scales])
             whole = torch.cat([part, part.new_full((math.prod(shape) - len(part),), -0.0)]).reshape(shape)
-            state[f"{name}_scales"] = shards.cut_like(whole, scales, shape, frozenset())
+            state[scales] = shards.cut_like(whole, state[scales], shape, frozenset())
     return state
 
 
@@ -42,33 +42,24 @@ def _whole(tensor: Any) -> torch.Tensor:
     return tensor.full_tensor() if shards.is_distributed(tensor) else tensor
 
 
-def unpadded(state: dict[str, Any], param: Any) -> dict[str, Any]:
+def unpadded(state: dict[str, Any], group: Group, param: Any) -> dict[str, Any]:
     """Undoes `padded`. A shard cannot have such blocks, so it gets their values."""
     state = dict(state)
-    for name in _quantized(state):
-        codes, scales = state[f"{name}_codes"], state[f"{name}_scales"]
-        shape = scales_shape(codes.shape, by_row=False)
-        if len(shape) == scales.ndim:
+    for form, codes, scales in _eight_bit(state):
+        shape = scales_shape(state[codes].shape, by_row=False)
+        if len(shape) == state[scales].ndim:
             continue
-        scales = _whole(scales).flatten()
-        if not (scales[-1] == 0 and scales[-1].signbit()):
+        flat = _whole(state[scales]).flatten()
+        if not (flat[-1] == 0 and flat[-1].signbit()):
             continue
-        scales = scales[: shape[0]]
         if shards.describe(param, "A parameter") is None:
-            state[f"{name}_scales"] = shards.cut_like(scales, param, shape, frozenset())
+            state[scales] = shards.cut_like(flat[: shape[0]], param, shape, frozenset())
         else:
-            del state[f"{name}_codes"], state[f"{name}_scales"]
-            state[name] = _cut(_decoded(_whole(codes), scales), param)
+            arrays = {codes: _whole(state.pop(codes)), scales: flat[: shape[0]]}
+            whole = ParamState(TORCH, group, torch.empty_like(arrays[codes], dtype=param.dtype), 0, None)
+            state[form.name] = _cut(whole.decoded(form, arrays), param)
+            del state[scales]
     return state
-
-
-def _decoded(codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-    values = torch.empty_like(codes, dtype=torch.float32)
-    arrays = {"values": values, "saved_codes": codes, "saved_scales": scales}
-    buffers = {name: TORCH.describe(array, name) for name, array in arrays.items()}
-    program = assignment(Format("values", "float32"), Quantized("saved", "int8").load().node, "float32")
-    Launch(TORCH, [(program, Task(tuple(codes.shape), buffers))]).run()
-    return values
 
 
 def _cut(whole: torch.Tensor, param: Any) -> torch.Tensor:
