@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import importlib
 import sys
-from types import ModuleType
+from types import MethodType, ModuleType
 from typing import Any
 
 # For each old module, its stored names and the module that has each now.
@@ -15,6 +15,8 @@ _MOVED = {
     "stepfuse.distributed.embedding_exchange": {"Peers": "stepfuse.distributed.embedding.exchange"},
     "stepfuse.lang.storage": {"Storage": __name__},
     "stepfuse.nn.layers.head": {"LinearCrossEntropyLoss": "stepfuse.nn.head.loss"},
+    "stepfuse.nn.fusion.model": {"FusedForward": __name__, "replicate": __name__},
+    "stepfuse.nn.fusion.scope": {"Plan": __name__},
     "stepfuse.runtime.keywords": {"Keywords": __name__},
     "stepfuse.runtime.request": {"Controls": __name__},
 }
@@ -35,6 +37,44 @@ class Keywords(dict[str, Any]):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.update({name: value for name, value in state.items() if not isinstance(value, _Derived)})
+
+
+class Plan:
+    """What release 0.2.0 kept on each module of a fused model. `previous` is a `forward` that it had before."""
+
+    previous: Any = None
+
+
+class FusedForward:
+    """That release's `forward` for such a module. Its first call fuses the module anew."""
+
+    __self__: Any
+
+    @property
+    def __wrapped__(self) -> Any:
+        plan = vars(self.__self__).get("_stepfuse_plan", Plan)
+        return plan.previous or MethodType(type(self.__self__).forward, self.__self__)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        forward = self.__wrapped__
+        if vars(self.__self__).get("forward") is self:
+            importlib.import_module("stepfuse.nn").fuse(self.__self__)
+        return forward(*args, **kwargs)
+
+
+def forget_fusing(module: Any) -> None:
+    """Takes off a module what release 0.2.0 put on it."""
+    own = vars(module)
+    if isinstance(own.get("forward"), FusedForward):
+        del own["forward"], own["_replicate_for_data_parallel"]
+        if previous := own.pop("_stepfuse_plan").previous:
+            own["forward"] = previous
+
+
+def replicate(module: Any) -> Any:
+    """That release's way to copy such a module for `DataParallel`."""
+    forget_fusing(module)
+    return type(module)._replicate_for_data_parallel(module)
 
 
 class _Alias(ModuleType):

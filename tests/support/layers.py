@@ -4,7 +4,6 @@ import contextlib
 from unittest import mock
 
 from stepfuse.bridge.tensors import products
-from stepfuse.nn.fusion import translation
 from stepfuse.nn.head import embedding, hooks, sweep
 from stepfuse.nn.layers import attention, cross_entropy, gates, linear, norms
 from stepfuse.nn.routing import Route
@@ -19,7 +18,7 @@ ONE_TILE = sweep.Chunking(1, 128, 52, 1 << 24)  # a GPU's way
 
 
 def routes():
-    modules = (cross_entropy, gates, norms, translation)
+    modules = (cross_entropy, gates, norms)
     return [value for module in modules for value in vars(module).values() if isinstance(value, Route)]
 
 

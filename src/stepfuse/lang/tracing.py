@@ -96,7 +96,7 @@ def split(values: Mapping[str, Any], read: Reader) -> tuple[Arguments, dict[str,
     return tuple([(name, visit(name, value)) for name, value in values.items()]), numbers
 
 
-class _Paths:
+class Paths:
     """Answers a function's branches, once for each path through it."""
 
     def __init__(self, numbers: Mapping[str, Any], ranks: Ranks, counts_steps: bool) -> None:
@@ -187,7 +187,7 @@ class _Paths:
 class _Variant(Generic[Result]):
     """One traced result, and the answers under which it holds."""
 
-    def __init__(self, result: Result, paths: _Paths) -> None:
+    def __init__(self, result: Result, paths: Paths) -> None:
         self.result = result
         self._ranks = paths.ranks if paths.asked_ranks else None
         self._whole_numbers = paths.whole_numbers
@@ -237,7 +237,7 @@ class Tracer(Generic[Result]):
         for variant in self._variants.get(arguments, ()):
             if variant.holds(numbers, ranks):
                 return variant.result
-        paths = _Paths(numbers, ranks, self._counts_steps)
+        paths = Paths(numbers, ranks, self._counts_steps)
         symbols = {name: paths.symbol(shape) for name, shape in arguments}
 
         def explore() -> Outputs:

@@ -72,6 +72,7 @@ SUITES = {
     "peers": Suite(", ".join(PEERS)),
     "scaling": Suite("one thread and two, a tenth of the size, ten times the tensors", _is_dense),
     "steps": Suite("whole training steps of fused language models: time, memory and the first step"),
+    "models": Suite("the same with checkpointing, and for an encoder, experts and a diffusion transformer"),
     "training": Suite("the share of a training step that the optimizer alone saves"),
 }
 

@@ -1,8 +1,10 @@
-"""Hugging Face's language models with random weights, and the recipes that train them."""
+"""Models of well-known shapes with random weights, and the recipes that train them."""
 
 from __future__ import annotations
 
 import ctypes
+import importlib
+import itertools
 import statistics
 import time
 from typing import Any, NamedTuple
@@ -15,66 +17,110 @@ from stepfuse.cli.bench.fresh import peak_bytes
 from stepfuse.cli.bench.settings import Settings
 from stepfuse.cli.bench.timing import Work, milliseconds
 
-OURS, TORCH, KEPT, COMPILED = "stepfuse", "torch", "torch, freed memory kept", "torch.compile"
+OURS, UNFUSED, IN_BACKWARD = "stepfuse", "unfused", "in backward"  # these use our optimizer
+TORCH, COMPILED, LIGER = "torch", "torch.compile", "Liger-Kernel"
 # Low, so that many steps on one batch leave the model's numbers ordinary.
 _RATE = 1e-6
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # glibc's
 
+# The kind, words, layers, width, feed-forward width, heads, key heads, and the size of a head.
+_SHAPES: dict[str, tuple[Any, ...]] = {
+    "DistilGPT2": ("gpt2", 50257, 6, 768, 3072, 12, 12, 64),
+    "SmolLM2-135M": ("llama", 49152, 30, 576, 1536, 9, 3, 64),
+    "SmolLM2, 6 layers": ("llama", 49152, 6, 576, 1536, 9, 3, 64),
+    "Llama of width 128": ("llama", 1024, 4, 128, 384, 4, 4, 32),
+    "Llama 3.2 1B": ("llama", 128256, 16, 2048, 8192, 32, 8, 64),
+    "Qwen3-0.6B": ("qwen3", 151936, 28, 1024, 3072, 16, 8, 128),
+    "BERT, 4 layers": ("bert", 30522, 4, 768, 3072, 12, 12, 64),
+    "Mixtral of width 512": ("mixtral", 32000, 2, 512, 1024, 8, 2, 64),
+    "DiT-B, 4 layers": ("dit", 1000, 4, 768, 3072, 12, 12, 64),
+}
+
 
 class Case(NamedTuple):
     model: str
-    dtype: str
     sequences: int = 4
     length: int = 256
+    dtype: str = "bfloat16"
+    is_checkpointed: bool = False
+    changes_length: bool = False
 
     def __str__(self) -> str:
-        return f"{self.model}, {self.dtype}, {self.sequences} x {self.length}"
-
-
-def _config(name: str, settings: Settings) -> Any:
-    import transformers
-
-    size = 2 * settings.scaled(32)  # of a head
-    common: dict[str, Any] = {"bos_token_id": 0, "eos_token_id": 0, "use_cache": False}
-    if name == "DistilGPT2":
-        sizes: dict[str, Any] = {"n_embd": 12 * size, "n_layer": settings.scaled(6)}
-        return transformers.GPT2Config(vocab_size=settings.scaled(50257), **sizes, **common)
-    sizes = {
-        "hidden_size": 9 * size,
-        "intermediate_size": 24 * size,
-        "num_hidden_layers": settings.scaled(30),
-    }
-    sizes.update(num_attention_heads=9, num_key_value_heads=3, tie_word_embeddings=True)
-    return transformers.LlamaConfig(vocab_size=settings.scaled(49152), **sizes, **common)
+        notes = ["checkpointing"] * self.is_checkpointed + ["changing lengths"] * self.changes_length
+        return ", ".join([self.model, self.dtype, f"{self.sequences} x {self.length}", *notes])
 
 
 def build(case: Case, settings: Settings) -> Any:
     import transformers
 
     transformers.logging.set_verbosity_error()
-    config, dtype = _config(case.model, settings), getattr(torch, case.dtype)
-    return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).to(settings.device).train()
+    kind, words, layers, width, inner, heads, groups, size = _SHAPES[case.model]
+    small, dtype = 2 * settings.scaled(size // 2), getattr(torch, case.dtype)
+    if kind == "dit":  # its tokens are the patches of a square image
+        options = {"num_layers": settings.scaled(layers), "sample_size": 2 * round(case.length**0.5)}
+        model = importlib.import_module("diffusers").DiTTransformer2DModel(heads, small, **options)
+        return torch.nn.Module.to(model, settings.device, dtype)
+    config = transformers.AutoConfig.for_model(
+        kind,
+        vocab_size=settings.scaled(words),
+        num_hidden_layers=settings.scaled(layers),
+        hidden_size=width * small // size,
+        intermediate_size=inner * small // size,
+        num_attention_heads=heads,
+        num_key_value_heads=groups,
+        head_dim=small,
+        max_position_embeddings=max(1024, 2 * case.length),
+        tie_word_embeddings=True,
+        use_cache=False,
+    )
+    maker: Any = transformers.AutoModelForMaskedLM if kind == "bert" else transformers.AutoModelForCausalLM
+    with torch.device(settings.device):
+        model = maker.from_config(config, dtype=dtype).train()
+    if case.is_checkpointed:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    return model
+
+
+def _loss(model: Any, sequences: int, length: int, **options: Any) -> torch.Tensor:
+    if hasattr(model.config, "vocab_size"):
+        tokens = torch.randint(model.config.vocab_size, (sequences, length), device=model.device)
+        return model(tokens, labels=tokens, **options).loss
+    side, labels = model.config.sample_size, torch.arange(sequences, device=model.device)
+    images = torch.randn(sequences, 4, side, side, device=model.device, dtype=model.dtype)
+    return model(images, timestep=labels, class_labels=labels).sample.float().square().mean()
 
 
 def step_of(recipe: str, model: Any, case: Case) -> Work:
-    """A whole step: forward, backward, clipping and AdamW. It changes the model."""
-    params = list(model.parameters())
-    tokens = torch.randint(model.config.vocab_size, (case.sequences, case.length), device=model.device)
+    """A whole step: forward, backward, clipping and AdamW. With changing lengths, it is two steps."""
+    params, options = list(model.parameters()), {}
     optimizer: torch.optim.Optimizer
-    if recipe == OURS:
+    if recipe in (OURS, IN_BACKWARD):
         nn.fuse(model)
+    if recipe in (OURS, UNFUSED):
         optimizer = optim.AdamW(params, _RATE, max_grad_norm=1.0)
+    elif recipe == IN_BACKWARD:
+        optimizer = optim.AdamW(params, _RATE, max_tensor_norm=1.0, in_backward=True)
     else:
         optimizer = torch.optim.AdamW(params, _RATE, fused=True)
     if recipe == COMPILED:
-        model.compile()
+        for block in next(module for module in model.modules() if isinstance(module, torch.nn.ModuleList)):
+            block.compile(dynamic=False)
+        if hasattr(model, "loss_function"):
+            model.loss_function = torch.compile(model.loss_function, dynamic=False)
+    elif recipe == LIGER:
+        liger = importlib.import_module("liger_kernel.transformers")
+        getattr(liger, f"apply_liger_kernel_to_{model.config.model_type}")(model=model)
+        options["chunk_mem_const"] = 32  # its head, in large chunks
+    changes = itertools.cycle(range(1, case.length // 2))
 
     def step() -> None:
-        model(tokens, labels=tokens).loss.backward()
-        if recipe != OURS:
-            torch.nn.utils.clip_grad_norm_(params, 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
+        change = next(changes)
+        for length in (case.length - change, case.length + change) if case.changes_length else (case.length,):
+            _loss(model, case.sequences, length, **options).backward()
+            if type(optimizer) is torch.optim.AdamW:
+                torch.nn.utils.clip_grad_norm_(params, 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
 
     return step
 
@@ -97,19 +143,32 @@ def bare_products(weights: list[torch.Tensor], tokens: int) -> Work:
     return work
 
 
-def linear_weights(model: Any) -> list[torch.Tensor]:
-    layers = [module for module in model.modules() if not isinstance(module, torch.nn.Embedding)]
-    return [param for layer in layers for param in layer.parameters(recurse=False) if param.ndim == 2]
+def _products_of(model: Any, case: Case) -> Work:
+    """Those of the layers that every token passes, and of the experts that each is sent to."""
+    weights = []
+    for name, module in model.named_modules():
+        if not (isinstance(module, torch.nn.Embedding) or ".norm1." in name):  # a DiT's has a row an image
+            for param in module.parameters(recurse=False):
+                if param.ndim == 3:
+                    weights += list(param[: model.config.num_experts_per_tok])
+                elif param.ndim == 2:
+                    weights.append(param)
+    return bare_products(weights, case.sequences * case.length)
 
 
 def alone(settings: Settings, recipe: str, case: Case) -> dict[str, float]:
     """A recipe's first step, its later ones and its peak memory. It is for a process of its own."""
-    if recipe == KEPT:
+    if recipe == COMPILED and not settings.on_gpu:  # freed memory is kept, which spares torch its page faults
         ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
         ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+    def median(work: Work) -> float:
+        milliseconds(work, settings)
+        return statistics.median(milliseconds(work, settings) for _ in range(min(5, settings.repeats)))
+
     model, start = build(case, settings), time.perf_counter()
     step = step_of(recipe, model, case)
     milliseconds(step, settings)
-    first = time.perf_counter() - start
-    later = statistics.median(milliseconds(step, settings) for _ in range(min(3, settings.repeats)))
-    return {"step_ms": later, "extra_s": first - later / 1e3, "peak_mb": peak_bytes(settings) / 1e6}
+    first, later = time.perf_counter() - start, median(step)
+    found = {"step_ms": later, "extra_s": first - later / 1e3, "peak_mb": peak_bytes(settings) / 1e6}
+    return {**found, "products_ms": median(_products_of(model, case))} if recipe == OURS else found

@@ -1,10 +1,16 @@
-"""`fuse`: a model's own code goes on running, and the work that it asks of torch is done faster.
+"""`fuse`: Dynamo captures a model's blocks, and stepfuse is its back end.
 
-No module is recognized by its name, or has its code replaced. `scope.py` answers calls of torch's functions
-with equivalents. `deferred.py` lets one call wait for the next, so that both can be one. `translation.py`
-compiles a norm or an activation from the operators that it really calls.
+| file | its job |
+|---|---|
+| `block.py` | chooses the modules to capture, and answers their calls |
+| `capture.py`, `caches.py` | have Dynamo capture one |
+| `backend.py` | turns a graph into the one that runs |
+| `idioms.py`, `operators.py` | read torch's operators as formulas |
+| `partition.py` | cuts a graph into regions |
+| `region.py` | runs a region as one autograd node |
+| `report.py` | says what ran |
 """
 
-from stepfuse.nn.fusion.model import fuse, unfuse
+from stepfuse.nn.fusion.fusing import fuse, unfuse
 
 __all__ = ["fuse", "unfuse"]

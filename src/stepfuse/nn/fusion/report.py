@@ -3,8 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+import weakref
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
+
+from torch import nn
+
+from stepfuse.nn import head
+from stepfuse.nn.fusion import block
+from stepfuse.nn.fusion.backend import Notes
 
 
 class Entry(NamedTuple):
@@ -29,16 +36,63 @@ def _rows(entries: Sequence[Entry]) -> list[tuple[str, str, str]]:
     ]
 
 
+def _within_graph(name: str, module: nn.Module, notes: Notes) -> Iterator[tuple[bool, Entry]]:
+    parts = dict(module.named_modules(remove_duplicate=False))
+
+    def of(path: str, table: dict[str, list[str]]) -> dict[str, None]:
+        """A block also answers for a helper that is none of its children."""
+        own = [found for key, found in table.items() if (key if key in parts else "") == path]
+        return dict.fromkeys(note for found in own for note in found)
+
+    for path, part in parts.items():
+        full, kind = ".".join(filter(None, (name, path))), type(part).__name__
+        if fused := of(path, notes.fused):
+            yield True, Entry(full, kind, "; ".join(fused))
+        elif left := of(path, notes.left):
+            yield False, Entry(full, kind, f"torch's kernels run {', '.join(left)}")
+
+
+def _findings(name: str, module: nn.Module, heads: set[nn.Module]) -> Iterator[tuple[bool, Entry]]:
+    """Whether each module is fused, and its entry. Those with no work of their own are left out."""
+    own, kind = block.block_of(module), type(module).__name__
+    if own is not None and isinstance(own.outcome, Notes):
+        yield from _within_graph(name, module, own.outcome)
+        return
+    if own is not None:
+        yield False, Entry(name, kind, str(own.outcome or "it has not run yet, and is captured when it does"))
+    elif module not in heads and type(module).forward is not nn.Module.forward:
+        yield False, Entry(name, kind, block.why_not_whole(module, heads) or "it was added after fuse")
+    for path, child in module.named_children():
+        if (own is None and not block.is_compiled_elsewhere(module)) or any(
+            map(block.block_of, child.modules())
+        ):
+            yield from _findings(f"{name}.{path}" if name else path, child, heads)
+
+
 class Report:
-    """Print it for a table.
+    """What each module did when it last ran. Print it for a table, after a step."""
 
-    Attributes:
-        fused: A (name, kind, note) entry for each module in which something is fused.
-        left: Likewise for the rest, with the reason.
-    """
+    def __init__(self, model: nn.Module) -> None:
+        self._model = weakref.ref(model)
+        self._found: list[tuple[bool, Entry]] = []
+        self._entries(True)  # in case the model is gone when the report is read
 
-    def __init__(self, fused: Sequence[Entry], left: Sequence[Entry]) -> None:
-        self.fused, self.left = list(fused), list(left)
+    def _entries(self, is_fused: bool) -> list[Entry]:
+        if (model := self._model()) is not None:
+            self._found = list(_findings("", model, head.managed(model)))
+            for name, has_head, note in head.describe(model):
+                self._found.append((has_head, Entry(name, type(model.get_submodule(name)).__name__, note)))
+        return [entry for flag, entry in self._found if flag == is_fused]
+
+    @property
+    def fused(self) -> list[Entry]:
+        """A (name, kind, note) entry for each module in which something is fused."""
+        return self._entries(True)
+
+    @property
+    def left(self) -> list[Entry]:
+        """Likewise for the rest, with the reason."""
+        return self._entries(False)
 
     def __repr__(self) -> str:
         sections = {"Fused": self.fused, "Left alone": self.left}
@@ -46,6 +100,6 @@ class Report:
         widths = [max((len(row[k]) for rows in tables.values() for row in rows), default=0) for k in (0, 1)]
         lines = []
         for title, rows in tables.items():
-            lines.append(f"{title}: {len(sections[title])} of {len(self.fused) + len(self.left)} modules")
+            lines.append(f"{title}: {len(sections[title])} of {sum(map(len, sections.values()))} modules")
             lines += [f"  {name:<{widths[0]}}  {kind:<{widths[1]}}  {note}" for name, kind, note in rows]
         return "\n".join(lines)

@@ -1,9 +1,10 @@
-"""A whole training step of a fused language model, against torch's eager model."""
+"""A whole training step of a fused language model, against the fastest of its peers."""
 
 from __future__ import annotations
 
-import gc
 import importlib.util
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -11,96 +12,107 @@ from stepfuse.bridge.tensors import products
 from stepfuse.cli.bench import columns
 from stepfuse.cli.bench import language_models as models
 from stepfuse.cli.bench.fresh import Failure, in_new_process
-from stepfuse.cli.bench.language_models import COMPILED, KEPT, OURS, TORCH, Case
+from stepfuse.cli.bench.language_models import COMPILED, IN_BACKWARD, LIGER, OURS, TORCH, UNFUSED, Case
 from stepfuse.cli.bench.report import Column, Table
 from stepfuse.cli.bench.settings import Settings
 from stepfuse.cli.bench.timing import medians, progress
 
-TARGETS = {
-    Case("DistilGPT2", "bfloat16"): (0.6,),
-    Case("SmolLM2-135M", "bfloat16"): (0.65,),
-    Case("DistilGPT2", "float32"): (1.0, 0.6),
-    Case("SmolLM2-135M", "float32"): (1.0,),
-    Case("DistilGPT2", "bfloat16", 1, 128): (1.0,),
-    Case("SmolLM2-135M", "bfloat16", 1, 128): (1.0,),
-    Case("DistilGPT2", "float32", 1, 128): (1.0,),
-}
 NO_INSTRUCTIONS = "this processor has no bfloat16 products, so torch's would take minutes a step"
+
+
+class Row(NamedTuple):
+    case: Case
+    targets: tuple[float, ...] = ()
+    peers: tuple[str, ...] = (COMPILED, LIGER)
+    recipe: str = OURS
+
+
+_ON_A_CPU = [Row(Case("SmolLM2-135M"), (0.95,)), Row(Case("DistilGPT2"), (0.75,))]
+_ON_A_GPU = [
+    *(Row(Case(name, 4, 2048), (0.95,)) for name in ("Llama 3.2 1B", "Qwen3-0.6B")),
+    *(Row(Case(name, 1, 512), (1.0,), (TORCH,)) for name in ("Llama 3.2 1B", "Qwen3-0.6B")),
+    Row(Case("Llama 3.2 1B", 1, 256), (1.15,), (TORCH,), IN_BACKWARD),
+]
+_SMALL = [Case("Llama of width 128", 1, 64), Case("Llama of width 128", 4, 128, changes_length=True)]
 
 
 def has_products(dtype: str, settings: Settings) -> bool:
     """Whether the device multiplies matrices of this type at full speed."""
-    return products.working_dtype(getattr(torch, dtype), torch.device(settings.device)) == getattr(
-        torch, dtype
-    )
+    kind = getattr(torch, dtype)
+    return products.working_dtype(kind, torch.device(settings.device)) == kind
 
 
-def times(cases: list[Case], settings: Settings) -> Table:
-    table = Table(
-        "steps",
+def _can_run(peer: str, settings: Settings) -> bool:
+    if peer == LIGER:
+        return settings.on_gpu and importlib.util.find_spec("liger_kernel") is not None
+    return peer != COMPILED or (COMPILED in settings.peers and settings.scale == 1)  # slow at any size
+
+
+def against_peers(name: str, rows: Sequence[Row], settings: Settings) -> list[Table]:
+    """Each recipe runs in a process of its own, where nothing is compiled yet."""
+    which, peer = Column("peer", "fastest peer", "s"), Column("peer_ms", "its time")
+    times = Table(
+        name,
         "Milliseconds a whole training step",
-        [Column("products_ms", "products alone"), *columns.PAIR],
-        ["torch's step is its eager model, `clip_grad_norm_` and fused AdamW."],
+        [Column("products_ms", "products alone"), columns.STEPFUSE, which, peer, columns.RATIO],
+        [
+            "Peers clip, and use torch's fused AdamW. torch.compile goes by block, on a CPU with freed memory kept."
+        ],
     )
-    for case in cases:
-        progress(f"  {case}")
+    peaks = [Column("stepfuse_mb", "stepfuse"), Column("peer_mb", "fastest peer"), columns.RATIO]
+    memory = Table(f"{name}_memory", "Peak megabytes in those steps", peaks)
+    waits = [Column("peer_s", "fastest peer"), Column("extra_s", "stepfuse")]
+    start = Table(f"{name}_start", "Seconds that the first step takes beyond a later one", waits)
+    for case, targets, peers, recipe in rows:
+        label = str(case) if recipe == OURS else f"{case}, {recipe}"
         if not has_products(case.dtype, settings):
-            table.skip(str(case), NO_INSTRUCTIONS)
+            times.skip(label, NO_INSTRUCTIONS)
             continue
-        built = {recipe: models.build(case, settings) for recipe in (OURS, TORCH)}
-        work = {recipe: models.step_of(recipe, model, case) for recipe, model in built.items()}
-        work["products"] = models.bare_products(
-            models.linear_weights(built[OURS]), case.sequences * case.length
+        found = {}
+        for contender in (recipe, *([item for item in peers if _can_run(item, settings)] or [TORCH])):
+            progress(f"  {case}: {contender}")
+            try:
+                found[contender] = in_new_process(models.alone, settings, contender, case)
+            except Failure as failure:
+                times.skip(f"{case}, {contender}", str(failure))
+        ours = found.pop(recipe, None)
+        if ours is None or not found:
+            continue
+        fastest, best = min(found.items(), key=lambda item: item[1]["step_ms"])
+        shown = {"stepfuse_ms": ours["step_ms"], "peer_ms": best["step_ms"], "peer": fastest}
+        times.add(
+            label,
+            targets,
+            **shown,
+            products_ms=ours.get("products_ms"),
+            ratio=ours["step_ms"] / best["step_ms"],
         )
+        shown = {"stepfuse_mb": ours["peak_mb"], "peer_mb": best["peak_mb"]}
+        memory.add(label, (1.0,) if targets else (), **shown, ratio=ours["peak_mb"] / best["peak_mb"])
+        start.add(label, (12.0 if settings.on_gpu else 4.0,), peer_s=best["extra_s"], extra_s=ours["extra_s"])
+    return [times, memory, start]
+
+
+def _small_steps(settings: Settings) -> Table:
+    table = Table(
+        "steps_small", "Milliseconds a small step, fused and unfused, with one optimizer", columns.PAIR
+    )
+    if importlib.util.find_spec("transformers") is None:
+        table.skip("The small step", "transformers is not installed")
+        return table
+    for case in _SMALL:
+        case = case if has_products(case.dtype, settings) else case._replace(dtype="float32")
+        progress(f"  {case}")
+        work = {
+            recipe: models.step_of(recipe, models.build(case, settings), case) for recipe in (OURS, UNFUSED)
+        }
         found = medians(work, settings)
-        table.add(
-            str(case), TARGETS[case], products_ms=found["products"], **columns.pair(found[OURS], found[TORCH])
-        )
-        del built, work
-        gc.collect()
+        table.add(str(case), (1.1,), **columns.pair(found[OURS], found[UNFUSED]))
     return table
 
 
-def alone(case: Case, recipes: list[str], settings: Settings) -> list[Table]:
-    """Each recipe in a process of its own. The first is the yardstick."""
-    shown = [
-        Column("step_ms", "step, ms"),
-        Column("step_ratio", "ratio", ".2f"),
-        Column("peak_mb", "peak, MB"),
-    ]
-    memory = Table("step_memory", f"Each recipe in a new process: {case}", [*shown, columns.RATIO])
-    start = Table(
-        "step_start",
-        f"Seconds that the first step takes beyond a later one: {case}",
-        [Column("extra_s", "seconds")],
-    )
-    first: dict[str, float] = {}
-    for recipe in recipes:
-        progress(f"  {recipe}, in a new process")
-        try:
-            found = in_new_process(models.alone, settings, recipe, case)
-        except Failure as failure:
-            if not first:
-                raise
-            memory.skip(recipe, str(failure))
-            continue
-        first, extra = first or found, found.pop("extra_s")
-        ratios = {
-            "step_ratio": found["step_ms"] / first["step_ms"],
-            "ratio": found["peak_mb"] / first["peak_mb"],
-        }
-        memory.add(recipe, (0.65,) if recipe == OURS else (), **found, **ratios)
-        start.add(recipe, (3.0,) if recipe == OURS else (), extra_s=extra)
-    return [memory, start]
-
-
 def run(settings: Settings) -> list[Table]:
-    if importlib.util.find_spec("transformers") is None:
-        table = times([], settings)
-        table.skip("The whole step", "transformers is not installed")
-        return [table]
-    recipes = [TORCH, OURS] if settings.on_gpu else [TORCH, OURS, KEPT]
-    if COMPILED in settings.peers and settings.scale == 1:  # it takes minutes at any size
-        recipes.append(COMPILED)
-    case = Case("DistilGPT2", "bfloat16" if has_products("bfloat16", settings) else "float32")
-    return [times(list(TARGETS), settings), *alone(case, recipes, settings)]
+    rows = _ON_A_GPU if settings.on_gpu else _ON_A_CPU
+    if not has_products("bfloat16", settings):
+        rows = [*rows, Row(Case("DistilGPT2", dtype="float32"))]
+    return [*against_peers("steps", rows, settings), _small_steps(settings)]
