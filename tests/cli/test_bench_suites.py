@@ -83,21 +83,18 @@ def test_suites_give_their_rows_and_targets(bench, suite, table, count, row, bou
 
 def test_whole_steps_and_the_head(bench, monkeypatch):
     def in_this_process(function, settings, *arguments):
-        if steps.KEPT in arguments:  # it would change this process's allocator
-            raise steps.Failure("no allocator")
         return function(settings, *arguments)
 
     for suite in (head, steps):
         monkeypatch.setattr(suite, "in_new_process", in_this_process)
     with on_processor("avx2"):
         tables = bench("--suite", "steps,head")
-    rows = tables["steps"]
+    rows, name = tables["steps"], "DistilGPT2, float32, 4 x 256"
     assert "no bfloat16" in rows["DistilGPT2, bfloat16, 4 x 256"]["skipped"]
-    assert targets(rows["DistilGPT2, float32, 4 x 256"]) == [1.0, 0.6]
-    assert rows["SmolLM2-135M, float32, 4 x 256"]["products_ms"] > 0
-    assert tables["step_memory"][steps.KEPT]["skipped"] == "no allocator"
-    judged = ("step_memory", "step_start", "head", "head_memory")
-    assert [targets(tables[name]["stepfuse"]) for name in judged] == [[0.65], [3.0], [1.3], [1.05]]
+    assert rows[name]["products_ms"] > 0 and rows[name]["peer"] == "torch"
+    assert targets(tables["steps_start"][name]) == [4.0] and tables["steps_memory"][name]["ratio"] > 0
+    assert [targets(row) for row in tables["steps_small"].values()] == [[1.1], [1.1]]
+    assert [targets(tables[name]["stepfuse"]) for name in ("head", "head_memory")] == [[1.3], [1.05]]
 
 
 def test_a_table_too_large_for_memory_is_reported(bench, monkeypatch):

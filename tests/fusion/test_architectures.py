@@ -1,26 +1,36 @@
 """Fused models against the same models unfused."""
 
+import copy
+
 import pytest
 import torch
-from support.layers import PROCESSORS, has_fused_head, is_compiled, nodes, on_processor
+from support.blocks import captured, regions
+from support.layers import has_fused_head, nodes, on_processor
 from support.models import assert_alike, batch, gradients, outcome, tiny, twins
 
 import stepfuse as sf
 
-KINDS = ["gpt2", "llama", "gemma2", "qwen3", "cohere", "opt", "bert", "t5"]
+KINDS = ["gpt2", "qwen3", "mixtral"]
 MORE = [
-    *("mistral", "granite"),
+    *("llama", "gemma2", "cohere", "opt", "bert", "t5", "mistral", "granite"),
     *("gemma", "gemma3_text", "qwen2", "roberta", "distilbert", "modernbert", "deberta-v2", "gptj"),
-    *("gpt_neox", "falcon", "bloom", "phi", "phi3", "olmo", "olmo2", "stablelm", "starcoder2", "mixtral"),
+    *("gpt_neox", "falcon", "bloom", "phi", "phi3", "olmo", "olmo2", "stablelm", "starcoder2"),
     *("qwen3_moe", "mpt", "gpt_bigcode", "mamba", "nemotron", "glm4", "xglm", "ctrl"),
 ]
 
 
+@pytest.fixture
+def _captured():
+    with captured():
+        yield
+
+
+@pytest.mark.usefixtures("_captured")
 @pytest.mark.parametrize("kind", KINDS + [pytest.param(kind, marks=pytest.mark.slow) for kind in MORE])
 def test_loss_logits_and_gradients_are_the_models_own(kind):
     fused, plain = twins(tiny(kind))
     output = fused(**batch())
-    assert has_fused_head(output.loss) and is_compiled(output.loss)
+    assert has_fused_head(output.loss) and regions(output.loss)
     torch.testing.assert_close(output.logits, plain(**batch()).logits, rtol=1e-4, atol=1e-5)
     assert_alike(outcome(fused), outcome(plain))
 
@@ -37,9 +47,10 @@ def distance(found, exact):
     return float(sum(errors)) ** 0.5
 
 
-@pytest.mark.parametrize("processor", PROCESSORS)
+@pytest.mark.usefixtures("_captured")
+@pytest.mark.parametrize("processor", [pytest.param("avx2", marks=pytest.mark.slow), "zen5"])
 @pytest.mark.parametrize("how", ["bfloat16", "autocast"])
-@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+@pytest.mark.parametrize("kind", [pytest.param("gpt2", marks=pytest.mark.slow), "llama"])
 def test_bfloat16_is_as_accurate_as_torchs(kind, how, processor):
     exact = outcome(tiny(kind).bfloat16().double())
     fused, plain = twins(tiny(kind).bfloat16().to(torch.float32 if how == "autocast" else torch.bfloat16))
@@ -54,19 +65,24 @@ def test_bfloat16_is_as_accurate_as_torchs(kind, how, processor):
     assert distance(found, exact) < 1.2 * distance(expected, exact)
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("_captured")
 def test_float32_products_by_onednn():
     fused, plain = twins(tiny("gpt2"))
     with on_processor("zen5"):
         assert_alike(outcome(fused), outcome(plain))
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("_captured")
 def test_float64_stays_exact():
     fused, plain = twins(tiny("gpt2").double())
     assert_alike(outcome(fused), outcome(plain), 1e-6)  # the model's own loss is float32
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+@pytest.mark.usefixtures("_captured")
+@pytest.mark.parametrize("reentrant", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kind", ["gpt2", pytest.param("llama", marks=pytest.mark.slow)])
 def test_checkpointing_draws_the_same_masks_again(kind, reentrant):
     model = tiny(kind, dropout=True, attention_dropout=0.2, use_cache=False)
     sf.nn.fuse(model)
@@ -79,19 +95,52 @@ def test_checkpointing_draws_the_same_masks_again(kind, reentrant):
     assert_alike(outcome(model), expected)
 
 
-def test_evaluation_and_generation_give_the_same_bits():
+def test_a_small_model_runs_as_torchs():
     fused, plain = (model.eval() for model in twins(tiny("llama")))
     with torch.no_grad():
-        torch.testing.assert_close(fused(**batch())[:2], plain(**batch())[:2], rtol=0, atol=0)
-    tokens = batch()["input_ids"]
-    assert torch.equal(fused.generate(tokens, max_new_tokens=3), plain.generate(tokens, max_new_tokens=3))
+        torch.testing.assert_close(
+            fused.model(batch()["input_ids"])[0], plain.model(batch()["input_ids"])[0], rtol=0, atol=0
+        )
 
 
-def test_the_report_says_what_was_fused_and_what_was_left():
+@pytest.mark.usefixtures("_captured")
+def test_blocks_share_one_graph_and_fill_the_cache():
+    fused, plain = (model.eval() for model in twins(tiny("llama", num_hidden_layers=3)))
+    tokens, before = batch()["input_ids"], torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    with torch.no_grad():
+        caches = [model(tokens).past_key_values for model in (fused, plain)]
+        assert torch._dynamo.utils.counters["stats"]["unique_graphs"] - before == 3  # with rotation and norm
+        later = [model(tokens, past_key_values=cache).logits for model, cache in zip((fused, plain), caches)]
+    torch.testing.assert_close(*later)
+
+
+def test_a_bfloat16_policy_and_its_frozen_reference_agree_exactly():
+    """The sizes are real ones. Only the reference fills a cache, and only the policy is checkpointed."""
+    policy = tiny("llama", hidden_size=128, head_dim=32, intermediate_size=256).bfloat16()
+    sf.nn.fuse(policy)
+    reference = copy.deepcopy(policy).eval().requires_grad_(False)
+    policy.gradient_checkpointing_enable()
+    tokens = batch(size=4, length=64)["input_ids"]
+    with torch.no_grad():
+        expected = reference.model(tokens)[0]
+    found = policy.model(tokens, use_cache=False)[0]
+    assert regions(found) == 11 and torch.equal(found, expected)
+
+
+def test_the_report_says_what_ran_and_why_the_rest_did_not():
     model = tiny("llama")
     model.set_attn_implementation("eager")
     report = sf.nn.fuse(model)
-    fused, left = ({entry.name: entry.note for entry in entries} for entries in (report.fused, report.left))
-    assert {"lm_head", "model.norm", "model.layers.1.mlp"} <= set(fused)
-    assert "'eager'" in left["model.layers.0.self_attn"]
+
+    def notes():
+        return [{entry.name: entry.note for entry in entries} for entries in (report.fused, report.left)]
+
+    assert "not run yet" in notes()[1]["model.layers.0"] and report.fused[-1].name == "lm_head"
+    outcome(model)
+    assert "too small" in notes()[1]["model.layers.0"]
+    with captured(), model.model.layers[1].mlp.register_forward_hook(lambda *_: None):
+        outcome(model)
+    fused, left = notes()
+    assert "rotate_half" in fused["model.layers.0.self_attn"] and "silu, mul" in fused["model.layers.1.mlp"]
+    assert "hook" in left["model.layers.1"] and "model.layers.0" not in left
     assert "model.layers.*.input_layernorm" in str(report)

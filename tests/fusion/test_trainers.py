@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from support import processes
+from support.blocks import captured, regions
 from support.layers import at_any_size, has_fused_head
 from support.models import Plain, assert_alike, batch, gradients, outcome, tiny, twins
 from torch.nn import functional
@@ -82,6 +83,21 @@ def test_lora(order, options):
     assert_alike(*({"logits": model.merge_and_unload()(**batch()).logits} for model in (fused, plain)))
 
 
+@pytest.mark.parametrize("use_dora", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_adapters_are_captured_with_their_block(use_dora):
+    peft = pytest.importorskip("peft")
+
+    def adapted(model):
+        torch.manual_seed(1)
+        config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False, use_dora=use_dora)
+        return peft.get_peft_model(model, config)
+
+    fused, plain = map(adapted, twins(tiny("llama")))
+    with captured():
+        assert regions(fused(**batch()).loss) > 10
+        assert_alike(outcome(fused), outcome(plain))
+
+
 def with_logits(logits, labels):
     return functional.cross_entropy(logits.flatten(0, 1), labels.flatten()), logits
 
@@ -100,7 +116,7 @@ def on_each_rank(wrapper, kind):
                 model, find_unused_parameters="unused" in wrapper
             )
         optimizer, seen = torch.optim.SGD(model.parameters(), lr=0.5), {}
-        with at_any_size():
+        with at_any_size(), captured():
             for step in range(2):
                 optimizer.zero_grad()
                 output = model(**batch(2 * step + torch.distributed.get_rank()))
