@@ -40,7 +40,7 @@ class Keywords(dict[str, Any]):
 
 
 class Plan:
-    """What release 0.2.0 kept on each module of a fused model. `previous` is a `forward` that it had before."""
+    """What release 0.2.0 kept on each module of a fused model. `previous` is its earlier `forward`."""
 
     previous: Any = None
 

@@ -10,6 +10,10 @@ from support.models import assert_alike, batch, gradients, outcome, tiny, twins
 
 import stepfuse as sf
 
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:The fused head computes all its logits", "ignore:`gradient_checkpointing_enable` is deprecated"
+)
+
 KINDS = ["gpt2", "qwen3", "mixtral"]
 MORE = [
     *("llama", "gemma2", "cohere", "opt", "bert", "t5", "mistral", "granite"),
@@ -110,7 +114,7 @@ def test_blocks_share_one_graph_and_fill_the_cache():
     with torch.no_grad():
         caches = [model(tokens).past_key_values for model in (fused, plain)]
         assert torch._dynamo.utils.counters["stats"]["unique_graphs"] - before == 3  # with rotation and norm
-        later = [model(tokens, past_key_values=cache).logits for model, cache in zip((fused, plain), caches)]
+        later = [model.model(tokens, None, None, cache)[0] for model, cache in zip((fused, plain), caches)]
     torch.testing.assert_close(*later)
 
 

@@ -13,6 +13,10 @@ from torch.testing import assert_close
 
 import stepfuse as sf
 
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:The fused head computes all its logits", "ignore:`gradient_checkpointing_enable` is deprecated"
+)
+
 
 def trained(model, folder, **arguments):
     from transformers import Trainer, TrainingArguments

@@ -1,6 +1,6 @@
 """Answers a module's calls: by its captured graph, or else by its own code, whose children then get a turn.
 
-The choice depends on the module and its arguments alone, never on who calls it or on whether autograd records.
+The choice depends on the module and its arguments alone, never on who calls it or whether autograd records.
 So training, recomputation and evaluation round alike.
 """
 

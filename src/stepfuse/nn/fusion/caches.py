@@ -1,6 +1,6 @@
 """Keeps transformers' key-value cache out of a captured block.
 
-A model makes one even in training. Each block indexes it by its own number, so Dynamo would capture each block
+A model makes one even in training. Each block indexes it by its own number, so Dynamo would capture each
 apart. But an empty cache only returns what it is given, and can be filled once the block has run.
 """
 

@@ -131,7 +131,7 @@ def _permutation(node: fx.Node) -> Order | None:
 
 
 class _Open:
-    """A region that can still grow. `members` has, for each node, the transpose that the region has taken since."""
+    """A region that can still grow. `members` has each node, and the transpose taken since it joined."""
 
     def __init__(self, outline: Shape) -> None:
         self.outline = outline
@@ -194,7 +194,7 @@ class _Partition:
             self.graph.erase_node(node)
 
     def _is_inner(self, node: fx.Node, region: _Open) -> bool:
-        """Whether the node can read the region's values in the kernel. One that others see needs its whole gradient."""
+        """Whether the node can read its operands in the kernel. One that others see needs its gradient."""
         return not any(self._is_seen(item) for item in node.all_input_nodes if item in region.members)
 
     def _transposes(self, node: fx.Node, regions: list[_Open]) -> bool:

@@ -55,9 +55,7 @@ def against_peers(name: str, rows: Sequence[Row], settings: Settings) -> list[Ta
         name,
         "Milliseconds a whole training step",
         [Column("products_ms", "products alone"), columns.STEPFUSE, which, peer, columns.RATIO],
-        [
-            "Peers clip, and use torch's fused AdamW. torch.compile goes by block, on a CPU with freed memory kept."
-        ],
+        ["Peers use torch's fused AdamW. torch.compile goes by block, on a CPU with freed memory kept."],
     )
     peaks = [Column("stepfuse_mb", "stepfuse"), Column("peer_mb", "fastest peer"), columns.RATIO]
     memory = Table(f"{name}_memory", "Peak megabytes in those steps", peaks)
