@@ -36,7 +36,6 @@ OWNERS = {
     "torch.distributed.fsdp._fully_shard._fully_shard": "_is_fsdp_managed_module",
     "torch._dynamo.symbolic_convert": "current_tx one_graph error_on_graph_break",
     "torch.distributed.fsdp._flat_param": "_unpadded_unsharded_size",
-    "torch.distributed.fsdp._runtime_utils": "_reshard",
 }
 LISTED = [(owner, name) for owner, names in OWNERS.items() for name in names.split()]
 SOURCES = sorted(Path(private.__file__).parent.glob("private*.py"))

@@ -11,7 +11,7 @@ from stepfuse.lang.rule import Rule, require_rule
 from stepfuse.runtime.gradients import describe_floats
 from stepfuse.step.checkpoints import awaited_state, format_of, loaded_state, require_known_format
 from stepfuse.step.evaluation import evaluation_weights
-from stepfuse.step.keywords import KeywordAttributes, Keywords, separate
+from stepfuse.step.keywords import KeywordAttributes, Keywords, separate, storable
 from stepfuse.step.request import Group, TracedGroup, check_rule
 from stepfuse.step.updater import Updater
 
@@ -55,6 +55,7 @@ class Stepper(KeywordAttributes):
         if not self.params:
             raise ValueError("params is empty. Give at least one array.")
         self._keywords, hypers = separate(rule, options)
+        self._chosen = tuple(self._keywords.given)
         if self._keywords.in_backward:
             raise ValueError(
                 "in_backward=True needs torch's autograd, and a Stepper is handed its gradients. Use "
@@ -166,7 +167,7 @@ class Stepper(KeywordAttributes):
         return [param if weights is None else weights for param, weights in zip(self.params, found)]
 
     def state_dict(self) -> dict[str, Any]:
-        """A copy of the state and hyper-parameters."""
+        """A copy of the state, the hyper-parameters and the step keywords that shape training."""
         with self._updater.turn:
             self._updater.require_whole("state_dict()")
             traced = TracedGroup(self._adapter, self._group({}))
@@ -174,12 +175,11 @@ class Stepper(KeywordAttributes):
                 {**state, **awaited_state(traced, param, position, state)}
                 for position, (param, state) in enumerate(zip(self.params, self.state))
             ]
-            return copy.deepcopy(
-                {"stepfuse_format": format_of(states), "hypers": self.hypers, "state": states}
-            )
+            saved = {"stepfuse_format": format_of(states), "hypers": self.hypers, "state": states}
+            return copy.deepcopy({**saved, "keywords": storable(self._keywords.given)})
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Continues from `state_dict()`. The state is copied, and converted to this stepper's storage."""
+        """Continues from `state_dict()`. Step keywords that the constructor was given win over the saved."""
         if (
             not isinstance(state_dict, Mapping)
             or not {"stepfuse_format", "hypers", "state"} <= state_dict.keys()
@@ -193,14 +193,14 @@ class Stepper(KeywordAttributes):
                 "Load the checkpoint that belongs to these arrays."
             )
         with self._updater.turn:
-            group, offload = (
-                self._group(copy.deepcopy(state_dict["hypers"])),
-                self._keywords.step_options.offload,
-            )
+            keywords = self._keywords.resumed(state_dict.get("keywords", {}), self._chosen)
+            hypers = self._rule._complete({**self.hypers, **copy.deepcopy(state_dict["hypers"])})
+            group = keywords.group(self._rule, self.params, hypers)._replace(scalar_dtype="float64")
+            offload = keywords.step_options.offload
             traced = TracedGroup(self._adapter, group)
             self.state = [
                 loaded_state(self._adapter, traced, param, position, state, offload)
                 for position, (param, state) in enumerate(zip(self.params, state_dict["state"]))
             ]
-            self.hypers = dict(group.hypers)
+            self.hypers, self._keywords = hypers, keywords
             self._updater.is_torn = False

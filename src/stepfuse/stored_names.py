@@ -36,7 +36,10 @@ class Keywords(dict[str, Any]):
     """The step keywords, which are now stored as a plain dict of those that were given."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.update({name: value for name, value in state.items() if not isinstance(value, _Derived)})
+        # Those releases stored every keyword. One that is off is taken to have been left at its default.
+        for name, value in state.items():
+            if not (value is None or value is False or isinstance(value, _Derived)):
+                self[name] = value
 
 
 class Plan:

@@ -33,7 +33,7 @@ def test_with_no_process_group_it_is_the_inner_optimizer():
 
 
 def test_attributes_are_the_inner_optimizers():
-    inner = sf.optim.SGD([param := weight()], lr=1.0, max_grad_norm=10.0, ema_decay=0.5)
+    inner = sf.optim.SGD([param := weight()], lr=1.0, max_grad_norm=10.0, ema_decay=0.5, ema_warmup=False)
     optimizer = AdaSum(inner)
     optimizer.load_state_dict(optimizer.state_dict())
     assert optimizer.param_groups is inner.param_groups

@@ -149,7 +149,8 @@ def test_a_checkpoint_of_the_first_release_needs_no_new_key(tmp_path):
     stopped, new = stopped_and_new(own_keywords)
     saved = stopped[1].state_dict()
     for group in saved["param_groups"]:
-        assert not group.keys() & {"state_dtype", "ema_decay"}
+        for name in group.keys() & {"state_dtype", "ema_decay", "stepfuse_keywords"}:
+            del group[name]
         group["params"] = list(map(str, group["params"]))
     assert saved["state"][0]["master_bits"].dtype == torch.int16
     dcp.save(saved, checkpoint_id=tmp_path)
@@ -166,6 +167,34 @@ def test_a_flattened_checkpoint_may_lack_a_parameter_that_never_had_a_gradient()
     saved, new = get_optimizer_state_dict(model, optimizer, options=options), sf.optim.AdamW(others)
     set_optimizer_state_dict(other, new, saved, options=options)
     assert_go_on_alike((model, optimizer), (other, new))
+
+
+def test_the_helpers_are_given_the_same_layout_as_anyone():
+    model = torch.nn.ParameterList(params := parameters([(40, 3)], torch.bfloat16))
+    optimizer = sf.optim.AdamW([{"params": params, "state_dtype": "int8"}], master_weights=True)
+    train(optimizer, params, 1)
+    ours, theirs = optimizer.state_dict(), get_optimizer_state_dict(model, optimizer)
+    assert_same(ours["state"][0], theirs["state"]["0"])
+    assert {**ours["param_groups"][0], "params": ["0"]} == theirs["param_groups"][0]
+
+
+def test_a_first_step_at_a_rate_of_zero_counts_if_it_has_gradients():
+    train(optimizer := sf.optim.AdEMAMix(params := parameters(SHAPES), lr=0.0), params, 1)
+    assert optimizer.param_groups[0]["step"] == 1
+
+
+def test_a_file_saved_with_the_average_swapped_in_needs_a_loader_that_has_it_too(tmp_path):
+    stopped, new = stopped_and_new(own_keywords)
+    with stopped[1].averaged():
+        dcp.save(get_optimizer_state_dict(*stopped), checkpoint_id=tmp_path)
+    dcp.load(state := get_optimizer_state_dict(*new), checkpoint_id=tmp_path)
+    with pytest.raises(ValueError, match="swap_in_average"):
+        set_optimizer_state_dict(*new, state)
+    new[1].swap_in_average()
+    dcp.load(state := get_optimizer_state_dict(*new), checkpoint_id=tmp_path)
+    set_optimizer_state_dict(*new, state)
+    new[1].swap_out_average()
+    assert_go_on_alike(stopped, new)
 
 
 def broadcast(name):

@@ -18,12 +18,12 @@ ASSIGNABLE = {
 }
 FIXED = {
     "master_weights": True,
-    "stochastic_rounding": True,
+    "stochastic_rounding": False,
     "state_dtype": "int8",
     "lazy": True,
     "offload": "cpu",
     "norm_group": object(),
-    "ema_warmup": True,
+    "ema_warmup": False,
 }
 MAKERS = {
     "AdamW": ADAMW.ours,
@@ -35,11 +35,16 @@ MAKERS = {
 ALL = {**MAKERS, "Stepper": lambda params, **keywords: sf.Stepper(sf.rules.sgd, params, **keywords)}
 
 
+def defaults_of(make):
+    is_ported = make in (MAKERS["paddle"], MAKERS["mindspore"])
+    return Keywords(stochastic_rounding=not is_ported)
+
+
 @pytest.mark.parametrize("make", ALL.values(), ids=ALL)
 def test_every_keyword_can_be_read(make):
     assert {*ASSIGNABLE, *FIXED, "in_backward", "offload_dir", "grad_dtype"} == set(NAMES)
     for name, value in {**ASSIGNABLE, **FIXED}.items():
-        assert getattr(make(parameters([(2,)])), name) == getattr(Keywords(), name)
+        assert getattr(make(parameters([(2,)])), name) == getattr(defaults_of(make), name)
         assert getattr(make(parameters([(2,)]), **{name: value}), name) == value
 
 
@@ -77,7 +82,7 @@ def test_keywords_change_a_warm_stepper():
 
 def test_the_average_follows_a_decay_that_is_assigned_between_steps():
     param = torch.zeros(1)
-    optimizer, param.grad = sf.optim.SGD([param], lr=1.0, ema_decay=0.5), torch.ones(1)
+    optimizer, param.grad = sf.optim.SGD([param], lr=1.0, ema_decay=0.5, ema_warmup=False), torch.ones(1)
     optimizer.step()
     optimizer.ema_decay = 0.75
     optimizer.step()
@@ -89,12 +94,14 @@ def test_other_keywords_and_bad_values_are_refused(make):
     optimizer = make(parameters([(2,)]))
     for name, value in FIXED.items():
         with pytest.raises(AttributeError, match=f"{name}=.*new optimizer"):
-            setattr(optimizer, name, value)
+            setattr(optimizer, name, not getattr(optimizer, name) if isinstance(value, bool) else value)
     with pytest.raises(ValueError, match="max_grad_norm=-1"):
         optimizer.max_grad_norm = -1
     with pytest.raises(TypeError, match="skip_nonfinite='yes'"):
         optimizer.skip_nonfinite = "yes"
-    assert [getattr(optimizer, name) for name in NAMES] == [getattr(Keywords(), name) for name in NAMES]
+    assert [getattr(optimizer, name) for name in NAMES] == [
+        getattr(defaults_of(make), name) for name in NAMES
+    ]
 
 
 @sf.rule

@@ -195,9 +195,10 @@ def test_the_users_load_hooks_see_the_whole_state():
 def format_1_optimizer(params):
     released = [storage for name, storage in STORAGE.items() if name != "int4"]
     groups = [{"params": [param], **storage} for param, storage in zip(params, 2 * released)]
-    return sf.optim.AdamW(groups, **ADAMW.options)
+    return sf.optim.AdamW(groups, **ADAMW.options, stochastic_rounding=False)  # as that release's default
 
 
+@pytest.mark.filterwarnings("ignore:Low-bit state is used")
 def test_a_saved_file_of_format_1_still_resumes():
     saved = torch.load(SAVED, weights_only=True)
     optimizer = format_1_optimizer(saved["weights"])

@@ -105,7 +105,7 @@ def test_the_average_starts_at_the_weights_and_follows_them(case):
     params = parameters(case.shapes)
     for param in params:
         param.data.neg_()
-    optimizer = case.ours(params, ema_decay=0.75)
+    optimizer = case.ours(params, ema_decay=0.75, ema_warmup=False)
     for param in params:  # weights that are loaded after the optimizer is made
         param.data.neg_()
     expected = [param.detach().double() for param in params]
@@ -121,7 +121,7 @@ def test_the_average_starts_at_the_weights_and_follows_them(case):
 def test_the_average_of_16_bit_weights_is_float32(master_weights):
     (param,), (wide,) = parameters([(50,)], torch.bfloat16), parameters([(50,)])
     optimizer, oracle = (
-        ADAMW.ours([param], ema_decay=0.999, master_weights=master_weights),
+        ADAMW.ours([param], ema_decay=0.999, ema_warmup=False, master_weights=master_weights),
         ADAMW.oracle([wide]),
     )
     expected = param.detach().double()

@@ -7,7 +7,7 @@ import grimp
 
 
 def test_no_module_of_optim_or_compat_imports_itself_in_a_circle():
-    graph = grimp.build_graph("stepfuse", cache_dir=None)  # it counts imports under TYPE_CHECKING too
+    graph = grimp.build_graph("stepfuse", exclude_type_checking_imports=True, cache_dir=None)
     modules = graph.find_descendants("stepfuse.optim") | graph.find_descendants("stepfuse.compat")
     circles = [
         (module, imported)

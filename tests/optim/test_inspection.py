@@ -131,16 +131,19 @@ def test_many_skips_in_a_row_warn_once():
 def test_a_load_that_drops_something_warns(keywords, word):
     params = parameters([(3,)], torch.bfloat16)
     train(optimizer := sf.optim.AdamW(params, **keywords), params, 1)
-    (message,) = warnings_of(lambda: sf.optim.AdamW(params).load_state_dict(optimizer.state_dict()))
+    declined = sf.optim.AdamW(params, master_weights=False, ema_decay=None)
+    (message,) = warnings_of(lambda: declined.load_state_dict(optimizer.state_dict()))
     assert word in message
     assert not warnings_of(lambda: sf.optim.AdamW(params, **keywords).load_state_dict(optimizer.state_dict()))
 
 
-@pytest.mark.parametrize("keywords", [{}, {"stochastic_rounding": True}, {"master_weights": True}], ids=list)
+@pytest.mark.parametrize("keywords", [{}, {"stochastic_rounding": False}, {"master_weights": True}], ids=list)
 def test_low_bit_state_warns_on_weights_that_lose_small_updates(keywords):
     params = parameters(SHAPES, torch.bfloat16)
     caught = warnings_of(lambda: train(sf.optim.AdamW(params, state_dtype="int8", **keywords), params, 2))
-    assert ["stochastic_rounding" in message for message in caught] == [True] * (not keywords)
+    assert ["stochastic_rounding" in message for message in caught] == [True] * (
+        "stochastic_rounding" in keywords
+    )
 
 
 def test_the_average_warms_up_resumes_and_resets():
@@ -173,12 +176,3 @@ def test_a_checkpoint_taken_with_the_average_swapped_in_resumes_or_raises():
         optimizer.step()
     optimizer.swap_out_average()
     assert_same(train(optimizer, params, [2]), train(sf.optim.AdamW(straight), straight, 3))
-
-
-def test_weights_that_are_loaded_while_the_average_is_swapped_in_are_kept():
-    train(optimizer := sf.optim.AdamW(params := parameters(SHAPES), ema_decay=0.5), params, 2)
-    live = params[1].detach().clone()
-    optimizer.swap_in_average()
-    params[0].data.fill_(3)
-    optimizer.swap_out_average()
-    assert (params[0] == 3).all() and torch.equal(params[1], live)

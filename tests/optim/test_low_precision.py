@@ -104,7 +104,7 @@ def test_a_slow_second_moment_still_decays(state_dtype):
     # One live element in each block holds its scale up, so the others must decay through their codes.
     live = torch.arange(4096) % 64 == 0
     constant_steps(optimizer, param, 0.05 * live, 700)
-    reader = sf.optim.Adam([param])
+    reader = sf.optim.Adam([param], state_dtype=None)
     reader.load_state_dict(optimizer.state_dict())
     ratio = reader.state[param]["exp_avg_sq"] / (0.001 * first**2)
     assert ratio[~live].mean().item() == pytest.approx(0.999**700, rel=0.02)

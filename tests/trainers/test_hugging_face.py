@@ -1,5 +1,7 @@
 """Hugging Face's Trainer, on a tiny GPT-2 that is configured here."""
 
+import pickle
+
 import pytest
 import torch
 from transformers import (
@@ -8,6 +10,7 @@ from transformers import (
     GPT2LMHeadModel,
     GPT2Model,
     Trainer,
+    TrainerCallback,
     TrainingArguments,
 )
 
@@ -142,6 +145,34 @@ def test_the_callback_evaluates_and_saves_the_evaluation_weights(tmp_path, name,
     resumed = trained(tmp_path / "again", kind, keywords, callbacks=[StepfuseCallback()], resume=resume)
     for model in (ours.model, saved, resumed.model):
         assert_same_weights(model.state_dict(), plain.model.state_dict())
+
+
+class Preempted(TrainerCallback):
+    """Saves a checkpoint that no callback is told of, as the Trainer does on SIGTERM."""
+
+    def on_pre_optimizer_step(self, args, state, control, **given):
+        if state.global_step == 4:
+            self.trainer._save_checkpoint(self.trainer.model, trial=None)
+            self.copy = pickle.loads(pickle.dumps(self.trainer.model))
+
+
+@pytest.mark.parametrize(("name", "keywords"), EVALUATED.values(), ids=EVALUATED)
+def test_a_checkpoint_from_inside_a_step_holds_the_evaluation_weights_too(tmp_path, name, keywords):
+    kind, saver = getattr(sf.optim, name), Preempted()
+    saving = {"save_strategy": "steps", "save_steps": 4}
+    planned = trained(tmp_path / "planned", kind, keywords, callbacks=[StepfuseCallback()], **saving)
+    saver.trainer = make_trainer(tmp_path / "sudden", kind, keywords, callbacks=[StepfuseCallback(), saver])
+    saver.trainer.train()
+    assert_same_weights(saver.trainer.model.state_dict(), planned.model.state_dict())
+    assert_same_weights(
+        saver.copy.transformer.wte.state_dict(), saver.copy.transformer.wte.named_parameters()
+    )
+
+    folders = [tmp_path / run / "checkpoint-4" for run in ("planned", "sudden")]
+    assert_same_weights(*(GPT2LMHeadModel.from_pretrained(folder).state_dict() for folder in folders))
+    first, second = (torch.load(folder / "optimizer.pt") for folder in folders)
+    torch.testing.assert_close(first["state"], second["state"], rtol=0, atol=0)
+    assert first["param_groups"] == second["param_groups"]
 
 
 def test_after_loading_the_best_model_the_average_is_that_models(tmp_path):

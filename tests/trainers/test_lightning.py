@@ -164,3 +164,43 @@ def test_the_callback_validates_and_saves_the_evaluation_weights(tmp_path, name,
     )
     for found in (module.state_dict(), getattr(module, "validated", resumed), resumed):
         assert_same(found, by_hand(kind, keywords, 2))
+
+
+@pytest.mark.parametrize("weights_only", [True, False])
+@pytest.mark.parametrize(("name", "keywords"), [("AdamW", {"ema_decay": 0.7}), ("AdamWScheduleFree", {})])
+def test_a_file_from_between_two_steps_holds_the_evaluation_weights(tmp_path, name, keywords, weights_only):
+    kind = getattr(sf.optim, name)
+    saver = ModelCheckpoint(
+        tmp_path, "{step}", save_top_k=-1, every_n_train_steps=3, save_weights_only=weights_only
+    )
+    fit(tmp_path, module := Regression(kind, **keywords), callbacks=[StepfuseCallback(), saver])
+    assert_same(torch.load(tmp_path / "step=3.ckpt")["state_dict"], by_hand(kind, keywords, 1))
+    assert_same(module.state_dict(), by_hand(kind, keywords, 2))
+    assert not any(own._state_dict_hooks for own in module.modules())
+
+
+class Meddling(Validated):
+    """Writes its weights while it validates, by a load or as `Embedding(max_norm=...)` does."""
+
+    loads = False
+
+    def validation_step(self, inputs):
+        if self.trainer.sanity_checking or self.current_epoch:
+            return
+        if self.loads:
+            self.load_state_dict(
+                {name: torch.full_like(value, 9) for name, value in self.state_dict().items()}
+            )
+        else:
+            self.layers[0].bias.detach().fill_(9)
+
+
+@pytest.mark.parametrize("loads", [False, True])
+def test_the_callback_keeps_weights_that_are_loaded_and_undoes_other_writes(tmp_path, loads):
+    module = Meddling(sf.optim.AdamW, ema_decay=0.7)
+    module.loads = loads
+    found = weights(tmp_path, module, callbacks=[StepfuseCallback()])
+    if loads:
+        assert found["layers.0.bias"].min() > 7
+    else:
+        assert_same(found, by_hand(sf.optim.AdamW, {"ema_decay": 0.7}, 2))

@@ -89,7 +89,7 @@ def test_state_and_checkpoints_are_the_real_optimizers(wrap):
 @each_wrap
 def test_the_average_is_reached_and_guarded(wrap):
     model = one_weight()
-    wrapper = wrap(real := sf.optim.SGD(model.parameters(), lr=1.0, ema_decay=0.75))
+    wrapper = wrap(real := sf.optim.SGD(model.parameters(), lr=1.0, ema_decay=0.75, ema_warmup=False))
     wrapper.step()
     with wrapper.averaged():
         assert model.weight.item() == -2.5
@@ -145,7 +145,7 @@ def test_a_lightning_module_reaches_its_optimizer(tmp_path):
             self.seen.append(wrapper.state_dict()["state"][0]["sf_ema"].item())
 
         def configure_optimizers(self):
-            return sf.optim.SGD(self.parameters(), lr=1.0, ema_decay=0.75)
+            return sf.optim.SGD(self.parameters(), lr=1.0, ema_decay=0.75, ema_warmup=False)
 
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar"), False)
     trainer = lightning.Trainer(

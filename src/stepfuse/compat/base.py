@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from stepfuse.bridge.tensors.private import in_checkpoint_helper, untraced
+from stepfuse.bridge.tensors.private import untraced
 from stepfuse.optim.core import graph
 from stepfuse.optim.core.base import FusedOptimizer
 from stepfuse.optim.core.groups import name_in
@@ -59,6 +59,7 @@ class PortedOptimizer(FusedOptimizer):
     """An optimizer whose parameters have traits, such as being exempt from decay."""
 
     _persistent = (*FusedOptimizer._persistent, "_extras")
+    _rounds_by_default = False  # as in their frameworks
 
     def __init__(self, groups: list[Any], defaults: dict[str, Any], keywords: Mapping[str, Any]) -> None:
         self._require_step_keywords(keywords)
@@ -99,7 +100,7 @@ class PortedOptimizer(FusedOptimizer):
         That is how torch's checkpoint helpers create the state without moving the weights.
         """
         group = self.param_groups[number]
-        if group["lr"] == 0 and (self._rates[number] != 0 or in_checkpoint_helper()):
+        if group["lr"] == 0 and (self._rates[number] != 0 or self._only_creates_state()):
             return
         group["lr"] = self._rates[number] = rate
 

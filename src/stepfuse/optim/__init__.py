@@ -1,8 +1,14 @@
 """Drop-in `torch.optim` optimizers, a few more, and `from_rule` for your own."""
 
+import sys
+
 from stepfuse.bridge.extras import require_torch
 
 require_torch("stepfuse.optim")
+
+# These three are torch's own, so that a program needs to change only the module's name.
+from torch.optim import Optimizer as Optimizer
+from torch.optim import lr_scheduler, swa_utils
 
 from stepfuse.optim.adafactor import Adafactor
 from stepfuse.optim.adaptive import Adadelta, Adagrad, RMSprop, RowwiseAdagrad
@@ -19,6 +25,8 @@ from stepfuse.optim.schedule_free import AdamWScheduleFree
 from stepfuse.optim.signs import Lion, PowerSign, Rprop
 from stepfuse.optim.soap import SOAP
 from stepfuse.optim.sparse_adam import SparseAdam
+
+sys.modules.update({f"{__name__}.lr_scheduler": lr_scheduler, f"{__name__}.swa_utils": swa_utils})
 
 __all__ = [
     "ASGD",

@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from stepfuse.bridge.tensors import private
 from stepfuse.bridge.tensors.adapter import TORCH
 from stepfuse.lang.rule import Rule, require_rule
 from stepfuse.optim.core import ranges
@@ -37,8 +36,8 @@ class _RuleOptimizer(FusedOptimizer):
         check_rule(TORCH, self._groups())
 
     def _update(self, given: Given | None = None) -> None:
-        if not self.state and private.in_checkpoint_helper():
-            # It steps with `lr=0` to create the state. A user's rule may move the weights all the same.
+        if self._only_creates_state():
+            # A user's rule may move the weights even at a rate of 0.
             given = {id(param): (_stand_in(param), param.grad) for _, param in self._members()}
         super()._update(given)
 

@@ -78,9 +78,10 @@ class AdamWScheduleFree(EvaluatingOptimizer, CountingOptimizer):
             now = _next_weighting(group)
             group.update(k=group["k"] + 1, scheduled_lr=now.lr, lr_max=now.lr_max, weight_sum=now.weight_sum)
 
-    def _train_from_evaluation(
+    def _live_weights_for(
         self, param: Tensor, state: Mapping[str, Any], hypers: Mapping[str, Any]
-    ) -> None:
-        if "z" in state:
-            z = state["z"].to(param.device)
-            param.copy_(param.to(z.dtype).lerp(z, 1 - float(hypers["betas"][0])))
+    ) -> Tensor | None:
+        if "z" not in state:
+            return None
+        z = state["z"].to(param.device)
+        return param.to(z.dtype).lerp(z, 1 - float(hypers["betas"][0])).to(param.dtype)

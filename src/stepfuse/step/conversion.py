@@ -32,6 +32,7 @@ from stepfuse.runtime.tasks import Buffer
 from stepfuse.step.state import ParamState
 
 _MOST_COPIED = 16 << 20  # bytes at once, into a file
+_WARMED_UP = 2.0**60  # a count of updates at which the average's warm-up allows any decay
 
 
 class _Converter:
@@ -219,6 +220,8 @@ def adopt(
     coded = coded_formats(state.arrays).values()
     if state.storage.state_dtype in LOW_BIT and any(form.separate_rows for form in coded):
         state.storage = state.storage._replace(separate_rows=True)  # cutting anew would round again
+    if AVERAGE in state.arrays and not loading:  # one that was kept without a warm-up goes on without
+        state.arrays.setdefault(AVERAGE_COUNT, _WARMED_UP)
     converter = _Converter(state, loading, own)
     names = [name for name, spec in trace.state.items() if spec.zero_dim and name in state.arrays]
     scalars = {name: converter.scalar(name) for name in names}

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from stepfuse import forks
 from stepfuse.compiler.storage import LOW_BIT, Storage
 from stepfuse.ir.dtypes import dtype_name
 from stepfuse.lang.rule import Rule
@@ -55,6 +55,9 @@ _SCALE = _number("a finite number above 0", lambda value: 0 < value < math.inf)
 _DECAY = _number("None, or a number in [0, 1]", lambda value: 0 <= value <= 1)
 
 
+KEYWORDS: dict[str, Keyword] = {}  # filled by their declarations
+
+
 class Keyword(property):
     """The declaration of one step keyword, which is also its attribute on an optimizer.
 
@@ -88,6 +91,7 @@ class Keyword(property):
         )
         read.__name__, read.__qualname__ = name, f"{owner.__name__}.{name}"
         super().__init__(read, write)
+        KEYWORDS[name] = self
 
 
 class KeywordAttributes:
@@ -98,9 +102,9 @@ class KeywordAttributes:
     skip_nonfinite = Keyword(False, _flag, assignable=True)
     loss_scale = Keyword(1.0, _SCALE, assignable=True)
     ema_decay = Keyword(None, _DECAY, per_group=True, assignable=True)
-    ema_warmup = Keyword(False, _flag, per_group=True)
+    ema_warmup = Keyword(True, _flag, per_group=True)
     master_weights = Keyword(False, _flag, per_group=True)
-    stochastic_rounding = Keyword(False, _flag, per_group=True)
+    stochastic_rounding = Keyword(None, _flag, per_group=True)  # by default, unless there are masters
     state_dtype = Keyword(None, _dtype("float32", "bfloat16", *LOW_BIT), per_group=True)
     lazy = Keyword(False, _flag, per_group=True)
     grad_dtype = Keyword(None, _dtype("int8"))
@@ -110,16 +114,18 @@ class KeywordAttributes:
     norm_group = Keyword(None, saved=False)
 
     _keywords: Keywords
+    # The names that the constructor was given, which a load leaves alone. Older pickles do not say.
+    _chosen: Collection[str] = KEYWORDS
 
     def _set_keyword(self, name: str, value: Any) -> None:
         raise NotImplementedError
 
 
-KEYWORDS = {name: found for name, found in vars(KeywordAttributes).items() if isinstance(found, Keyword)}
 NAMES = tuple(KEYWORDS)
 PER_GROUP = tuple(name for name in NAMES if KEYWORDS[name].per_group)
+_ALTERNATIVES = ("master_weights", "stochastic_rounding")  # to choose one is to decline the other
 _CONFLICTS = {
-    ("master_weights", "stochastic_rounding"): "a master copy keeps the bits that rounding would drop",
+    _ALTERNATIVES: "a master copy keeps the bits that rounding would drop",
     ("ema_decay", "lazy"): "the average of the rows that a step leaves out would go stale",
     ("offload", "lazy"): "offloading moves whole tensors, so a step would not be lazy",
 }
@@ -141,13 +147,15 @@ class Keywords:
         given: The values that were asked for. The others have their defaults.
     """
 
-    def __init__(self, **given: Any) -> None:
-        self.given = given
+    def __init__(self, rounds_by_default: bool = True, /, **given: Any) -> None:
+        self.given, self._rounds_by_default = given, rounds_by_default
         for name, keyword in KEYWORDS.items():
             value = given.get(name, keyword.default)
             if keyword.check is not None and value is not keyword.default:
                 keyword.check(name, value)
             setattr(self, name, value)
+        if given.get("stochastic_rounding") is None:
+            self.stochastic_rounding = rounds_by_default and not self.master_weights
         self._check_together()
 
     if TYPE_CHECKING:
@@ -168,9 +176,8 @@ class Keywords:
 
     @property
     def in_use(self) -> list[str]:
-        """The names of the keywords that are not at their defaults."""
-        values = {name: getattr(self, name) for name in NAMES}
-        values["loss_scale"] = self.scale
+        """The names of the keywords that have been turned on."""
+        values = {**self.given, "loss_scale": self.scale}
         return [name for name, value in values.items() if value is not None and value is not False]
 
     @property
@@ -178,14 +185,14 @@ class Keywords:
         """The loss scale, or None if it is the number 1."""
         return None if isinstance(self.loss_scale, Real) and self.loss_scale == 1 else self.loss_scale
 
-    @functools.cached_property
+    @forks.cached_property
     def storage(self) -> Storage:
         dtype = None if self.state_dtype is None else dtype_name(self.state_dtype)
         ema = self.ema_decay is not None
         warmup = ema and self.ema_warmup
         return Storage(ema, self.master_weights, self.stochastic_rounding, dtype, ema_warmup=warmup)
 
-    @functools.cached_property
+    @forks.cached_property
     def step_options(self) -> StepOptions:
         directory = None if self.offload_dir is None else os.path.abspath(self.offload_dir)
         offload = None if self.offload is None else Offload(directory)
@@ -200,12 +207,10 @@ class Keywords:
     def check_param(self, is_complex: bool, dtype: str, is_table: bool) -> None:
         """Refuses the keywords that cannot apply to a parameter."""
         narrow = self.storage.state_dtype in ("bfloat16", *LOW_BIT)
-        if is_complex and (
-            narrow or (dtype == "complex32" and (self.master_weights or self.stochastic_rounding))
-        ):
+        if is_complex and (narrow or (dtype == "complex32" and self.master_weights)):
             raise ValueError(
                 f"A {dtype} parameter cannot have 16-bit or low-bit storage options: there is no such "
-                "complex type. Give it a group with state_dtype=None and neither masters nor rounding."
+                "complex type. Give it a group with state_dtype=None and no masters."
             )
         for name in ("ema_decay", "offload") if is_table else ():
             if name in self.in_use:
@@ -216,7 +221,22 @@ class Keywords:
                 )
 
     def replace(self, **changes: Any) -> Keywords:
-        return Keywords(**{**self.given, **changes})
+        return Keywords(self._rounds_by_default, **{**self.given, **changes})
+
+    def resumed(self, saved: Mapping[str, Any], chosen: Collection[str]) -> Keywords:
+        """These keywords with a checkpoint's in their place, but for the `chosen` names."""
+        if not saved:
+            return self
+        kept = {
+            n: v
+            for n, v in self.given.items()
+            if n in chosen or KEYWORDS[n].assignable or not KEYWORDS[n].saved
+        }
+        restored = restorable(saved, {n: v for n, v in kept.items() if n in chosen or hasattr(v, "shape")})
+        try:
+            return Keywords(self._rounds_by_default, **{**kept, **restored})
+        except ValueError as error:
+            raise cannot_resume(restored, error) from None
 
     def assigned(self, rule: Rule, name: str, value: Any) -> Keywords:
         """These keywords with one changed between steps, if it may be."""
@@ -235,12 +255,50 @@ class Keywords:
     def for_group(self, rule: Rule, group: Mapping[str, Any]) -> Keywords:
         """These keywords with a parameter group's own values in their place."""
         own = {name: group[name] for name in PER_GROUP if name in group and name not in rule._defaults}
+        if group.get("differentiable"):  # autograd cannot follow the rounding
+            return Keywords(False, **{**self.given, **own})
         return self.replace(**own) if own else self
 
 
-def separate(rule: Rule, options: Mapping[str, Any]) -> tuple[Keywords, dict[str, Any]]:
+def storable(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of some keywords that go in a checkpoint, as values that any loader accepts."""
+    found = {}
+    for name, value in values.items():
+        if not KEYWORDS[name].saved:
+            continue
+        if isinstance(value, (bool, np.bool_)):
+            value = bool(value)
+        elif value is not None:
+            value = dtype_name(value) if name.endswith("_dtype") else float(value)
+        found[name] = value
+    return found
+
+
+def restorable(saved: Mapping[str, Any], chosen: Mapping[str, Any]) -> dict[str, Any]:
+    """A checkpoint's keywords, without those that the caller has chosen otherwise."""
+    if unknown := saved.keys() - KEYWORDS:
+        raise ValueError(f"The checkpoint has the unknown step keywords {sorted(unknown)}. Upgrade stepfuse.")
+    overruled = set(chosen)
+    if any(map(chosen.get, _ALTERNATIVES)):
+        overruled.update(_ALTERNATIVES)
+    return {name: value for name, value in saved.items() if name not in overruled and KEYWORDS[name].saved}
+
+
+def cannot_resume(restored: Mapping[str, Any], error: ValueError) -> ValueError:
+    """The error for keywords from a checkpoint that the optimizer cannot take."""
+    return ValueError(
+        f"The checkpoint was trained with {dict(restored)}, which cannot go on here. {error} To leave one "
+        "of the checkpoint's keywords out, give the constructor another value for it, such as None."
+    )
+
+
+def separate(
+    rule: Rule, options: Mapping[str, Any], rounds_by_default: bool = True
+) -> tuple[Keywords, dict[str, Any]]:
     """Splits keyword arguments into step keywords and the rest. A rule's own names go to the rule."""
     ours = {name: value for name, value in options.items() if name in NAMES and name not in rule._defaults}
     if ours.get("offload") == "disk":
         disk.check_directory(ours.get("offload_dir"))
-    return Keywords(**ours), {name: value for name, value in options.items() if name not in ours}
+    return Keywords(rounds_by_default, **ours), {
+        name: value for name, value in options.items() if name not in ours
+    }

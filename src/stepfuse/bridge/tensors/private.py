@@ -6,11 +6,10 @@ the answer that leaves the work to torch. Nothing here imports Dynamo with the m
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
-import gc
 import importlib
-import inspect
 import math
 import sys
 from collections.abc import Callable, Iterable
@@ -18,8 +17,6 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-
-from stepfuse.runtime import disk
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -148,13 +145,6 @@ def distribute(part: Tensor, mesh: Any, placements: tuple[Any, ...], shape: tupl
     return DTensor(part, spec, requires_grad=False)
 
 
-def composable_modules() -> list[torch.nn.Module]:
-    """Every module that FSDP2 or one of its kin manages."""
-    from torch.distributed._composable_state import _module_state_mapping
-
-    return list(_module_state_mapping)
-
-
 def unwrapped_by_schedulers(step: Function) -> Function:
     """Keeps off the wrapper that schedulers put round `step`, which Dynamo cannot trace."""
     vars(step)["_wrapped_by_lr_sched"] = True
@@ -181,18 +171,6 @@ def watch_clipping(check: Callable[[list[Tensor], float], None]) -> None:
         module["_clip_grads_with_norm_"] = watched
 
 
-def in_checkpoint_helper() -> bool:
-    """Whether the caller runs inside `get_state_dict`, `set_state_dict` or one of their kin.
-
-    They step an optimizer that has no state, and send its checkpoint between ranks. They offer no hook.
-    """
-    module = sys.modules.get("torch.distributed.checkpoint.state_dict")
-    frame = None if module is None else inspect.currentframe()
-    while frame is not None and frame.f_globals is not vars(module):
-        frame = frame.f_back
-    return frame is not None
-
-
 def is_managed_by_fsdp1(param: Tensor) -> bool:
     """Whether this is FSDP1's flat parameter, or one of the model's own that it has made a view of that."""
     return getattr(param, "_fsdp_flattened", False)
@@ -204,18 +182,12 @@ def size_of_flat_parameter(param: Tensor) -> int | None:
     return None if shape is None else shape.numel()
 
 
-def drop_fsdp1_copies() -> None:
-    """Makes FSDP1 gather its weights again. It keeps its copies after a forward with no backward."""
-    fsdp = importlib.import_module("torch.distributed.fsdp")
-    reshard = getattr(sys.modules.get("torch.distributed.fsdp._runtime_utils"), "_reshard", None)
-    # A parameter does not know its module, and FSDP1 keeps no list of them.
-    modules = [item for item in gc.get_objects() if issubclass(type(item), fsdp.FullyShardedDataParallel)]
-    if reshard is None or not modules:
-        raise RuntimeError("FSDP1's gathered weights cannot be refreshed here. Use FSDP2 (fully_shard).")
-    for module in modules:
-        has_run = getattr(module, "_is_root", None) is not None
-        if has_run and module._handle is not None and module._handle.uses_sharded_strategy:
-            reshard(module, module._handle, True)
+def reshard_fsdp1(module: Any) -> None:
+    """Frees the weights that one of FSDP1's modules has gathered."""
+    from torch.distributed.fsdp._runtime_utils import _reshard
+
+    if module._is_root is not None and module._handle is not None and module._handle.uses_sharded_strategy:
+        _reshard(module, module._handle, True)
 
 
 def outside_inference_mode() -> Any:
@@ -229,7 +201,7 @@ def version(tensor: Tensor) -> object:
 
 
 def share_until_written(source: Any, copy: Any) -> None:
-    """Frees the memory of a tensor that was read from a file, by pointing it at an equal copy.
+    """Frees the memory of a tensor that `torch.load` has read, by pointing it at an equal copy.
 
     They stay independent: torch parts them again when either is written, or gives its address.
     """
@@ -239,12 +211,14 @@ def share_until_written(source: Any, copy: Any) -> None:
         return
     is_alike = (source.dtype, source.shape, source.stride()) == (copy.dtype, copy.shape, copy.stride())
     storage = source.untyped_storage()
-    # Tensors that torch allocates can be resized, and those that it reads or maps cannot.
-    is_read = not storage.resizable() and not storage.is_shared() and not disk.holds(storage.data_ptr())
     users = getattr(torch._C, "_storage_Use_Count", lambda _: math.inf)(storage._cdata)
-    is_alone = users <= 2 and not source.requires_grad  # the tensor, and `storage`
-    if is_alike and is_read and is_alone and copy.untyped_storage().resizable() and not source.is_inference():
-        source.data = torch._lazy_clone(copy)
+    is_alone = users <= 2 and not source.requires_grad and not source.is_inference()  # it, and `storage`
+    # Tensors that torch allocates can be resized, and those that it reads cannot.
+    if is_alike and is_alone and not storage.resizable() and copy.untyped_storage().resizable():
+        # The first call fails unless the memory is torch's own, and not a file's or another library's.
+        with contextlib.suppress(RuntimeError):
+            torch._lazy_clone(source)
+            source.data = torch._lazy_clone(copy)
 
 
 def has_entries(sparse: Tensor) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import sys
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -75,9 +75,10 @@ def check_param(param: Any, norm_group: Any, offload: bool, differentiable: bool
         )
 
 
-def sendable(value: Any) -> Any:
-    """A piece of state in a type that torch can gather. Neither gloo nor NCCL carries int16."""
-    return value.to(torch.int32) if is_distributed(value) and value.dtype is torch.int16 else value
+def has_other_ranks() -> bool:
+    """Whether this process is one of several."""
+    distributed = torch.distributed
+    return distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1
 
 
 def aligned(grad: Any, param: Any) -> Any:
@@ -118,17 +119,6 @@ def zeros_beside(param: Any, shape: Shape, dtype: torch.dtype, device: str) -> t
         placements[axis] = tensor.Shard(0)
         own = (len(chunk(shape[0], mesh.get_local_rank(axis), mesh.size(axis))), *shape[1:])
     return private.distribute(torch.zeros(own, dtype=dtype, device=device), mesh, tuple(placements), shape)
-
-
-def drop_gathered_copies(params: Iterable[Any]) -> None:
-    """Makes FSDP2 gather these parameters again. It keeps its copies after a forward with no backward."""
-    fsdp = sys.modules.get("torch.distributed.fsdp")
-    if fsdp is None or not any(map(is_distributed, params)):
-        return
-    # A shard does not know its module, so all are told. That costs an unrelated one a gather at most.
-    for module in private.composable_modules():
-        if isinstance(module, fsdp.FSDPModule):
-            module.reshard()
 
 
 def transport_device(group: Any, device: torch.device, point_to_point: bool = False) -> torch.device:

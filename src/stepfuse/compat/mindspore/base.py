@@ -8,12 +8,12 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 
 from stepfuse.bridge.tensors.adapter import TORCH
-from stepfuse.bridge.tensors.private import in_checkpoint_helper, untraced
+from stepfuse.bridge.tensors.private import untraced
 from stepfuse.compat.base import PortedOptimizer
 from stepfuse.compat.mindspore import groups
 from stepfuse.compat.mindspore.arguments import POSITIVE, number, one_for_each
 from stepfuse.compat.mindspore.schedules import LearningRateSchedule
-from stepfuse.optim.core import flat
+from stepfuse.integrations import flat_shards
 from stepfuse.optim.core.graph import Given
 from stepfuse.optim.core.ranges import ANY, COMMON, Ranges
 from stepfuse.step.request import Group
@@ -106,7 +106,7 @@ class Optimizer(PortedOptimizer):
         found = self._origin.flat_shards(self.param_groups) if "centralize" in self._rule._defaults else {}
         for group in self.param_groups:
             if self._centralizes(group) and any(id(param) in found for param in group["params"]):
-                raise flat.needs_whole_tensors("grad_centralization=True")
+                raise flat_shards.needs_whole_tensors("grad_centralization=True")
 
     def _centralizes(self, group: Mapping[str, Any]) -> bool:
         return group["grad_centralization"]
@@ -140,7 +140,7 @@ class Optimizer(PortedOptimizer):
         self._before_step()  # `_apply` reads the scheduled decay
         step = self.global_step
         # A checkpoint helper's step only creates the state, and must not use up a step of the schedule.
-        counts = bool(self.state) or not in_checkpoint_helper()
+        counts = not self._only_creates_state()
         self._apply(self._called_with or given)
         if counts and not self.skipped:
             for group in self.param_groups:

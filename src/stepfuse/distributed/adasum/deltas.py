@@ -25,7 +25,7 @@ from stepfuse.step.updater import Updater
 Tensors = Sequence[torch.Tensor]
 
 # The state that stands for the weights, and so must be the same on every rank. The rest stays local.
-_PLAIN = Keywords()
+_PLAIN = Keywords(stochastic_rounding=False)
 
 
 def _keywords(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> Keywords:
@@ -35,7 +35,8 @@ def _keywords(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> Keywor
 def clock(optimizer: torch.optim.Optimizer) -> int:
     """A count that grows with each step that rounds stochastically, and that checkpoints already hold."""
     groups = [group for group in optimizer.param_groups if _keywords(optimizer, group).stochastic_rounding]
-    states = [optimizer.state.get(param, {}) for group in groups for param in group["params"]]
+    params = [p for group in groups for p in group["params"] if dtype_name(p.dtype) in SIXTEEN_BIT]
+    states = [optimizer.state.get(param, {}) for param in params]
     return int(sum(torch.as_tensor(state["step"]).long() for state in states if "step" in state))
 
 
@@ -141,7 +142,8 @@ class Deltas:
         for bucket in self._buckets:
             for position, part in zip(bucket.positions, bucket.results):
                 values[position] = part
-                if weights.owned[position][0].storage.stochastic_rounding:
+                group, param = weights.owned[position]
+                if group.storage.stochastic_rounding and dtype_name(param.dtype) in SIXTEEN_BIT:
                     if position not in self._steps:
                         device = "cpu" if weights.options.offload else part.device
                         self._steps[position] = torch.zeros((), dtype=torch.float64, device=device)

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, repeat
 from operator import attrgetter, is_
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch.optim.optimizer import ParamsT
@@ -17,15 +17,16 @@ from torch.optim.optimizer import ParamsT
 from stepfuse.bridge.tensors import private, shards
 from stepfuse.bridge.tensors.adapter import TORCH
 from stepfuse.bridge.tensors.private import untraced
-from stepfuse.integrations import wrappers
+from stepfuse.integrations import flat_shards, wrappers, zero
+from stepfuse.integrations.host_state import HostState
 from stepfuse.ir.dtypes import dtype_name
 from stepfuse.lang.rule import Rule
-from stepfuse.optim.core import flat, graph, inspection, ranges
+from stepfuse.optim.core import graph, inspection, ranges
 from stepfuse.optim.core.groups import STEP_WIDE, KeywordCopies, name_in, require_no_own_value
 from stepfuse.optim.gradients import backward, claims
 from stepfuse.optim.saving import checkpoint
-from stepfuse.optim.saving.host_state import HostState
 from stepfuse.optim.weights import averaging
+from stepfuse.optim.weights.swap import Swap
 from stepfuse.step.keywords import KEYWORDS, NAMES, PER_GROUP, KeywordAttributes, Keywords, separate
 from stepfuse.step.request import Group, SaveState, StepOptions, TracedGroup, members, traced_members
 from stepfuse.step.updater import Updater
@@ -54,14 +55,16 @@ class FusedOptimizer(KeywordAttributes, wrappers.Wrappable):
     # torch keeps per-tensor scalars in float32 even for float64 parameters, and its checkpoints show it.
     _torch_scalars: ClassVar[bool] = False
     # Attributes that copies and pickles carry, besides torch's and the step keywords.
-    _persistent: ClassVar[tuple[str, ...]] = (private.UNSCALES_ITSELF,)
+    _persistent: ClassVar[tuple[str, ...]] = ("_chosen", private.UNSCALES_ITSELF)
+    _rounds_by_default: ClassVar[bool] = True
     # Whether a subclass works on sparse gradients before the step, so that they must wait for it.
     _prepares_sparse_gradients: ClassVar[bool] = False
 
     _traced_groups: list[dict[str, Any]]
 
     def __init__(self, params: ParamsT, defaults: dict[str, Any], options: Mapping[str, Any]) -> None:
-        self._keywords, rest = separate(self._rule, options)
+        self._keywords, rest = separate(self._rule, options, self._rounds_by_default)
+        self._chosen = tuple(self._keywords.given)
         ranges.check_names(type(self).__name__, rest, self._rule._defaults, [*defaults, *NAMES])
         defaults = {**defaults, **rest}
         ranges.check(defaults, self._ranges)
@@ -79,15 +82,15 @@ class FusedOptimizer(KeywordAttributes, wrappers.Wrappable):
             setattr(self, private.UNSCALES_ITSELF, True)
         self._claim_gradients()
         wrappers.extend_holders(type(self))
+        zero.expect(self)
 
     def _restart(self) -> None:
         """Makes all that a pickle leaves out."""
         groups = vars(self).get("param_groups", [])
-        self._origin = flat.Origin(groups)
+        self._origin = flat_shards.Origin(groups)
         self._copies = KeywordCopies(groups)
         self._updater = Updater(TORCH)
-        self._averaging = False
-        self._holds_average = False  # since `swap_in_average`, here or in the optimizer that was saved
+        self._swap = Swap(self)
         self._fed: dict[str, dict[int, Any]] = {}  # the next step's inputs, by the parameters' ids
         self._checked: list[int] = []  # the ids of the last step's parameters
         self._handle = graph.register(self)
@@ -102,18 +105,24 @@ class FusedOptimizer(KeywordAttributes, wrappers.Wrappable):
         self._updater.require_whole("A copy")
         self._copies.settle(self)
         own = {name: vars(self)[name] for name in self._persistent if name in vars(self)}
-        return {**super().__getstate__(), **own, "_keywords": self._keywords.given}
+        given = {n: v for n, v in self._keywords.given.items() if n in self._chosen or KEYWORDS[n].saved}
+        return {**super().__getstate__(), **own, "_keywords": given}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Ends `load_state_dict`, as well as unpickling."""
         super().__setstate__(state)
         self.param_groups = vars(self)["param_groups"]  # torch has gone round the setter
         if "_keywords" in state:
-            self._keywords = Keywords(**state["_keywords"])
+            self._keywords = Keywords(self._rounds_by_default, **state["_keywords"])
             self._restart()
+            self._follow_state()
+
+    def _follow_state(self) -> None:
+        """Acts on state and keywords that have been loaded or unpickled."""
         if self._keywords.offload:
             self.state.update({param: HostState(arrays) for param, arrays in self._held_state().items()})
-        self._holds_average = bool(averaging.live_weights(self))
+        self._swap.follow_state()
+        self._watch_shards()
         self._claim_gradients()
         wrappers.extend_holders(type(self))  # Accelerate may be imported late, and loads a state dict first
 
@@ -175,7 +184,13 @@ class FusedOptimizer(KeywordAttributes, wrappers.Wrappable):
             self._check_members(group, self._keywords_of(group))
         if found := self._origin.flat_shards(self.param_groups):
             by_fsdp = not self._origin.is_flattened(self.param_groups)
-            flat.check(type(self).__name__, found, self._groups(), self._keywords, by_fsdp)
+            flat_shards.check(type(self).__name__, found, self._groups(), self._keywords, by_fsdp)
+        self._watch_shards()
+
+    def _check_all(self) -> None:
+        for group in self.param_groups:
+            self._check_group(group)
+        self._check_params()
 
     def _rule_of(self, group: Mapping[str, Any]) -> Rule:
         return self._rule
@@ -192,9 +207,7 @@ class FusedOptimizer(KeywordAttributes, wrappers.Wrappable):
             self._keywords = after
             try:
                 if after.in_use != before.in_use:
-                    for group in self.param_groups:
-                        self._check_group(group)
-                    self._check_params()
+                    self._check_all()
             except BaseException:
                 self._keywords = before
                 raise
@@ -208,7 +221,8 @@ class FusedOptimizer(KeywordAttributes, wrappers.Wrappable):
         self, group: Mapping[str, Any], params: Sequence[torch.Tensor], hypers: Mapping[str, Any]
     ) -> Group:
         """Some or all of a torch group's parameters, as the runtime takes them."""
-        keywords = self._keywords if group.keys().isdisjoint(PER_GROUP) else self._keywords_of(group)
+        is_common = group.keys().isdisjoint(PER_GROUP) and not group.get("differentiable")
+        keywords = self._keywords if is_common else self._keywords_of(group)
         wide = torch.get_default_dtype() is torch.float64
         return Group(
             self._rule_of(group),
@@ -292,8 +306,20 @@ class FusedOptimizer(KeywordAttributes, wrappers.Wrappable):
 
     def _before_step(self) -> None:
         """Refuses a step that may not start, and reads schedules. It may run twice for one step."""
-        self._require_outside_block("step()")
-        self._require_live_weights("A step")
+        self._swap.require_live("A step")
+
+    def _only_creates_state(self) -> bool:
+        """Whether this is a first step at a rate of 0 with gradients of 0, which must leave no other mark.
+
+        That is how `torch.distributed.checkpoint` asks an optimizer for its state.
+        """
+        if self.state:
+            return False
+        rates = [group.get("lr", 1) for group in self.param_groups]
+        if not all(getattr(rate, "is_cpu", True) and rate == 0 for rate in rates):  # a GPU's would wait
+            return False
+        grads = [shards.local(param.grad) for param in graph.parameters(self) if param.requires_grad]
+        return bool(grads) and all(g is not None and private.is_plain(g) and not g.any() for g in grads)
 
     def _check_gradients(self, params: list[torch.Tensor], grads: list[torch.Tensor | None]) -> None:
         """Refuses gradients that the runtime would take but that this optimizer must not."""
@@ -442,18 +468,19 @@ class FusedOptimizer(KeywordAttributes, wrappers.Wrappable):
 
     @untraced
     def state_dict(self) -> dict[str, Any]:
-        """torch's layout. Step keywords are left out: they belong to the constructor."""
+        """torch's layout, with the step keywords that shape training in its groups."""
         self._require_between_steps("state_dict()")
         self._copies.settle(self)
-        if private.in_checkpoint_helper():  # its loader would leave the waiting weights out
-            self._require_live_weights("A distributed checkpoint")
         with self._updater.turn, self.register_state_dict_post_hook(checkpoint.export, prepend=True):
             self._updater.require_whole("state_dict()")
             return super().state_dict()
 
     @untraced
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Loads a checkpoint of ours or torch's. State is copied, and converted to this storage."""
+        """Loads a checkpoint of ours or torch's, with the step keywords that the constructor was not given.
+
+        State is copied, and converted to the storage that the keywords then ask for.
+        """
         self._require_between_steps("load_state_dict()")
         loader = checkpoint.Loader()
         # As the last pre-hook and first post-hook, so that the user's hooks see what torch's would.
@@ -463,8 +490,6 @@ class FusedOptimizer(KeywordAttributes, wrappers.Wrappable):
             self.register_load_state_dict_post_hook(loader.install, prepend=True),
         ):
             super().load_state_dict(state_dict)
-            self._updater.is_torn = False
-            self._holds_average = bool(averaging.live_weights(self))
 
     @untraced
     def state_of(self, param: torch.Tensor) -> dict[str, Any]:
@@ -474,7 +499,7 @@ class FusedOptimizer(KeywordAttributes, wrappers.Wrappable):
 
     def master_state_dict(self, model: torch.nn.Module) -> dict[str, Any]:
         """A copy of `model.state_dict()` with the float32 weights that 16-bit parameters stand for."""
-        self._require_live_weights("master_state_dict()")
+        self._swap.require_live("master_state_dict()")
         with self._updater.turn:
             return averaging.export(self, model, inspection.masters(self), keep_dtypes=False)
 
@@ -485,30 +510,17 @@ class FusedOptimizer(KeywordAttributes, wrappers.Wrappable):
 
     # The weight average
 
-    def _require_outside_block(self, action: str) -> None:
-        if self._averaging:
-            raise RuntimeError(
-                f"{action} was called inside `with optimizer.averaged():`. Leave the block first."
-            )
-
-    def _require_live_weights(self, action: str) -> None:
-        if self._holds_average:
-            raise RuntimeError(
-                f"{action} needs the live weights, but the model holds the weight average, as a trainer's "
-                "callback leaves and saves it. Use that callback here too, or call "
-                "optimizer.swap_out_average() before the forward pass."
-            )
-
     @contextlib.contextmanager
     def averaged(self) -> Iterator[None]:
-        """Swaps the weight average of `ema_decay` into the parameters, and the weights back at the end."""
-        with self._updater.turn:  # waits for a step that another thread has begun
-            outer, self._averaging = self._averaging, True
+        """Swaps the weight average of `ema_decay` into the model, and the live weights back at the end."""
+        outer = self._swap.holds_average
+        keep = None  # a refusal to start must not settle which weights are live
         try:
-            with averaging.swapped(self):
-                yield
+            self._swap.show(average=True)
+            keep = "live"
+            yield
         finally:
-            self._averaging = outer
+            self._swap.show(average=outer, keep=keep)
 
     def averaged_state_dict(self, model: torch.nn.Module) -> dict[str, Any]:
         """A copy of `model.state_dict()` with the weight average in place of each parameter."""
@@ -517,25 +529,31 @@ class FusedOptimizer(KeywordAttributes, wrappers.Wrappable):
 
     def swap_in_average(self) -> None:
         """Puts the weight average in the model until `swap_out_average`. Checkpoints keep both."""
-        with self._updater.turn:
-            self._require_outside_block("swap_in_average()")
-            self._require_between_steps("swap_in_average()")
-            if not self._holds_average:
-                averaging.swap_in(self)
-                self._holds_average = bool(averaging.live_weights(self))
+        self._swap.show(average=True)
 
-    def swap_out_average(self) -> None:
-        """Puts the live weights back, bit for bit, unless other weights have been loaded since."""
-        with self._updater.turn:
-            self._require_outside_block("swap_out_average()")
-            if self._holds_average:
-                averaging.swap_out(self)
-                self._holds_average = False
+    def swap_out_average(self, *, keep: Literal["live", "model"] | None = None) -> None:
+        """Puts the live weights back, bit for bit.
+
+        Args:
+            keep: Needed if the model has been written meanwhile. "live" undoes that, and "model" trains on
+                from what the model holds, such as weights that you have loaded.
+        """
+        self._swap.show(average=False, keep=keep)
 
     def reset_average(self) -> None:
         """Starts the average and its warm-up again from the model's weights, which become the live ones."""
         with self._updater.turn:
-            self._require_outside_block("reset_average()")
             self._require_between_steps("reset_average()")
             averaging.reset(self)
-            self._holds_average = False
+            if self._swap.holds_average:
+                self._swap.adopt()
+
+    def _live_weights_for(
+        self, param: torch.Tensor, state: Mapping[str, Any], hypers: Mapping[str, Any]
+    ) -> torch.Tensor | None:
+        """The weights to train on whose evaluation weights are the parameter's, if the rule can tell."""
+        return None
+
+    def _watch_shards(self) -> None:
+        if self._swap.has_modes or any(self._keywords_of(group).storage.ema for group in self.param_groups):
+            self._swap.gathered.watch(graph.parameters(self))

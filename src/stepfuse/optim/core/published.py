@@ -61,10 +61,6 @@ class CountingOptimizer(PublishedOptimizer):
             defaults["foreach"] = None  # the package's default may be True, and neither changes the kernels
         super().__init__(params, defaults, options)
 
-    def _only_creates_state(self) -> bool:
-        """Whether this is the step that a checkpoint helper takes, which must leave no other mark."""
-        return not self.state and private.in_checkpoint_helper()
-
     def _hypers(self, group: Mapping[str, Any]) -> dict[str, Any]:
         hypers = {**super()._hypers(group), **self._next_step(group)}
         return {**hypers, "weight_decay": 0.0} if self._only_creates_state() else hypers

@@ -16,7 +16,7 @@ class KeywordsBesideLossScale(TypedDict, total=False):
     ema_decay: float | torch.Tensor | None
     ema_warmup: bool
     master_weights: bool
-    stochastic_rounding: bool
+    stochastic_rounding: bool | None
     state_dtype: str | torch.dtype | None
     lazy: bool
     grad_dtype: str | torch.dtype | None

@@ -10,28 +10,18 @@ import torch
 from stepfuse.bridge.tensors import pages, private, shards
 from stepfuse.bridge.tensors.adapter import TORCH
 from stepfuse.compiler.storage import Storage
-from stepfuse.lang.state import MASTER_BITS, MASTER_COPY
-from stepfuse.optim.saving import row_scales
-from stepfuse.optim.saving.host_state import HostState
-from stepfuse.runtime import disk
+from stepfuse.integrations.host_state import SavedHostState
+from stepfuse.lang.state import LIVE_WEIGHTS, MASTER_BITS, MASTER_COPY
+from stepfuse.optim.saving import keywords, row_scales
+from stepfuse.optim.saving.keywords import FORMAT_KEY, KEYWORDS_KEY
 from stepfuse.step.checkpoints import FORMAT, awaited_state, format_of, loaded_state, require_known_format
-from stepfuse.step.keywords import NAMES
+from stepfuse.step.keywords import Keywords, cannot_resume
 from stepfuse.step.request import Offload, TracedGroup
 
 if TYPE_CHECKING:
     from stepfuse.optim.core.base import FusedOptimizer
 
-# It goes in the groups, because distributed checkpoints drop any other top-level key.
-_FORMAT_KEY = "stepfuse_format"
 _LARGE = 1 << 18  # elements
-
-
-def _keyword_names(optimizer: FusedOptimizer, group: Mapping[str, Any]) -> list[str]:
-    return [
-        name
-        for name in NAMES
-        if name not in optimizer.defaults and name not in optimizer._rule_of(group)._defaults
-    ]
 
 
 def _keys(groups: Sequence[Mapping[str, Any]], saved: Sequence[Mapping[str, Any]]) -> dict[torch.Tensor, Any]:
@@ -43,74 +33,93 @@ def _keys(groups: Sequence[Mapping[str, Any]], saved: Sequence[Mapping[str, Any]
     }
 
 
-def _members_under(optimizer: FusedOptimizer, saved: Sequence[dict[str, Any]]) -> list[Any]:
-    """The optimizer's members as they will be once it has these groups' hyper-parameters."""
-    groups = optimizer.param_groups
+def _members_under(optimizer: FusedOptimizer, saved: Sequence[dict[str, Any]], new: Keywords) -> list[Any]:
+    """The optimizer's members as they will be once it has these groups and keywords, if it can take them."""
+    groups, old = optimizer.param_groups, optimizer._keywords
+    before = [optimizer._keywords_of(group).in_use for group in groups]
     optimizer.param_groups = [{**theirs, "params": ours["params"]} for ours, theirs in zip(groups, saved)]
+    optimizer._keywords = new
     try:
+        try:
+            if before != [optimizer._keywords_of(group).in_use for group in optimizer.param_groups]:
+                optimizer._check_all()
+        except ValueError as error:
+            raise cannot_resume(new.given, error) from None
         return optimizer._members()
     finally:
-        optimizer.param_groups = groups
+        optimizer.param_groups, optimizer._keywords = groups, old
 
 
-def _read_in_passing(states: dict[Any, Any]) -> None:
-    """Gives state on disk as views, whose pages do not stay in memory once they have been read."""
-    views: list[torch.Tensor] = []
-    for key, state in states.items():
-        if isinstance(state, dict):
-            own = {
-                n: v.detach()
-                for n, v in state.items()
-                if type(v) is torch.Tensor and disk.holds(v.data_ptr())
-            }
-            states[key] = {**state, **own}
-            views += own.values()
-    disk.release_while_alive(views)
+def _exported(optimizer: FusedOptimizer, state: dict[str, Any]) -> dict[str, Any]:
+    """One parameter's state in the shapes and types that torch's distributed checkpoints can carry."""
+    state = row_scales.padded(state)
+    # Neither gloo nor NCCL carries int16, and `broadcast_from_rank0` sends whole tensors too.
+    bits = state.get(MASTER_BITS)
+    may_be_sent = shards.is_distributed(bits) or (shards.has_other_ranks() and optimizer.offload != "disk")
+    if bits is not None and may_be_sent:
+        state[MASTER_BITS] = bits.to(torch.int32)
+    return state
 
 
 def export(optimizer: Any, state_dict: dict[str, Any]) -> None:
-    """Removes step keywords from the saved groups, and marks those whose state has a layout of ours."""
-    distributed = private.in_checkpoint_helper()
+    """Adds the step keywords to the saved groups, and marks those whose state has a layout of ours."""
+    states = state_dict["state"]
     for saved, group in zip(state_dict["param_groups"], optimizer.param_groups):
-        for name in saved.keys() & _keyword_names(optimizer, group):
-            if distributed:
-                # A flattened checkpoint must have every key of the group. An empty dict writes nothing.
-                saved[name] = {}
-            else:
-                del saved[name]
-        tables = any(TORCH.table(param) is not None for param in group["params"])
-        if tables or optimizer._keywords_of(group).storage != Storage():
-            saved[_FORMAT_KEY] = format_of(state_dict["state"].get(key, {}) for key in saved["params"])
-        for key, param in zip(saved["params"], group["params"]):
-            table = TORCH.table(param)
-            if table is not None and (state := table.gather(state_dict["state"].get(key, {}))):
-                state_dict["state"][key] = state
+        keywords.export(optimizer, saved)
+        storage = optimizer._keywords_of(group).storage._replace(stochastic_rounding=False)
+        if storage != Storage() or any(TORCH.table(param) is not None for param in group["params"]):
+            saved[FORMAT_KEY] = format_of(states.get(key, {}) for key in saved["params"])
     keys = _keys(optimizer.param_groups, state_dict["param_groups"])
     for position, (group, param) in enumerate(optimizer._members()):
-        if awaited := awaited_state(group, param, position, optimizer.state.get(param, {})):
-            state_dict["state"][keys[param]] = {**state_dict["state"][keys[param]], **awaited}
-    if optimizer._keywords.offload == "disk":
-        _read_in_passing(state_dict["state"])
-    for key, state in state_dict["state"].items():
-        if isinstance(state, HostState):
-            state_dict["state"][key] = dict(state)
-        if isinstance(state, dict) and MASTER_BITS in state:
-            bits = state[MASTER_BITS]
-            # Neither gloo nor NCCL carries int16, and torch's helpers broadcast whole tensors too.
-            bits = bits.to(torch.int32) if distributed else shards.sendable(bits)
-            state_dict["state"][key] = {**state, MASTER_BITS: bits}
-        if isinstance(state, dict) and distributed:
-            state_dict["state"][key] = row_scales.padded(state_dict["state"][key])
+        key, table = keys[param], TORCH.table(param)
+        state = states.get(key, {})
+        awaited = awaited_state(group, param, position, state)
+        if table is not None:
+            state = table.gather(state) or state
+        if state or key in states:
+            states[key] = _exported(optimizer, {**state, **awaited})
+    mark_swapped(state_dict)
+    if optimizer.offload:
+        state_dict["state"] = SavedHostState(states)
+
+
+def _live_weights(state_dict: Mapping[str, Any], group: Mapping[str, Any]) -> list[torch.Tensor]:
+    states = [state_dict["state"].get(key) or {} for key in group["params"]]
+    return [state[LIVE_WEIGHTS] for state in states if torch.is_tensor(state.get(LIVE_WEIGHTS))]
+
+
+def mark_swapped(state_dict: dict[str, Any]) -> None:
+    """Negates the format of groups that hold their average, since some loaders skip the live weights."""
+    for group in state_dict["param_groups"]:
+        live = _live_weights(state_dict, group)
+        if any(map(shards.is_distributed, live)):
+            raise RuntimeError(
+                "A distributed checkpoint needs the live weights, but the model holds the weight average. "
+                "Call optimizer.swap_out_average() first. Under a trainer's callback, save the weights alone."
+            )
+        if live and FORMAT_KEY in group:
+            group[FORMAT_KEY] = -abs(group[FORMAT_KEY])
+
+
+def _require_loadable(state_dict: Mapping[str, Any], group: Mapping[str, Any]) -> None:
+    version = group.get(FORMAT_KEY, FORMAT)
+    is_swapped = isinstance(version, int) and version < 0
+    require_known_format(-version if is_swapped else version)
+    if is_swapped and not _live_weights(state_dict, group):
+        raise ValueError(
+            "The checkpoint was saved while the model held the weight average, and its live weights have not "
+            "been read. With torch.distributed.checkpoint, call get_state_dict(), then "
+            "optimizer.swap_in_average(), and read into a second get_state_dict()."
+        )
 
 
 def _merged_group(
     optimizer: FusedOptimizer, group: dict[str, Any], saved: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """The saved group, with this optimizer's step keywords, and its flags where an older torch saved none."""
-    require_known_format(saved.get(_FORMAT_KEY, FORMAT))
-    ours = _keyword_names(optimizer, group)
-    merged = {name: value for name, value in saved.items() if name not in (*ours, _FORMAT_KEY)}
-    for name in (*optimizer.defaults, *ours):
+    """The saved group as the optimizer will hold it, with its flags where an older torch saved none."""
+    left_out = (*keywords.entries(optimizer, saved), FORMAT_KEY, KEYWORDS_KEY)
+    merged = {name: value for name, value in saved.items() if name not in left_out}
+    for name in optimizer.defaults:
         if name in merged or name not in group:
             continue
         if name in optimizer._ranges:
@@ -119,7 +128,7 @@ def _merged_group(
                 "Load a checkpoint of the same optimizer."
             )
         merged[name] = group[name]
-    return merged
+    return {**merged, **keywords.resumed_own(optimizer, group, saved)}
 
 
 def _converted(
@@ -160,10 +169,14 @@ class Loader:
         saved_groups, groups = state_dict["param_groups"], optimizer.param_groups
         if [len(group["params"]) for group in saved_groups] != [len(group["params"]) for group in groups]:
             return state_dict  # torch raises its own error for this
+        for saved in saved_groups:
+            _require_loadable(state_dict, saved)
+        self._keywords = keywords.resumed(optimizer, saved_groups)
+        self._own = [keywords.entries(optimizer, group) for group in groups]
         merged = [_merged_group(optimizer, group, saved) for group, saved in zip(groups, saved_groups)]
         keys = _keys(groups, saved_groups)
         states, offload = dict(state_dict["state"]), optimizer._keywords.step_options.offload
-        for position, (group, param) in enumerate(_members_under(optimizer, merged)):
+        for position, (group, param) in enumerate(_members_under(optimizer, merged, self._keywords)):
             if keys[param] in states:
                 # torch.distributed.checkpoint loads what is not a tensor under the key's string form.
                 found = {**states.pop(keys[param]), **states.pop(str(keys[param]), {})}
@@ -172,8 +185,14 @@ class Loader:
                 with TORCH.recording(False):
                     held = optimizer.state.get(param, {})
                     self._states[param] = _converted(found, group, param, position, offload, held)
+        optimizer._swap.give_back(self._states)
         return {**state_dict, "state": states, "param_groups": merged}
 
     def install(self, optimizer: Any) -> None:
+        optimizer._keywords = self._keywords
+        for group, own in zip(optimizer.param_groups, self._own):
+            group.update(own)  # torch has put copies in the place of the caller's tensors
         for param, arrays in self._states.items():
             optimizer._store(param, arrays)
+        optimizer._updater.is_torn = False
+        optimizer._real._follow_state()

@@ -10,7 +10,6 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from stepfuse.bridge.tensors import private, shards
 from stepfuse.bridge.tensors.adapter import TORCH
@@ -20,10 +19,6 @@ from stepfuse.ir.graph import Size
 from stepfuse.lang.gradients import GradientHandling
 from stepfuse.step.keywords import Keywords
 from stepfuse.step.request import Group, TracedGroup
-
-
-def _has_other_ranks() -> bool:
-    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
 def _memory(param: torch.Tensor) -> int:
@@ -39,7 +34,7 @@ def _fsdp_shards(params: Sequence[torch.Tensor]) -> dict[int, bool]:
     for param in managed:
         if (size := private.size_of_flat_parameter(param)) is not None:
             found[id(param)] = param.numel() != size
-        elif param.ndim == 1 and _has_other_ranks() and _memory(param) not in whole:
+        elif param.ndim == 1 and shards.has_other_ranks() and _memory(param) not in whole:
             found[id(param)] = True
     return found
 
@@ -92,7 +87,7 @@ class Origin:
         if not self.is_flattened(groups):
             return _fsdp_shards(params)
         # DeepSpeed steps one group at a time.
-        return dict.fromkeys(map(id, params), _has_other_ranks() or len(params) < self._group_count)
+        return dict.fromkeys(map(id, params), shards.has_other_ranks() or len(params) < self._group_count)
 
 
 def check(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict, UserDict
 from typing import Any
 
 import torch
@@ -29,3 +30,13 @@ class HostState(dict[str, Any]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (dict(self),)  # files hold plain data
+
+
+class SavedHostState(UserDict[Any, Any]):
+    """All the state in a `state_dict()` under `offload`.
+
+    `accelerator.prepare` copies the tensors in its dicts to the GPU, and leaves other mappings alone.
+    """
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OrderedDict, (), None, None, iter(self.items())  # which `weights_only=True` can read
