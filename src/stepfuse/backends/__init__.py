@@ -114,6 +114,11 @@ def direct(
         from stepfuse.backends.llvm.direct import LlvmDirect
 
         return LlvmDirect(program, layout, constants, places, library)
+    if name == "triton":
+        from stepfuse.backends.triton.direct import TritonDirect, plan
+
+        if planned := plan(program, layout):
+            return TritonDirect(program, planned, constants, places, library, device)
     return None
 
 

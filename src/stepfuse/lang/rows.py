@@ -45,7 +45,7 @@ def rotate_half(x: Value) -> Expr:
     """The halves `(a, b)` of the last axis as `(-b, a)`."""
     other = _shifted("rotate_half", x, Shift(halves=1))
     width = leaf("tensor_constant", Size(frozenset({-1})))
-    return other * where(column(x) < width / 2, -1.0, 1.0)
+    return other * where(column(x) < 0.5 * width, -1.0, 1.0)
 
 
 def rotate_pairs(x: Value) -> Expr:

@@ -19,6 +19,7 @@ from stepfuse.ir.extents import TENSOR, Shape, extent_within, size_along
 from stepfuse.ir.graph import COLUMN, Slot
 from stepfuse.lang.formula import Operator
 from stepfuse.runtime.adapter import Adapter
+from stepfuse.runtime.batches import Arrays
 from stepfuse.runtime.executor import Launch
 from stepfuse.runtime.tasks import Buffer, Task
 
@@ -134,17 +135,14 @@ def _columns(adapter: Adapter, width: int, device: str) -> Buffer:
 _lasting_columns = functools.lru_cache(maxsize=16)(_columns)
 
 
-def _as_tasks(adapter: Adapter, works: Sequence[Work]) -> Launch:
-    """Some calls as the tasks of jobs, each with its own row of numbers."""
-    tasks = []
-    for group, work in enumerate(works):
-        program, buffers = _program(work), list(work.buffers)
-        places = _places(work.operator, program)
-        if len(buffers) in places:
-            buffers.append(_columns(adapter, work.shape[-1], work.lead.device))
-        named = {slot.name: buffers[place] for slot, place in zip(program.slots, places)}
-        tasks.append((program, Task(work.shape, {"<lead>": work.lead, **named}, group=group)))
-    return Launch(adapter, tasks)
+def _task(adapter: Adapter, work: Work, group: int = 0) -> tuple[Program, Task]:
+    """A call as one of a job's tasks. Its buffers are the lead, and then each slot's."""
+    program, buffers = _program(work), list(work.buffers)
+    places = _places(work.operator, program)
+    if len(buffers) in places:
+        buffers.append(_columns(adapter, work.shape[-1], work.lead.device))
+    named = {slot.name: buffers[place] for slot, place in zip(program.slots, places)}
+    return program, Task(work.shape, {"<lead>": work.lead, **named}, group=group)
 
 
 class Prepared:
@@ -154,25 +152,36 @@ class Prepared:
     """
 
     def __init__(self, adapter: Adapter, work: Work) -> None:
-        self._adapter, self._work = adapter, work._replace(buffers=())
-        program, layout, places = program_and_layout(work)
-        device = work.lead.device
+        program, layout, self._places = program_and_layout(work)
+        self._adapter, self._names, device = adapter, program.arguments, work.lead.device
         backend = backends.choose(device, adapter)
         constants = [size_along(size.axes, work.shape) for size in program.constants]
-        self.direct = backends.direct(backend, program, layout, constants, places, adapter, device)
-        self._names = program.arguments
-        has_columns = backend == "llvm" and len(work.buffers) in places  # a GPU counts them itself
-        self._columns = _lasting_columns(adapter, work.shape[-1], device) if has_columns else None
+        self._direct = backends.direct(backend, program, layout, constants, self._places, adapter, device)
+        if self._direct is None:
+            bare = work._replace(buffers=[buffer._replace(array=None) for buffer in work.buffers])
+            self._launch, self._places = (
+                Launch(adapter, [_task(adapter, bare)]),
+                _places(work.operator, _program(work)),
+            )
+        # A direct kernel on a GPU counts its own columns. A CUDA graph must make any others for itself.
+        self._columns: Callable[[], Buffer] | None = None
+        if len(work.buffers) in self._places and (backend == "llvm" or self._direct is None):
+            make = _lasting_columns if backend == "llvm" else _columns
+            self._columns = functools.partial(make, adapter, work.shape[-1], device)
 
-    def run(self, arrays: Sequence[Any], addresses: list[int], numbers: Mapping[Any, float]) -> None:
+    def run(self, arrays: Sequence[Any], addresses: Sequence[int], numbers: Mapping[Any, float]) -> None:
         """Computes the outputs, given the inputs and then the outputs, and the address of each."""
-        if self.direct is None:
-            buffers = [self._adapter.describe(array, "an array", write=False) for array in arrays]
-            _as_tasks(self._adapter, [self._work._replace(buffers=buffers)]).run([numbers])
-            return
         if self._columns is not None:
-            addresses = [*addresses, self._columns.address]
-        self.direct.run(addresses, list(map(numbers.__getitem__, self._names)))
+            columns = self._columns()
+            arrays, addresses = [*arrays, columns.array], [*addresses, columns.address]
+        if self._direct is not None:
+            self._direct.run(addresses, list(map(numbers.__getitem__, self._names)))
+            return
+        places = [0, *self._places]
+        given = Arrays(
+            [arrays[place] for place in places], np.array(addresses, np.uint64)[places].view(np.int64)
+        )
+        self._launch.run([numbers], arrays=given)
 
 
 def prepare_together(
@@ -180,7 +189,7 @@ def prepare_together(
 ) -> Callable[[], None]:
     """What runs some calls once. Several share a job's table, as does one with numbers on a device."""
     if len(works) == 1 and all(isinstance(number, (int, float)) for number in numbers[0].values()):
-        prepared = Prepared(adapter, works[0])
-        if prepared.direct is not None:
-            return functools.partial(prepared.run, (), [b.address for b in works[0].buffers], numbers[0])
-    return functools.partial(_as_tasks(adapter, works).run, numbers)
+        arrays, addresses = zip(*[(buffer.array, buffer.address) for buffer in works[0].buffers])
+        return functools.partial(Prepared(adapter, works[0]).run, arrays, addresses, numbers[0])
+    tasks = [_task(adapter, work, group) for group, work in enumerate(works)]
+    return functools.partial(Launch(adapter, tasks).run, numbers)

@@ -12,11 +12,10 @@ import triton.language as tl
 from triton.compiler import ASTSource
 from triton.language.extra import libdevice
 
-from stepfuse.backends.triton.render import TASKS_AT_ONCE, Source
-from stepfuse.backends.triton.sweep import THREADS
+from stepfuse.backends.triton.operators import Source
 
 # Launches a kernel: (instances, stream, arguments).
-Launcher = Callable[[int, int, tuple[int, ...]], None]
+Launcher = Callable[[int, int, tuple[float, ...]], None]
 
 _STRICT = {
     "enable_fp_fusion": False,
@@ -47,17 +46,17 @@ def define(text: str, names: Mapping[str, Any]) -> dict[str, Any]:
 def compile_kernel(source: Source, target: Any) -> Any:
     """Triton's compiled kernel for a `GPUTarget`. This needs no GPU."""
     scope = define(_COMBINERS + "\n" + source.text, {"jit": triton.JITFunction, "libdevice": libdevice})
-    threads = THREADS if source.kind in ("sweep", "fold") else TASKS_AT_ONCE
-    options = {"num_warps": max(1, threads // target.warp_size), **_STRICT}
+    options = {"num_warps": max(1, source.threads // target.warp_size), **_STRICT}
     return triton.compile(ASTSource(scope[source.name], dict(source.signature)), target, options)
 
 
 def load(source: Source) -> Launcher:
     """Compiles a kernel for the current device, and loads it there."""
     kernel = compile_kernel(source, triton.runtime.driver.active.get_current_target())
-    kernel[1, 1, 1]  # loads it now, so that a failure comes before anything is written
+    run = kernel.run  # loads it now, so that a failure comes before anything is written
+    handles = (kernel.function, kernel.packed_metadata, None, None, None)  # the last three are for profilers
 
-    def launch(instances: int, stream: int, arguments: tuple[int, ...]) -> None:
-        kernel[instances, 1, 1](*arguments, stream=stream)
+    def launch(instances: int, stream: int, arguments: tuple[float, ...]) -> None:
+        run(instances, 1, 1, stream, *handles, *arguments)
 
     return launch

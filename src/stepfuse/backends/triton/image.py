@@ -4,9 +4,10 @@
 |---|---|---|
 | `firsts` | for each sweep, each task's first chunk and then the number of chunks | the host, once |
 | `records` | the geometry of each sweep over each layout | the host, once |
+| `arrivals` | how many of each task's instances have read its scalars | the kernels, back to zero |
 | `table` | the work table, column by column | the host, where it has changed |
-| `arguments` | two words for each group and argument | the host, where they have changed |
-| `uniforms` | whether each task runs, then its scalars | `prepare` |
+| `arguments` | the kind of each group's arguments, and those that launches cannot pass | the host, where they have changed |
+| `uniforms` | whether each task runs, then its scalars | a large job's first launch |
 """
 
 from __future__ import annotations
@@ -25,12 +26,13 @@ class Image:
 
     def __init__(self, library: Library, device: str, table: Table, arguments: int, uniforms: int) -> None:
         self._table, tasks = table, len(table.words)
-        parts = [table.firsts, table.records, table.words.T, np.zeros(2 * table.groups * arguments, np.int64)]
+        arrivals, given = np.zeros(tasks, np.int64), np.zeros(2 * table.groups * arguments, np.int64)
+        parts = [table.firsts, table.records, arrivals, table.words.T, given]
         *starts, size = itertools.accumulate([0, *(part.size for part in parts), tasks * (1 + uniforms)])
         self._sent = np.concatenate([part.reshape(-1) for part in parts])
         self._words, address = library.empty(size, "int64", device)
         self.firsts, *self.parts = [address + 8 * start for start in starts]
-        self._varying = starts[2] + tasks * table.columns.first_address
+        self._varying = starts[3] + tasks * table.columns.first_address
         self._is_blank = True
 
     def update(self, queue: Queue, arguments: np.ndarray) -> None:

@@ -13,10 +13,14 @@ from triton.runtime.interpreter import InterpretedFunction, TensorHandle
 
 from stepfuse import forks
 from stepfuse.backends.triton.compiler import Launcher, define
-from stepfuse.backends.triton.operators import LIBRARY_FUNCTIONS
-from stepfuse.backends.triton.render import Source
+from stepfuse.backends.triton.operators import LIBRARY_FUNCTIONS, Source
 
-_TYPES = {"i64": tl.int64, "*i64": tl.pointer_type(tl.int64), "*fp64": tl.pointer_type(tl.float64)}
+_TYPES = {
+    "i64": (tl.int64, np.int64),
+    "fp64": (tl.float64, np.float64),
+    "*i64": (tl.pointer_type(tl.int64), np.uint64),
+    "*fp64": (tl.pointer_type(tl.float64), np.uint64),
+}
 _RENAMED: dict[str, Any] = {
     "erf": np.vectorize(math.erf, otypes=[np.float64]),
     "pow": np.power,
@@ -28,7 +32,9 @@ _TURN = forks.Lock()
 
 def _library_call(name: str, *args: Any) -> Any:
     data = (_RENAMED.get(name) or getattr(np, name))(*(arg.handle.data for arg in args))
-    shaped = tl.block_type(tl.float64, list(data.shape))
+    shaped = (
+        tl.block_type(tl.float64, list(data.shape)) if any(len(arg.shape) for arg in args) else tl.float64
+    )
     return tl.tensor(TensorHandle(data, tl.float64), shaped)
 
 
@@ -41,10 +47,10 @@ _NAMES = {
 }
 
 
-def _scalar(value: int, kind: str) -> Any:
+def _scalar(value: float, kind: str) -> Any:
     """A plain int would get the narrowest type that holds it, and not the signature's."""
-    data = np.array([value], np.int64 if kind == "i64" else np.uint64)
-    return tl.tensor(TensorHandle(data, _TYPES[kind]), _TYPES[kind])
+    dtype, held = _TYPES[kind]
+    return tl.tensor(TensorHandle(np.array([value], held), dtype), dtype)
 
 
 def load(source: Source) -> Launcher:
@@ -52,8 +58,10 @@ def load(source: Source) -> Launcher:
     kernel = define(source.text, _NAMES)[source.name]
     kernel.rewrite()  # reads the text back now, while it is sure to be on file
 
-    def launch(instances: int, stream: int, arguments: tuple[int, ...]) -> None:
+    def launch(instances: int, stream: int, arguments: tuple[float, ...]) -> None:
         with _TURN, np.errstate(all="ignore"):
-            kernel[(instances,)](*(_scalar(v, kind) for v, (_, kind) in zip(arguments, source.signature)))
+            kernel[(instances,)](
+                *(_scalar(v, kind) for v, (_, kind) in zip(arguments, source.signature, strict=True))
+            )
 
     return launch

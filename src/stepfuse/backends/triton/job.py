@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import struct
+import array
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,15 +11,19 @@ import numpy as np
 
 from stepfuse.backends import geometry
 from stepfuse.backends.table import Table
+from stepfuse.backends.triton import scalars
 from stepfuse.backends.triton.compiler import Launcher
 from stepfuse.backends.triton.image import Image
 from stepfuse.backends.triton.launch import launcher
-from stepfuse.backends.triton.render import ARGUMENT_KINDS, TASKS_AT_ONCE, lowered, sources
+from stepfuse.backends.triton.operators import PASSED
+from stepfuse.backends.triton.render import lowered, sources
 from stepfuse.backends.triton.sweep import chunking
 from stepfuse.backends.work import ArgumentRows, Layout, Library, Memory, Queue
 from stepfuse.compiler.program import Program
 
 _NUMBERS = (float, int, np.generic)
+# Beyond this, a launch for the scalars costs less than computing them in float64 for every chunk.
+MOST_CHUNKS_IN_ONE = 2048
 _TOTALS_PER_SHARE, _MOST_SHARES = 256, 256  # how a task's fold along axes is spread over instances
 
 
@@ -30,10 +35,13 @@ class TritonJob:
         self._table = Table(program, layouts, chunking)
         uniforms = max(len(sweep.uniforms) for sweep in lowered(program))
         self._image = Image(library, device, self._table, len(program.arguments), uniforms)
+        self._passed = len(program.arguments) * min(self._table.groups, scalars.passed_groups(program))
+        self._sent: object = None  # all that the image was last made from
         with library.queue(device):
             self._launches = [self._launches_of(program, number) for number in range(len(program.sweeps))]
 
-    def _launches_of(self, program: Program, number: int) -> list[tuple[Launcher, int]]:
+    def _launches_of(self, program: Program, number: int) -> list[tuple[Launcher, int, int]]:
+        """Each launch of one sweep, with its instances and its duty."""
         table, tasks = self._table, len(self._table.words)
         lines, width = table.header(number, geometry.LINES), table.header(number, geometry.WIDTH)
         odd = table.header(number, geometry.MAPPED) | table.header(number, geometry.LAZY) | (lines - 1)
@@ -42,32 +50,59 @@ class TritonJob:
             totals = int((table.header(number, geometry.OUTER) * np.maximum(lines, width)).max())
             shares = min(1 + totals // _TOTALS_PER_SHARE, _MOST_SHARES)
         chunks = int(table.firsts[number, -1])
-        instances = {"prepare": -(-tasks // TASKS_AT_ONCE), "sweep": chunks, "fold": tasks * shares}
-        kernels = [source for source in sources(program, number, bool(odd.any())) if instances[source.kind]]
-        return [(launcher(source, self._device), instances[source.kind]) for source in kernels]
+        sweep, *folds = (
+            launcher(source, self._device) for source in sources(program, number, bool(odd.any()))
+        )
+        launches = [(sweep, chunks, scalars.BOTH)]
+        has_idle_task = not np.diff(table.firsts[number]).all()
+        if scalars.are_needed(program, lowered(program)[number]) and (
+            has_idle_task or chunks > MOST_CHUNKS_IN_ONE
+        ):
+            launches = [(sweep, tasks, scalars.SCALARS), (sweep, chunks, scalars.ELEMENTS)]
+        return [launch for launch in launches if launch[1]] + [(fold, tasks * shares, 0) for fold in folds]
 
     def run(self, sweeps: range, memory: Memory, arguments: ArgumentRows) -> None:
         table, image = self._table, self._image
-        table.point(memory)
+        values = list(itertools.chain.from_iterable(arguments))
+        kinds = [0] * len(values)
+        kept: list[Any] = []  # until the kernels that use these arrays are queued
         with self._library.queue(self._device) as queue:
-            kept: list[Any] = []  # until the kernels that use these arrays are queued
-            words = b"".join([self._encode(queue, value, kept) for row in arguments for value in row])
-            image.update(queue, np.frombuffer(words, np.int64))
+            for index, value in enumerate(values):
+                if not isinstance(value, _NUMBERS):
+                    kinds[index], values[index] = self._locate(queue, value, kept)
+            numbers = array.array("d", map(float, values))
+            latest = (
+                memory.addresses.tobytes(),
+                memory.constants.tobytes(),
+                kinds,
+                numbers[self._passed :].tobytes(),
+            )
+            if latest != self._sent:
+                self._sent = None
+                table.point(memory)
+                words = np.stack([np.array(kinds, np.int64), np.array(numbers).view(np.int64)], axis=1)
+                words[: self._passed, 1] = 0
+                image.update(queue, words.reshape(-1))
+                self._sent = latest
             partials = 0
             if table.partials:
-                array, partials = self._library.empty(table.partials, "float64", self._device)
-                kept.append(array)
+                vector, partials = self._library.empty(table.partials, "float64", self._device)
+                kept.append(vector)
+            passed = [*numbers[: self._passed], *[0.0] * (PASSED - self._passed)]
             for number in sweeps:
-                firsts = image.firsts + number * table.firsts.strides[0]
-                for launch, instances in self._launches[number]:
-                    launch(instances, queue.stream, (firsts, *image.parts, partials, len(table.words)))
+                shared = (
+                    image.firsts + number * table.firsts.strides[0],
+                    *image.parts,
+                    partials,
+                    len(table.words),
+                )
+                for launch, instances, duty in self._launches[number]:
+                    launch(instances, queue.stream, (*shared, duty, *passed))
 
-    def _encode(self, queue: Queue, value: Any, kept: list[Any]) -> bytes:
-        """An argument's two words. An array is passed by address, so the host never reads it."""
-        if isinstance(value, _NUMBERS):
-            return struct.pack("=qd", 0, float(value))
+    def _locate(self, queue: Queue, value: Any, kept: list[Any]) -> tuple[int, int]:
+        """An array's kind, and its address, which a float64 holds exactly. The host never reads it."""
         found = queue.locate(value)
-        if found.device != self._device or found.dtype not in ARGUMENT_KINDS:
+        if found.device != self._device or found.dtype not in scalars.ARGUMENT_KINDS:
             kept.append(self._library.convert(value, "float64", self._device))
             found = queue.locate(kept[-1])
-        return struct.pack("=qq", ARGUMENT_KINDS[found.dtype], found.address)
+        return scalars.ARGUMENT_KINDS[found.dtype], found.address

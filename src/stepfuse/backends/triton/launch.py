@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from stepfuse.backends.triton import compiler
-from stepfuse.backends.triton.render import Source
+from stepfuse.backends.triton.operators import Source
 from stepfuse.backends.work import Queue
 
 _CARRIED = 128  # words in one launch; a kernel's parameters may take 4 KiB

@@ -9,7 +9,8 @@ from __future__ import annotations
 import contextlib
 import math
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,11 +18,14 @@ from stepfuse.backends.geometry import HEADER, OPERAND_WORDS, REDUCTION_WORDS
 from stepfuse.compiler.stages import Sweep
 from stepfuse.ir.graph import Node
 
-# What every kernel is given: the parts of `image.Image`, the partials, and the number of tasks.
+THREADS = 128
+PASSED = 32  # how many of a job's numbers can travel with its launch
+# What a job's kernels are given: the parts of `image.Image`, the partials, and that launch's own values.
 SIGNATURE = {
-    **dict.fromkeys(("firsts", "records", "table", "arguments"), "*i64"),
+    **dict.fromkeys(("firsts", "records", "arrivals", "table", "arguments"), "*i64"),
     **dict.fromkeys(("uniforms", "partials"), "*fp64"),
-    "tasks": "i64",
+    **dict.fromkeys(("tasks", "duty"), "i64"),
+    **{f"number{k}": "fp64" for k in range(PASSED)},
 }
 LIBRARY_FUNCTIONS = ("exp", "expm1", "log", "log1p", "tanh", "erf", "pow", "sin", "cos", "atan2")
 
@@ -67,6 +71,16 @@ _QUICK = {
 }
 
 
+class Source(NamedTuple):
+    """One kernel."""
+
+    name: str
+    kind: str  # "sweep", "rows", "fold" or "carry"
+    text: str
+    signature: tuple[tuple[str, str], ...] = tuple(SIGNATURE.items())
+    threads: int = THREADS
+
+
 def literal(value: float | int | bool, real: str, shape: str) -> str:
     """A tensor filled with a condition, a word or a real."""
     if isinstance(value, bool):
@@ -101,11 +115,12 @@ def combine(reduction: Node, total: str, value: str) -> str:
 class Function:
     """The lines of one kernel, and the variable that holds each node."""
 
-    def __init__(self, name: str, real: str, quick: bool = False) -> None:
-        self.real = real
-        self._operators = _QUICK if quick and real == "float32" else _OPERATORS[real]
+    def __init__(
+        self, name: str, real: str, quick: bool = False, parameters: Iterable[str] = SIGNATURE
+    ) -> None:
+        self.real, self._quick = real, quick
         self.values: dict[Node, str] = {}
-        self._lines = ["@jit", f"def {name}({', '.join(SIGNATURE)}):"]
+        self._lines = ["@jit", f"def {name}({', '.join(parameters)}):"]
         self._depth = 1
 
     def __str__(self) -> str:
@@ -127,9 +142,11 @@ class Function:
         self.write(f"{name} = {expression}")
         return name
 
-    def operate(self, current: Node) -> str:
-        template = self._operators[current.op]
-        return template.format(*(self.values[arg] for arg in current.args), real=self.real)
+    def operate(self, current: Node, real: str | None = None) -> str:
+        """An operator on the variables of its arguments, in the function's type or in another."""
+        real = real or self.real
+        template = (_QUICK if self._quick and real == "float32" else _OPERATORS[real])[current.op]
+        return template.format(*(self.values[arg] for arg in current.args), real=real)
 
     def collapse(self, reduction: Node, lanes: str, axis: int = 0) -> str:
         """Partial results, combined along one axis."""

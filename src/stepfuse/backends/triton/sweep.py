@@ -11,9 +11,10 @@ from collections.abc import Callable
 
 from stepfuse.backends import geometry
 from stepfuse.backends.table import Columns
-from stepfuse.backends.triton import addressing
+from stepfuse.backends.triton import addressing, scalars
 from stepfuse.backends.triton.addressing import Place
 from stepfuse.backends.triton.operators import (
+    THREADS,
     Function,
     cell,
     combine,
@@ -28,7 +29,6 @@ from stepfuse.compiler.stages import Sweep, direction
 from stepfuse.ir.graph import BLOCK, Node, Slot
 
 CHUNK = 8192  # elements
-THREADS = 128
 _ALIGNMENT = 16
 _TILE_LINES, _TILE_WIDTH = 8, 128
 
@@ -62,10 +62,10 @@ class _Renderer:
         self.uniforms: dict[Node, str] = {}
         self.sums: dict[Slot, str] = {}
 
-    def begin(self, prepared: bool) -> None:
+    def begin(self, program: Program) -> None:
         """Finds the chunk's task and its rectangle, and reads what all its tiles share."""
         out = self.out
-        out.write(f"""
+        out.write("""
             chunk = tl.program_id(0).to(tl.int64)
             task = tl.full([], 0, tl.int64)
             span = tasks
@@ -73,6 +73,9 @@ class _Renderer:
                 half = span >> 1
                 task = tl.where(tl.load(firsts + task + half) <= chunk, task + half, task)
                 span -= half
+        """)
+        enabled, self.uniforms = scalars.render(out, program, self.sweep)
+        out.write(f"""
             chunk -= tl.load(firsts + task)
             row = table + task
             record = records + {cell(self.columns.geometry[self.number])}
@@ -99,13 +102,9 @@ class _Renderer:
             first_column = column_block * chunk_width
             last_column = tl.minimum(first_column + chunk_width, width)
         """)
-        if prepared:
-            out.write("last_line = tl.where(tl.load(uniforms + task) != 0, last_line, first_line)")
+        out.write(f"last_line = tl.where({enabled}, last_line, first_line)")
         for slot in (*self.sweep.operands, *self.sweep.reductions):
             self.addresses[slot] = out.emit(cell(self.columns.address[slot]))
-        for index, scalar in enumerate(self.sweep.uniforms, 1):
-            dtype = out.real if scalar.kind == "real" else "uint32"
-            self.uniforms[scalar] = out.emit(f"tl.load(uniforms + {index} * tasks + task).to(tl.{dtype})")
         length = self.row_length
         shape = f"[{self.whole // length}, {length}]" if length else f"[{self.whole}]"
         for slot, reduction in self.sweep.reductions.items():
@@ -262,10 +261,12 @@ class _Renderer:
             out.write(f"tl.store({place}, {out.collapse(reduction, total)}, {columns} < width)")
 
 
-def render_sweep(name: str, program: Program, number: int, sweep: Sweep, mapped: bool, prepared: bool) -> str:
-    """The kernel's text for a lowered sweep. Unless that is `prepared`, every task runs."""
+def render_sweep(name: str, program: Program, number: int, sweep: Sweep, mapped: bool) -> str:
+    """The kernel's text for a lowered sweep."""
     renderer = _Renderer(name, program, number, sweep, mapped or sweep.needs_lines)
-    renderer.begin(prepared)
+    renderer.begin(program)
+    if not sweep.body:
+        return str(renderer.out)
     if not sweep.needs_lines:
         renderer.whole_tiles()
     renderer.masked_tiles()

@@ -95,7 +95,7 @@ class TorchAdapter:
     aligned = staticmethod(shards.aligned)
     all_reduce = staticmethod(shards.all_reduce)
     all_to_all = staticmethod(shards.all_to_all)
-    queue = staticmethod(queues.current)
+    queue = staticmethod(queues.TorchQueue)
     capturing = staticmethod(queues.capturing)
 
     def threads(self) -> Threads:

@@ -102,6 +102,10 @@ _is_batched = getattr(_transforms, "is_legacy_batchedtensor", _lacks_memory)
 has_dispatch_mode = getattr(torch._C, "_len_torch_dispatch_stack", _cannot_tell)
 has_transform = getattr(torch._C, "_are_functorch_transforms_active", _cannot_tell)
 is_jit_tracing = getattr(torch._C, "_is_tracing", torch.jit.is_tracing)
+# The driver's handle of a device's current stream. The public way builds a Stream, and takes microseconds.
+raw_stream = getattr(
+    torch._C, "_cuda_getCurrentRawStream", lambda i: torch.cuda.current_stream(i).cuda_stream
+)
 
 
 def has_forward_mode() -> bool:

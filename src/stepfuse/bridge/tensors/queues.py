@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
-
 import numpy as np
 import torch
 
-from stepfuse.backends.work import Location, Queue
+from stepfuse.backends.work import Location
+from stepfuse.bridge.tensors import private
 from stepfuse.ir.dtypes import dtype_name
 
 
@@ -18,13 +16,28 @@ def capturing() -> bool:
 
 
 class TorchQueue:
-    """Implements `backends.work.Queue`. On the CPU, for Triton's interpreter, there is no stream."""
+    """Implements `backends.work.Queue`, and is the context in which its device is current.
 
-    def __init__(self, device: str, stream: torch.cuda.Stream | None) -> None:
-        self._stream = stream
-        self.device = device
-        self.stream = 0 if stream is None else stream.cuda_stream
-        self.capturing = stream is not None and capturing()
+    On the CPU, for Triton's interpreter, there is no stream.
+    """
+
+    def __init__(self, device: str) -> None:
+        self.device, self.stream, self.capturing = device, 0, False
+        self._switch: torch.cuda.device | None = None
+
+    def __enter__(self) -> TorchQueue:
+        if self.device != "cpu":
+            current = torch.cuda.current_device()
+            index = int(self.device.partition(":")[2] or current)
+            if index != current:
+                self._switch = torch.cuda.device(index)
+                self._switch.__enter__()
+            self.stream, self.capturing = private.raw_stream(index), torch.cuda.is_current_stream_capturing()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if self._switch is not None:
+            self._switch.__exit__(*error)
 
     def locate(self, array: torch.Tensor) -> Location:
         # Behind a lazily negated view lies the other sign. Without a dtype, it is read through a copy.
@@ -34,26 +47,14 @@ class TorchQueue:
     def upload(self, target: torch.Tensor, words: np.ndarray) -> None:
         # The host may be steps ahead of the device, so each copy has staging memory of its own. torch's pool
         # of pinned memory hands a block out again only after the copy from it has run.
-        staging = torch.empty(
-            len(words), dtype=torch.int64, device="cpu", pin_memory=self._stream is not None
-        )
+        staging = torch.empty(len(words), dtype=torch.int64, device="cpu", pin_memory=self.device != "cpu")
         staging.numpy()[:] = words
         target.copy_(staging, non_blocking=True)
 
 
-@contextlib.contextmanager
-def current(device: str) -> Iterator[Queue]:
-    """Makes the device current, and gives its current stream."""
-    if device == "cpu":
-        yield TorchQueue(device, None)
-        return
-    with torch.cuda.device(device):
-        yield TorchQueue(device, torch.cuda.current_stream())
-
-
 def integers(values: np.ndarray, device: str) -> torch.Tensor:
     """An int64 copy on a GPU. `torch.tensor` would wait for the device, and cannot be captured."""
-    with current(device) as queue:
+    with TorchQueue(device) as queue:
         words = values.astype(np.int64).reshape(-1)
         target = torch.empty(len(words), dtype=torch.int64, device=device)
         if queue.capturing:

@@ -1,0 +1,321 @@
+"""Renders a kernel for one tensor. Its pointers, numbers, sizes and strides are all arguments.
+
+The tensor is seen as rows, and a tile is some rows by some columns. An instance has one index along each
+*outer* axis. The *inner* axes number the rows that it goes through, adding up sums across them. A row that
+is reduced stays in registers, or else is walked once for each round of reductions.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from stepfuse.backends.triton.addressing import Place, shifted
+from stepfuse.backends.triton.operators import Function, Source, combine, identity, literal, pointer
+from stepfuse.compiler.operands import array_of
+from stepfuse.compiler.program import Program
+from stepfuse.ir.dtypes import ITEMSIZE
+from stepfuse.ir.extents import ELEMENT
+from stepfuse.ir.graph import COLUMN, REDUCTIONS, Node, Slot, walk
+
+ROW = frozenset({-1})
+INDEX = Slot("<index>", "int64")  # stands for `index`, whose value is an offset in a contiguous array
+BROADCAST, CONTIGUOUS, STRIDED = range(3)  # how an operand moves along an axis
+# Triton may compile a C launcher for each signature, so arguments are padded to multiples of these.
+WORDS, _REALS = 16, 8
+
+
+def padded(numbers: int) -> int:
+    return (numbers // _REALS + 1) * _REALS
+
+
+def has_memory(slot: Slot) -> bool:
+    return slot != INDEX and array_of(slot) != COLUMN
+
+
+def sum_dtype(program: Program) -> str:
+    return "float32" if program.quick else "float64"
+
+
+@dataclass(frozen=True, eq=False)
+class Visit:
+    """What one kernel computes, in lowered nodes.
+
+    Attributes:
+        stores: The values of elements and of rows.
+        sums: Each reduction across rows, with the value or the partial results that it gathers.
+        results: What is stored after the last row.
+    """
+
+    program: Program
+    stores: Mapping[Slot, Node]
+    sums: Mapping[Node, Node | Slot]
+    results: Mapping[Slot, Node]
+
+    @functools.cached_property
+    def terms(self) -> list[Node]:
+        """What is computed for each tile."""
+        return [*self.stores.values(), *(term for term in self.sums.values() if isinstance(term, Node))]
+
+    @functools.cached_property
+    def along_rows(self) -> list[Node]:
+        return [current for current in walk(self.terms) if current.op in REDUCTIONS]
+
+    @functools.cached_property
+    def needs_rows(self) -> bool:
+        """Whether an instance must have whole rows."""
+        return bool(self.along_rows) or any(term.extent == ROW for term in self.terms)
+
+    @functools.cached_property
+    def operands(self) -> tuple[Slot, ...]:
+        nodes = walk([*self.terms, *self.results.values()], stop=self.sums.__contains__)
+        read = [INDEX if current.op == "index" else current.attr for current in nodes]
+        slots = [*read, *self.sums.values(), *self.stores, *self.results]
+        return tuple(dict.fromkeys(slot for slot in slots if isinstance(slot, Slot)))
+
+
+class Tiling(NamedTuple):
+    """All that a kernel's text takes from a layout. No number of rows is among it."""
+
+    outer: tuple[str, ...]  # the axes' names, slowest first. `part` shares out rows, and `block` columns
+    inner: tuple[str, ...]
+    rows: int  # in a tile
+    columns: int
+    threads: int
+    is_walked: bool  # a row takes several tiles
+    is_ragged: bool  # the last of them may reach beyond it
+    is_long: bool  # columns are counted in 64 bits
+    unit: int  # every row begins at a multiple of so many elements, and ends at one
+    moves: tuple[
+        tuple[int, ...], ...
+    ]  # for each operand, along the outer axes, the inner ones and the columns
+    collapsed: frozenset[Node]  # the sums that run along the columns too
+
+
+class _Renderer:
+    def __init__(self, name: str, visit: Visit, tiling: Tiling) -> None:
+        self.visit, self.tiling, self.program = visit, tiling, visit.program
+        self.numbers = {operand: k for k, operand in enumerate(visit.operands)}
+        self.axes = (*tiling.outer, *tiling.inner, "column")
+        self.wide = sum_dtype(self.program)
+        words = [f"array{k}" for slot, k in self.numbers.items() if has_memory(slot)]
+        words += [*(f"{axis}_size" for axis in self.axes), "rows"]
+        for k, moves in enumerate(tiling.moves):
+            words += [f"{axis}_step{k}" for axis, move in zip(self.axes, moves) if move == STRIDED]
+        words += [f"spare{k}" for k in range(-len(words) % WORDS)]
+        count = len(self.program.arguments) + len(self.program.constants)
+        reals = [f"number{k}" for k in range(padded(count))]
+        self.signature = dict.fromkeys(words, "i64") | dict.fromkeys(reals, "fp64")
+        self.out = Function(name, self.program.compute, self.program.quick, self.signature)
+        self.indices: dict[str, str] = {}
+        self.is_in_rows = True  # until the results are stored
+        self.row_mask: str | None = None
+        self.column_mask: str | None = None
+
+    def render(self) -> None:
+        out, tiling, visit = self.out, self.tiling, self.visit
+        out.write(
+            f"zero = tl.full([], 0, tl.int64)\nwithin = tl.expand_dims(tl.arange(0, {tiling.columns}), 0)"
+        )
+        for size in (*(f"{axis}_size" for axis in self.axes[:-1]), "rows"):
+            out.write(f"{size} = {size}.to(tl.int32)")
+        out.write("width = column_size" if tiling.is_long else "width = column_size.to(tl.int32)")
+        self._split("tl.program_id(0)", tiling.outer)
+        block = self.indices.get("block")
+        self._aim_columns(f"{block}{'.to(tl.int64)' * tiling.is_long} * {tiling.columns}" if block else "0")
+        first = out.emit(f"{self.indices.get('part', 'tl.full([], 0, tl.int32)')} * {tiling.rows}")
+        if visit.sums:
+            self._across_rows(first)
+        else:
+            self._tile(first)
+        self.is_in_rows = False
+        self._store(visit.results)
+
+    def _split(self, number: str, axes: Sequence[str]) -> None:
+        """Defines the index along each of some axes, from their place in row-major order."""
+        for axis in reversed(axes[1:]):
+            rest = self.out.emit(f"{number} // {axis}_size")
+            self.indices[axis], number = self.out.emit(f"{number} - {rest} * {axis}_size"), rest
+        self.indices.update({axis: self.out.emit(number) for axis in axes[:1]})
+
+    def _aim_columns(self, start: str) -> None:
+        unit = self.tiling.unit
+        self.indices["column"] = columns = self.out.emit(f"{start} + within")
+        # Rounding changes nothing, but tells Triton that the mask is the same for a whole vector.
+        if self.tiling.is_ragged:
+            self.column_mask = self.out.emit(f"{columns} < width // {unit} * {unit}")
+
+    def _across_rows(self, first: str) -> None:
+        out, tiling, sums = self.out, self.tiling, self.visit.sums
+        totals = {reduction: self._blank(reduction, term) for reduction, term in sums.items()}
+        known = dict(out.values)
+        with out.block(f"while {first} < rows"):
+            self._tile(first)
+            for reduction, term in sums.items():
+                self._accumulate(reduction, term, totals[reduction])
+            out.write(f"{first} += {tiling.rows}{' * part_size' * ('part' in tiling.outer)}")
+        out.values = known
+        for reduction, total in totals.items():
+            self._finish(reduction, total, (0, 1) if reduction in tiling.collapsed else (0,))
+
+    def _tile(self, first: str) -> None:
+        """Computes and stores some rows."""
+        out, tiling, visit = self.out, self.tiling, self.visit
+        if tiling.rows > 1:
+            first = out.emit(f"{first} + tl.expand_dims(tl.arange(0, {tiling.rows}), 1)")
+            self.row_mask = out.emit(f"{first} < rows")
+        self._split(first, tiling.inner)
+        if not tiling.is_walked:
+            self._compute(visit.terms)
+            self._store(visit.stores)
+            return
+        for depth in sorted({reduction.depth for reduction in visit.along_rows}):
+            self._reduce_long([reduction for reduction in visit.along_rows if reduction.depth == depth])
+        elements = {slot: value for slot, value in visit.stores.items() if slot.extent == ELEMENT}
+        if elements:
+            self._walk(elements.values(), lambda: self._store(elements))
+        self._compute(term for term in visit.terms if term.extent != ELEMENT)
+        self._store({slot: value for slot, value in visit.stores.items() if slot not in elements})
+
+    def _walk(self, roots: Iterable[Node], finish: Callable[[], None]) -> None:
+        """Computes some values for each tile of a long row in turn."""
+        out, roots = self.out, list(roots)
+        self._compute(
+            current for current in walk(roots, stop=out.values.__contains__) if -1 in current.extent
+        )
+        known, start = (
+            dict(out.values),
+            out.emit(f"tl.full([], 0, tl.int{64 if self.tiling.is_long else 32})"),
+        )
+        with out.block(f"while {start} < width"):
+            self._aim_columns(start)
+            self._compute(roots)
+            finish()
+            out.write(f"{start} += {self.tiling.columns}")
+        out.values = known
+
+    def _reduce_long(self, reductions: Sequence[Node]) -> None:
+        totals = {reduction: self._blank(reduction, reduction.args[0]) for reduction in reductions}
+
+        def accumulate() -> None:
+            for reduction, total in totals.items():
+                self._accumulate(reduction, reduction.args[0], total)
+
+        self._walk([reduction.args[0] for reduction in reductions], accumulate)
+        for reduction, total in totals.items():
+            self._finish(reduction, total, (1,))
+
+    def _blank(self, reduction: Node, term: Node | Slot) -> str:
+        columns = self.tiling.columns if term.extent == ELEMENT else 1
+        return self.out.emit(literal(identity(reduction), self.wide, f"[{self.tiling.rows}, {columns}]"))
+
+    def _term(self, reduction: Node, term: Node | Slot) -> str:
+        """What a tile adds to a reduction."""
+        out = self.out
+        value = out.emit(
+            f"{self._load(term) if isinstance(term, Slot) else out.values[term]}.to(tl.{self.wide})"
+        )
+        if reduction.op == "sumsq" and isinstance(term, Node):
+            value = out.emit(f"{value} * {value}")
+        mask = self._mask(reduction not in self.visit.along_rows, term.extent == ELEMENT)
+        nothing = literal(identity(reduction), self.wide, "[]")
+        return out.emit(f"tl.where({mask}, {value}, {nothing})") if mask else value
+
+    def _accumulate(self, reduction: Node, term: Node | Slot, total: str) -> None:
+        self.out.write(f"{total} = {combine(reduction, total, self._term(reduction, term))}")
+
+    def _finish(self, reduction: Node, total: str, axes: Sequence[int]) -> None:
+        out = self.out
+        for axis in axes:
+            total = out.emit(f"tl.expand_dims({out.collapse(reduction, total, axis)}, {axis})")
+        out.values[reduction] = out.emit(f"{total}.to(tl.{self._real(reduction)})")
+
+    def _real(self, current: Node) -> str:
+        if current.extent == ELEMENT:
+            return self.program.compute
+        return self.wide if current.extent == ROW else "float64"
+
+    def _compute(self, roots: Iterable[Node]) -> None:
+        out = self.out
+        # All loads come first, so that they are in flight together.
+        for current in sorted(walk(roots, stop=out.values.__contains__), key=lambda value: bool(value.args)):
+            if current in out.values:
+                continue
+            if current.op in REDUCTIONS:
+                tile = f"[{self.tiling.rows}, {self.tiling.columns}]"
+                lanes = out.emit(f"tl.broadcast_to({self._term(current, current.args[0])}, {tile})")
+                self._finish(current, lanes, (1,))
+            else:
+                out.values[current] = out.emit(self._value(current))
+
+    def _value(self, current: Node) -> str:
+        real, program = self._real(current), self.program
+        if current.op == "const":
+            return literal(current.attr, real, "[]")
+        if current.op in ("arg", "tensor_constant"):
+            return f"number{(*program.arguments, *program.constants).index(current.attr)}"
+        if current.op == "spread":
+            return self.out.values[current.args[0]] + f".to(tl.{real})" * (current.kind == "real")
+        if current.op in ("load", "load_bits", "index"):
+            value = self._load(INDEX if current.op == "index" else current.attr)
+            return f"{value}.to(tl.{real})" if current.op == "load" else f"{value}.to(tl.int32).to(tl.uint32)"
+        return self.out.operate(current, real)
+
+    def _mask(self, of_rows: bool, of_columns: bool) -> str | None:
+        masks = [self.row_mask if of_rows else None, self.column_mask if of_columns else None]
+        return " & ".join(filter(None, masks)) or None
+
+    def _place(self, slot: Slot) -> Place:
+        """An operand's pointers, or its offsets if it has no memory."""
+        k, tiling = self.numbers[slot], self.tiling
+        moves = dict(zip(self.axes, tiling.moves[k]))
+        unit = tiling.unit if moves["column"] == CONTIGUOUS else 1
+        base = pointer(f"array{k}", slot.dtype)
+        parts = [
+            f"tl.multiple_of({base}, {min(16, unit * ITEMSIZE[slot.dtype])})" if has_memory(slot) else "zero"
+        ]
+        for axis, move in moves.items():
+            index = (
+                shifted(slot, self.indices[axis]) if axis == "column" else self.indices[axis] if move else ""
+            )
+            if move == STRIDED:
+                parts.append(f"{index}.to(tl.int64) * ({axis}_step{k} // {unit} * {unit})")
+            elif move == CONTIGUOUS:
+                parts.append(index)
+        if moves["column"] and has_memory(slot):  # a smaller tile would be laid out otherwise, and converted
+            parts.append(f"tl.full([{tiling.rows if self.is_in_rows else 1}, 1], 0, tl.int32)")
+        mask = self._mask(any(moves[axis] for axis in tiling.inner), bool(moves["column"]))
+        return Place(self.out.emit(" + ".join(parts)), mask)
+
+    def _load(self, slot: Slot) -> str:
+        out, half = self.out, self.tiling.columns // 2
+        if not has_memory(slot):
+            return self._place(slot).pointers
+        if not (half and len(slot.shifts) == 1 and slot.shifts[0].swap):
+            return out.emit(self._place(slot).load())
+        # Neighbours change places in registers, so that memory is still read a vector at a time.
+        self.numbers[slot._replace(shifts=())] = self.numbers[slot]
+        tile = out.emit(self._place(slot._replace(shifts=())).load())
+        out.write(f"{tile}a, {tile}b = tl.split(tl.reshape({tile}, [{tile}.shape[0], {half}, 2]))")
+        return out.emit(f"tl.reshape(tl.join({tile}b, {tile}a), {tile}.shape)")
+
+    def _store(self, stores: Mapping[Slot, Node]) -> None:
+        out = self.out
+        self._compute(stores.values())
+        if stores:  # An output may be an input, and Triton may give one address to different threads.
+            out.write("tl.debug_barrier()")
+        for slot, value in stores.items():
+            place = self._place(slot)
+            pointers = out.emit(f"{place.pointers} + tl.full([1, 1], 0, tl.int32)")
+            out.write(place._replace(pointers=pointers).store(out.values[value], slot.dtype))
+
+
+@functools.lru_cache(maxsize=1024)
+def render(visit: Visit, tiling: Tiling) -> Source:
+    """The kernel. Its arguments are the arrays, the sizes, the strides that vary, and then the numbers."""
+    kind = "fold" if visit.results and not visit.terms else "rows"
+    renderer = _Renderer(kind, visit, tiling)
+    renderer.render()
+    return Source(kind, kind, str(renderer.out), tuple(renderer.signature.items()), tiling.threads)
