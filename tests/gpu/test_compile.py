@@ -7,6 +7,7 @@ import pytest
 import stepfuse as sf
 from stepfuse.explanation import recipe_for
 from stepfuse.ir.dtypes import ITEMSIZE
+from stepfuse.ir.graph import walk
 
 pytest.importorskip("triton")
 
@@ -42,6 +43,10 @@ def wide_moves(slots):
     return sum(ITEMSIZE[slot.dtype] // 2 for slot in slots if not (slot.extent or slot.per_block))
 
 
+def scalar_operators(sweep):
+    return {value.op for value in walk([*sweep.uniforms, *sweep.scalar_stores.values()])}
+
+
 def check(rule, storage, target, mapped):
     dtype, options = STORAGE[storage]
     for program in recipe_for(getattr(sf.rules, rule), dtype, options).programs:
@@ -59,7 +64,10 @@ def check(rule, storage, target, mapped):
                 )
             else:
                 text, load, store = built["sweep"]["ptx"], WIDE_PTX.format("ld"), WIDE_PTX.format("st")
-                assert not re.findall(r"\b(?:fma\.\S+|\w+\S*\.(?:ftz|approx|full)\S*)\s+%", text)
+                loose = re.findall(r"\b(?:fma\.\S+|\w+\S*\.(?:ftz|approx|full)\S*)(?=\s+%)", text)
+                # The scalars' `pow` is the device library's, which refines estimates in float64.
+                assert all(name.endswith(".f64") for name in loose)
+                assert not loose or any(op in ("pow", "exp", "log") for op in scalar_operators(stage))
             assert len(re.findall(load, text)) >= wide_moves(stage.reads) > 0
             assert len(re.findall(store, text)) >= wide_moves(stage.array_stores)
 

@@ -29,9 +29,16 @@ def _extremum(op: str, first: Node, second: Node) -> Node:
     return where(takes_b if _is_number(second) else takes_b | (b != b), b, a).node
 
 
-def _store_bits(slot: Slot, value: Node) -> Node:
+def _nearest(value: Node, dtype: str, quick: bool) -> Expr:
+    """The bits of the nearest 16-bit float. A GPU has an instruction for them."""
+    if quick and dtype == "bfloat16":
+        return Expr(node("bfloat_bits", value))
+    return bits.round_nearest(Expr(value), dtype)
+
+
+def _store_bits(slot: Slot, value: Node, quick: bool) -> Node:
     if slot.dtype in SIXTEEN_BIT and value.kind == "real":
-        return bits.round_nearest(Expr(value), slot.dtype).node
+        return _nearest(value, slot.dtype, quick).node
     return value
 
 
@@ -75,6 +82,10 @@ def lower(sweep: Sweep, native_half: bool, quick: bool = False) -> Sweep:
     def expand(current: Node) -> Node:
         if current.op == "load" and current.attr.dtype in SIXTEEN_BIT:
             return bits.widen(leaf("load_bits", current.attr), current.attr.dtype).node
+        if current.op == "round" and current.attr in SIXTEEN_BIT:
+            return bits.widen(_nearest(current.args[0], current.attr, quick), current.attr).node
+        if current.op == "round":
+            return bits.from_bits(bits.bits(Expr(current.args[0]))).node
         if quick and current.op == "exp":
             return current
         if current.op in EXPANSIONS and current.extent == ELEMENT and sweep.real == "float32":
@@ -93,7 +104,9 @@ def lower(sweep: Sweep, native_half: bool, quick: bool = False) -> Sweep:
             return bits.emulated_half_bits(Expr(current.args[0])).node
         return _contracted(current) if quick else current
 
-    rounded = replace(sweep, stores={slot: _store_bits(slot, value) for slot, value in sweep.stores.items()})
+    rounded = replace(
+        sweep, stores={slot: _store_bits(slot, value, quick) for slot, value in sweep.stores.items()}
+    )
     return _rewritten(_rewritten(rounded, expand), simplify)
 
 

@@ -18,7 +18,6 @@ from stepfuse.ir.graph import (
     spread,
     unspread,
 )
-from stepfuse.lang import bits
 from stepfuse.lang.expr import Expr, apply, as_node
 from stepfuse.lang.formula import Operator
 
@@ -45,12 +44,6 @@ def _shifted(value: Node, shift: Shift, columns: Slot) -> Node:
 def array_of(slot: Slot) -> str:
     """The name of the array that a slot reads, be it shifted or not."""
     return slot.name.partition("\n")[0]
-
-
-def _rounded(value: Expr, dtype: str) -> Expr:
-    if dtype == "float32":
-        return bits.from_bits(bits.bits(value))
-    return bits.widen(bits.round_nearest(value, dtype), dtype)
 
 
 def _low_word(value: Node, has_long_rows: bool) -> Expr | None:
@@ -103,8 +96,6 @@ def program_of(
             return spread(node("load", attr=slots[current.attr.name]), current.extent)
         if current.op == "shift":
             return _shifted(current.args[0], current.attr.within(width), columns)
-        if current.op == "round":
-            return _rounded(Expr(current.args[0]), current.attr).node
         if current.op in ("eq", "ne", "lt", "le"):
             return _exact(current, width > EXACT_IN_FLOAT32)
         return current

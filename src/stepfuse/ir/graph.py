@@ -12,11 +12,13 @@ all others in float64. `spread` is the only way to a larger extent, and a reduct
 | `index` | the element's place in the order of the visit, as a word |
 | `add sub mul div pow neg abs sqrt floor exp expm1 log log1p tanh erf sin cos atan2` | IEEE arithmetic |
 | `fma` | `a * b + c`, rounded once; only lowering makes it |
-| `shift`, `round` | a value at other columns; rounded to a dtype. Programs have neither |
+| `shift` | a value at other columns; in a program, the slots are shifted instead |
+| `round` | the nearest number of a narrower float type |
 | `minimum maximum` | these propagate NaN |
 | `lt le eq ne`, `and or xor not`, `where` | comparison, logic, selection |
 | `add sub mul and or xor shl shr lt le eq ne` on words | unsigned 32-bit arithmetic that wraps |
 | `bits from_bits`, `half_bits from_half` | a real as the bits of a float32 or a float16, and back |
+| `bfloat_bits` | a real as the bits of a bfloat16; only lowering makes it |
 | `to_word to_real` | a real truncated to a signed integer, and back |
 | `block_max` | the largest word in the element's block of `BLOCK` elements |
 | `likely` | the same condition, which holds for nearly every whole block |
@@ -46,7 +48,7 @@ REDUCTIONS = frozenset({"sum", "sumsq", "max"})
 LIBRARY_OPS = frozenset({"call", "item", "reduce"})
 _RESULT_KINDS: dict[str, Kind] = {
     **dict.fromkeys(("lt", "le", "eq", "ne"), "bool"),
-    **dict.fromkeys(("load_bits", "index", "bits", "half_bits", "to_word"), "word"),
+    **dict.fromkeys(("load_bits", "index", "bits", "half_bits", "bfloat_bits", "to_word"), "word"),
     **dict.fromkeys(("from_bits", "from_half", "to_real", *LIBRARY_OPS), "real"),
 }
 

@@ -23,7 +23,7 @@ _STRICT = {
     "allow_flush_denorm": False,
     "sanitize_overflow": False,  # words are meant to wrap
 }
-_COMBINERS = """
+_HELPERS = """
 @jit
 def add(a, b):
     return a + b
@@ -31,6 +31,10 @@ def add(a, b):
 @jit
 def larger(a, b):
     return tl.maximum(a, b)
+
+@jit
+def bfloat_bits(x):
+    return x.to(tl.bfloat16).to(tl.uint16, bitcast=True).to(tl.uint32)
 """
 
 
@@ -45,7 +49,7 @@ def define(text: str, names: Mapping[str, Any]) -> dict[str, Any]:
 
 def compile_kernel(source: Source, target: Any) -> Any:
     """Triton's compiled kernel for a `GPUTarget`. This needs no GPU."""
-    scope = define(_COMBINERS + "\n" + source.text, {"jit": triton.JITFunction, "libdevice": libdevice})
+    scope = define(_HELPERS + "\n" + source.text, {"jit": triton.JITFunction, "libdevice": libdevice})
     options = {"num_warps": max(1, source.threads // target.warp_size), **_STRICT}
     return triton.compile(ASTSource(scope[source.name], dict(source.signature)), target, options)
 

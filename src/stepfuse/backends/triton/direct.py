@@ -105,7 +105,7 @@ def _visits(program: Program, ndim: int) -> tuple[Visit, dict[Extent, Visit]] | 
     return main, folds
 
 
-def _merged(program: Program, layout: Layout, extents: Sequence[Extent], keeps_rows: bool) -> list[_Axis]:
+def _axes(program: Program, layout: Layout, extents: Sequence[Extent], keeps_rows: bool) -> list[_Axis]:
     """The axes, slowest first, with neighbours merged where every operand and every sum allows."""
     shape, axes = layout.shape, list[_Axis]()
     strides = {**dict(zip(program.slots, layout.strides)), INDEX: row_major(shape)}
@@ -138,9 +138,13 @@ def _kernel(
     tiling: Tiling,
 ) -> Kernel:
     """Completes a tiling with the way that each operand moves, and lists the arguments."""
-    axes, moves, steps = [*outer.values(), *inner], [], []
+    shape, moves, steps = tuple([axis.size for axis in inner]), [], []
     for slot in visit.operands:
-        *strides, last = [axis.strides.get(slot, 0) for axis in (*axes, columns)]
+        apart = tuple([axis.strides.get(slot, 0) for axis in inner])
+        is_even = inner and apart == tuple([apart[-1] * step for step in row_major(shape)])
+        along_rows = [*[0] * len(inner), apart[-1]] if is_even else [*apart, 0]
+        strides = [*(axis.strides.get(slot, 0) for axis in outer.values()), *along_rows]
+        last = columns.strides.get(slot, 0)
         own = [STRIDED if stride else BROADCAST for stride in strides]
         moves.append((*own, {0: BROADCAST, 1: CONTIGUOUS}.get(last, STRIDED)))
         steps += filter(None, strides if last == 1 else [*strides, last])
@@ -148,7 +152,7 @@ def _kernel(
     names = tuple([f"inner{k}" for k in range(len(inner))])
     source = render(visit, tiling._replace(outer=tuple(outer), inner=names, unit=unit, moves=tuple(moves)))
     arrays = tuple(filter(has_memory, visit.operands))
-    sizes = [*(axis.size for axis in axes), columns.size, math.prod(axis.size for axis in inner), *steps]
+    sizes = [*(axis.size for axis in outer.values()), *shape, math.prod(shape), columns.size, *steps]
     sizes += [0] * (-(len(arrays) + len(sizes)) % WORDS)
     return Kernel(source, math.prod(axis.size for axis in outer.values()), arrays, tuple(sizes))
 
@@ -190,11 +194,12 @@ def plan(program: Program, layout: Layout) -> tuple[list[Kernel], dict[Slot, int
     if found is None or 0 in layout.shape:
         return None
     main, folds = found
-    *leading, columns = _merged(program, layout, list(folds), main.needs_rows or program.has_shifts)
+    *leading, columns = _axes(program, layout, list(folds), main.needs_rows or program.has_shifts)
     inner = [axis for axis in leading if all(axis.lacked)]
     outer = {f"outer{k}": axis for k, axis in enumerate(leading) if not all(axis.lacked)}
     last = next((size for size in reversed(layout.shape) if size > 1), 1) if columns.size > 1 else 1
-    tiling = _tiling(main, columns.size, last, not (leading or main.needs_rows), bool(inner))
+    is_flat = not (leading or main.needs_rows)
+    tiling = _tiling(main, columns.size, last, is_flat, bool(inner))
     if math.prod(axis.size for axis in leading) >= _MOST_ROWS:
         return None
     if tiling.is_walked and any(reduction.args[0].extent == ELEMENT for reduction in main.sums):
@@ -207,7 +212,7 @@ def plan(program: Program, layout: Layout) -> tuple[list[Kernel], dict[Slot, int
         parts = min(parts, max(1, _SUMMING_THREADS // (tiling.threads * others)))
     if inner:
         outer["part"] = _Axis(parts, {}, (True,) * len(folds))
-    if not main.needs_rows:
+    if not main.needs_rows and (is_flat or blocks > 1 or columns.size != last):
         outer["block"] = _Axis(blocks, {}, columns.lacked)
 
     lengths, collapsed = {}, set()

@@ -14,6 +14,7 @@ from triton.runtime.interpreter import InterpretedFunction, TensorHandle
 from stepfuse import forks
 from stepfuse.backends.triton.compiler import Launcher, define
 from stepfuse.backends.triton.operators import LIBRARY_FUNCTIONS, Source
+from stepfuse.ir.dtypes import numpy_dtype
 
 _TYPES = {
     "i64": (tl.int64, np.int64),
@@ -38,7 +39,14 @@ def _library_call(name: str, *args: Any) -> Any:
     return tl.tensor(TensorHandle(data, tl.float64), shaped)
 
 
+def _bfloat_bits(x: Any) -> Any:
+    """The interpreter's own conversion does not round to nearest."""
+    words = x.handle.data.astype(numpy_dtype("bfloat16")).view(np.uint16).astype(np.uint32)
+    return tl.tensor(TensorHandle(words, tl.uint32), x.to(tl.uint32, bitcast=True).type)
+
+
 _NAMES = {
+    "bfloat_bits": _bfloat_bits,
     "jit": InterpretedFunction,
     # The interpreter has no libdevice, and reduces element by element with any combiner but its own.
     "libdevice": SimpleNamespace(**{n: functools.partial(_library_call, n) for n in LIBRARY_FUNCTIONS}),

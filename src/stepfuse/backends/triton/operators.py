@@ -43,6 +43,7 @@ _SHARED = {
     "bits": "{0}.to(tl.float32).to(tl.uint32, bitcast=True)",
     "from_bits": "{0}.to(tl.float32, bitcast=True).to(tl.{real})",
     "half_bits": "{0}.to(tl.float32).to(tl.float16).to(tl.int16, bitcast=True).to(tl.int32).to(tl.uint32)",
+    "bfloat_bits": "bfloat_bits({0}.to(tl.float32))",
     "from_half": "{0}.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32).to(tl.{real})",
     "to_real": "{0}.to(tl.int32).to(tl.{real})",
 }

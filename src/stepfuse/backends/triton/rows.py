@@ -88,9 +88,8 @@ class Tiling(NamedTuple):
     is_ragged: bool  # the last of them may reach beyond it
     is_long: bool  # columns are counted in 64 bits
     unit: int  # every row begins at a multiple of so many elements, and ends at one
-    moves: tuple[
-        tuple[int, ...], ...
-    ]  # for each operand, along the outer axes, the inner ones and the columns
+    # For each operand: along the outer axes, the inner ones, those together as the row, and the columns.
+    moves: tuple[tuple[int, ...], ...]
     collapsed: frozenset[Node]  # the sums that run along the columns too
 
 
@@ -98,10 +97,10 @@ class _Renderer:
     def __init__(self, name: str, visit: Visit, tiling: Tiling) -> None:
         self.visit, self.tiling, self.program = visit, tiling, visit.program
         self.numbers = {operand: k for k, operand in enumerate(visit.operands)}
-        self.axes = (*tiling.outer, *tiling.inner, "column")
+        self.axes = (*tiling.outer, *tiling.inner, "row", "column")
         self.wide = sum_dtype(self.program)
         words = [f"array{k}" for slot, k in self.numbers.items() if has_memory(slot)]
-        words += [*(f"{axis}_size" for axis in self.axes), "rows"]
+        words += [f"{axis}_size" for axis in self.axes]
         for k, moves in enumerate(tiling.moves):
             words += [f"{axis}_step{k}" for axis, move in zip(self.axes, moves) if move == STRIDED]
         words += [f"spare{k}" for k in range(-len(words) % WORDS)]
@@ -119,13 +118,14 @@ class _Renderer:
         out.write(
             f"zero = tl.full([], 0, tl.int64)\nwithin = tl.expand_dims(tl.arange(0, {tiling.columns}), 0)"
         )
-        for size in (*(f"{axis}_size" for axis in self.axes[:-1]), "rows"):
-            out.write(f"{size} = {size}.to(tl.int32)")
+        out.write("cell = tl.full([1, 1], 0, tl.int32)\nrows = row_size.to(tl.int32)")
         out.write("width = column_size" if tiling.is_long else "width = column_size.to(tl.int32)")
         self._split("tl.program_id(0)", tiling.outer)
         block = self.indices.get("block")
-        self._aim_columns(f"{block}{'.to(tl.int64)' * tiling.is_long} * {tiling.columns}" if block else "0")
-        first = out.emit(f"{self.indices.get('part', 'tl.full([], 0, tl.int32)')} * {tiling.rows}")
+        self._aim_columns(
+            f"{block}.to(tl.int{64 if tiling.is_long else 32}) * {tiling.columns}" if block else "0"
+        )
+        first = out.emit(f"{self.indices.get('part', 'zero')}.to(tl.int32) * {tiling.rows}")
         if visit.sums:
             self._across_rows(first)
         else:
@@ -135,10 +135,13 @@ class _Renderer:
 
     def _split(self, number: str, axes: Sequence[str]) -> None:
         """Defines the index along each of some axes, from their place in row-major order."""
+        out = self.out
+        number = out.emit(f"{number}.to(tl.uint32)")  # which is quicker to divide and to widen
         for axis in reversed(axes[1:]):
-            rest = self.out.emit(f"{number} // {axis}_size")
-            self.indices[axis], number = self.out.emit(f"{number} - {rest} * {axis}_size"), rest
-        self.indices.update({axis: self.out.emit(number) for axis in axes[:1]})
+            size = out.emit(f"{axis}_size.to(tl.uint32)")
+            rest = out.emit(f"{number} // {size}")
+            self.indices[axis], number = out.emit(f"{number} - {rest} * {size}"), rest
+        self.indices.update(dict.fromkeys(axes[:1], number))
 
     def _aim_columns(self, start: str) -> None:
         unit = self.tiling.unit
@@ -155,7 +158,7 @@ class _Renderer:
             self._tile(first)
             for reduction, term in sums.items():
                 self._accumulate(reduction, term, totals[reduction])
-            out.write(f"{first} += {tiling.rows}{' * part_size' * ('part' in tiling.outer)}")
+            out.write(f"{first} += {tiling.rows}{' * part_size.to(tl.int32)' * ('part' in tiling.outer)}")
         out.values = known
         for reduction, total in totals.items():
             self._finish(reduction, total, (0, 1) if reduction in tiling.collapsed else (0,))
@@ -167,6 +170,7 @@ class _Renderer:
             first = out.emit(f"{first} + tl.expand_dims(tl.arange(0, {tiling.rows}), 1)")
             self.row_mask = out.emit(f"{first} < rows")
         self._split(first, tiling.inner)
+        self._split(first, ["row"])
         if not tiling.is_walked:
             self._compute(visit.terms)
             self._store(visit.stores)
@@ -257,9 +261,13 @@ class _Renderer:
         if current.op in ("arg", "tensor_constant"):
             return f"number{(*program.arguments, *program.constants).index(current.attr)}"
         if current.op == "spread":
-            return self.out.values[current.args[0]] + f".to(tl.{real})" * (current.kind == "real")
+            value = self.out.values[current.args[0]]
+            if current.kind == "bool":  # the interpreter cannot broadcast a scalar condition
+                return f"tl.broadcast({value}.to(tl.int32), cell)[0] != 0"
+            return f"tl.broadcast({value}, cell)[0]" + f".to(tl.{real})" * (current.kind == "real")
         if current.op in ("load", "load_bits", "index"):
             value = self._load(INDEX if current.op == "index" else current.attr)
+            value = value if current.is_scalar else f"tl.broadcast({value}, cell)[0]"
             return f"{value}.to(tl.{real})" if current.op == "load" else f"{value}.to(tl.int32).to(tl.uint32)"
         return self.out.operate(current, real)
 
@@ -286,7 +294,7 @@ class _Renderer:
                 parts.append(index)
         if moves["column"] and has_memory(slot):  # a smaller tile would be laid out otherwise, and converted
             parts.append(f"tl.full([{tiling.rows if self.is_in_rows else 1}, 1], 0, tl.int32)")
-        mask = self._mask(any(moves[axis] for axis in tiling.inner), bool(moves["column"]))
+        mask = self._mask(any(moves[axis] for axis in (*tiling.inner, "row")), bool(moves["column"]))
         return Place(self.out.emit(" + ".join(parts)), mask)
 
     def _load(self, slot: Slot) -> str:
@@ -308,7 +316,7 @@ class _Renderer:
             out.write("tl.debug_barrier()")
         for slot, value in stores.items():
             place = self._place(slot)
-            pointers = out.emit(f"{place.pointers} + tl.full([1, 1], 0, tl.int32)")
+            pointers = out.emit(f"{place.pointers} + cell")
             out.write(place._replace(pointers=pointers).store(out.values[value], slot.dtype))
 
 
