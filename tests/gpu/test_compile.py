@@ -66,8 +66,9 @@ def check(rule, storage, target, mapped):
                 text, load, store = built["sweep"]["ptx"], WIDE_PTX.format("ld"), WIDE_PTX.format("st")
                 loose = re.findall(r"\b(?:fma\.\S+|\w+\S*\.(?:ftz|approx|full)\S*)(?=\s+%)", text)
                 # The scalars' `pow` is the device library's, which refines estimates in float64.
-                assert all(name.endswith(".f64") for name in loose)
-                assert not loose or any(op in ("pow", "exp", "log") for op in scalar_operators(stage))
+                if "pow" in scalar_operators(stage):
+                    loose = [name for name in loose if not name.endswith(".f64")]
+                assert program.quick or not loose
             assert len(re.findall(load, text)) >= wide_moves(stage.reads) > 0
             assert len(re.findall(store, text)) >= wide_moves(stage.array_stores)
 

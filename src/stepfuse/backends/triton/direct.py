@@ -138,7 +138,8 @@ def _kernel(
     tiling: Tiling,
 ) -> Kernel:
     """Completes a tiling with the way that each operand moves, and lists the arguments."""
-    shape, moves, steps = tuple([axis.size for axis in inner]), [], []
+    shape, moves = tuple([axis.size for axis in inner]), []
+    steps: list[int] = []
     for slot in visit.operands:
         apart = tuple([axis.strides.get(slot, 0) for axis in inner])
         is_even = inner and apart == tuple([apart[-1] * step for step in row_major(shape)])

@@ -6,7 +6,7 @@
 | `records` | the geometry of each sweep over each layout | the host, once |
 | `arrivals` | how many of each task's instances have read its scalars | the kernels, back to zero |
 | `table` | the work table, column by column | the host, where it has changed |
-| `arguments` | the kind of each group's arguments, and those that launches cannot pass | the host, where they have changed |
+| `arguments` | the arguments' kinds, and the values that launches cannot pass | the host, likewise |
 | `uniforms` | whether each task runs, then its scalars | a large job's first launch |
 """
 

@@ -5,7 +5,7 @@
 | `sweep<n>` | chunk | the scalars, the elements, and the chunk's part of each reduction |
 | `fold<n>` | task, and share of its totals | combines those parts in a fixed order |
 
-The text uses the names `jit`, `tl`, `libdevice`, `add`, `larger` and `bfloat_bits`, which its loader supplies.
+The text uses `jit`, `tl`, `libdevice`, `add`, `larger` and `bfloat_bits`, which are supplied to it.
 """
 
 from __future__ import annotations

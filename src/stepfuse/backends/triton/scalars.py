@@ -66,7 +66,8 @@ def _store(out: Function, program: Program, columns: Columns, sweep: Sweep) -> N
         tl.debug_barrier()
         is_last = duty == {SCALARS}
         if duty == {BOTH}:
-            is_last = tl.atomic_add(arrivals + task, 1) + 1 == tl.load(firsts + task + 1) - tl.load(firsts + task)
+            instances = tl.load(firsts + task + 1) - tl.load(firsts + task)
+            is_last = tl.atomic_add(arrivals + task, 1) == instances - 1
             tl.store(arrivals + task, 0, is_last)
     """)
     for slot, source in sweep.scalar_stores.items():
