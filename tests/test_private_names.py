@@ -17,6 +17,7 @@ from stepfuse.bridge.tensors import private
 # `getattr(torch._C, "_x")`, or that is imported, needs no entry: the test follows its path.
 OWNERS = {
     "torch:Tensor": "_is_zerotensor _version _nnz _cdata _neg_view _make_wrapper_subclass",
+    "torch.nn:Parameter": "_post_accumulate_grad_hooks",
     "torch.amp:GradScaler": "_step_supports_amp_scaling",
     "torch.optim.lr_scheduler": "_wrapped_by_lr_sched _opt_called",
     "torch.nn:Module": "_replicate_for_data_parallel _forward_hooks _backward_hooks _backward_pre_hooks",
@@ -24,7 +25,7 @@ OWNERS = {
     "torch.nn.modules:Module": "_compiled_call_impl _call_impl _forward_pre_hooks _modules",
     "torch._dynamo.eval_frame:OptimizedModule": "_orig_mod",
     "torch._higher_order_ops.wrap": "_checkpoint_context_fn",
-    "torch.nn.utils.clip_grad": "_clip_grads_with_norm_",
+    "torch:ops.aten.add.Tensor": "_schema",
     "torch:_C._functorch": "is_functorch_wrapped_tensor is_legacy_batchedtensor",
     "torch:_C._dynamo.eval_frame": "get_eval_frame_callback",
     "torch._dynamo.decorators": "_dynamo_marked_constant",

@@ -19,7 +19,9 @@ def trained(**keywords):
             model(torch.randn(4, 1600).to("cuda", torch.bfloat16)).square().sum().backward()
         torch.cuda._sleep(50_000_000)  # so that the host runs ahead
         model(torch.randn(4, 1600).to("cuda", torch.bfloat16)).square().sum().backward()
-        assert all((param.grad is None) == optimizer.in_backward for param in model.parameters())
+        assert all(
+            (type(param.grad) is not torch.Tensor) == optimizer.in_backward for param in model.parameters()
+        )
         optimizer.step()
         optimizer.zero_grad()
     return snapshot(optimizer)

@@ -2,6 +2,8 @@
 
 import copy
 import gc
+import math
+import signal
 
 import pytest
 import torch
@@ -11,10 +13,22 @@ from torch.utils.checkpoint import checkpoint
 
 import stepfuse as sf
 from stepfuse.bridge.arrays import DirectCopies
+from stepfuse.bridge.tensors.stand_in import StandIn
 from stepfuse.compat import mindspore, paddle
+from stepfuse.optim.gradients import consumer, spent
 from stepfuse.runtime import offload
 
 each_place = pytest.mark.parametrize("place", [None, "cpu"])
+
+
+@pytest.fixture(autouse=True)
+def small_buckets(monkeypatch):
+    """Each of the network's gradients fills one."""
+    monkeypatch.setattr(consumer, "SMALLEST_BUCKET", 8000)
+
+
+def is_taken(param):
+    return isinstance(param.grad, StandIn) and param.grad.gradient.plain is None
 
 
 class Network(nn.Module):
@@ -49,7 +63,7 @@ def run(make, passes=1, dtype=torch.float32, set_to_none=True, reentrant=None, *
                 model(10 * step + number).backward()
         model(step).backward()
         if keywords.get("in_backward"):
-            assert model.first.weight.grad is None and model.last.weight.grad is None
+            assert is_taken(model.first.weight) and is_taken(model.last.weight)
         optimizer.step()
         optimizer.zero_grad(set_to_none)
         scheduler.step()
@@ -165,7 +179,6 @@ def test_a_second_pass_never_updates_twice():
     "action",
     [
         lambda optimizer: optimizer.zero_grad(),
-        lambda optimizer: optimizer.state_dict(),
         lambda optimizer: optimizer.load_state_dict({}),
         lambda optimizer: optimizer.add_param_group({"params": [torch.ones(1)]}),
         lambda optimizer: optimizer.param_groups[0].update(lr=0.5) or optimizer.step(),
@@ -173,7 +186,7 @@ def test_a_second_pass_never_updates_twice():
     ],
 )
 def test_what_comes_too_late_raises(action):
-    with pytest.raises(RuntimeError, match=r"between backward\(\) and step\(\)"):
+    with pytest.raises(RuntimeError, match=r"between backward\(\) and step\(\).*grad_dtype"):
         action(begun()[1])
 
 
@@ -246,7 +259,7 @@ def test_a_dropped_optimizer_lets_go_and_a_newer_one_takes_over():
         model(0).backward()
     finally:
         gc.enable()
-    assert model.last.weight.grad is not None
+    assert not is_taken(model.last.weight)
     assert_same(model.state_dict(), before)
 
 
@@ -258,7 +271,7 @@ def test_a_copy_and_a_thawed_weight_step_in_backward_too():
     for step in range(2):
         start = model.last.weight.clone()
         model(step).backward()
-        assert model.first.weight.grad is None and (model.last.weight.grad is None) == (step == 1)
+        assert is_taken(model.first.weight) and is_taken(model.last.weight) == (step == 1)
         optimizer.step()
         assert not torch.equal(start, model.last.weight)
 
@@ -284,8 +297,9 @@ def test_sparse_gradients():
         table = nn.Embedding(9, 4, sparse=True)
         optimizer = sf.optim.SparseAdam(table.parameters(), in_backward=in_backward)
         table(torch.tensor([1, 1, 4])).square().sum().backward()
-        assert (table.weight.grad is None) == in_backward
+        norm = table.weight.grad.to_dense().norm()
         optimizer.step()
+        assert not in_backward or optimizer.grad_norm == pytest.approx(float(norm))
         results.append(snapshot(optimizer))
     assert_same(*results)
 
@@ -306,14 +320,10 @@ def test_max_tensor_norm_clips_each_gradient_by_its_own_norm(keywords):
         torch.testing.assert_close(param, -oracle.grad)
 
 
-@each_place
-def test_a_later_ordinary_optimizer_gets_the_gradients_or_raises(place):
-    model, old = begun(offload=place)
-    old.step()
-    torchs = torch.optim.SGD(model.parameters())
-    model(0).backward()
-    with pytest.raises(RuntimeError, match="another optimizer with in_backward"):
-        torchs.step()
+def test_a_later_ordinary_optimizer_gets_the_gradients_or_raises():
+    model, old = begun()
+    with pytest.raises(RuntimeError, match="another optimizer"):
+        torch.optim.SGD(model.parameters()).step()
     old.step()
     ours, start = sf.optim.SGD(model.parameters(), lr=1.0), model.last.weight.clone()
     model(0).backward()
@@ -321,13 +331,133 @@ def test_a_later_ordinary_optimizer_gets_the_gradients_or_raises(place):
     assert_same(model.last.weight, start - model.last.weight.grad)
 
 
-@each_place
-def test_torchs_clipping_and_a_scaler_raise(place):
-    model, optimizer = begun(offload=place)
-    with pytest.raises(RuntimeError, match="max_tensor_norm"):
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda model: nn.utils.clip_grad_norm_(model.parameters(), 1e-4),
+        lambda model: nn.utils.clip_grad_norm_(model.parameters(), 1e-4, foreach=True),
+        lambda model: nn.utils.clip_grad_norm_(model.parameters(), math.inf, norm_type=1),
+        lambda model: nn.utils.clip_grad_value_(model.parameters(), 1.0),
+        lambda model: model.last.weight.grad.data.add_(model.last.weight.data),
+        lambda model: model.last.weight.grad.double().sum(),
+        lambda model: model.last.weight.grad.cpu().numpy(),
+        lambda model: model.last.weight.grad[0],
+        lambda model: copy.deepcopy(model.last.weight.grad),
+    ],
+)
+def test_any_other_use_of_a_spent_gradient_raises(use):
+    model, optimizer = begun()
+    with pytest.raises(RuntimeError, match="grad_dtype"):
+        use(model)
     optimizer.step()
-    scaler = torch.amp.GradScaler("cpu")
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_scaler_raises(fused):
+    model, scaler = Network(), torch.amp.GradScaler("cpu")
+    optimizer = sf.optim.AdamW(model.parameters(), in_backward=True, fused=fused)
     scaler.scale(model(0)).backward()
-    with pytest.raises(RuntimeError, match="GradScaler"):
+    with pytest.raises(RuntimeError, match=r"GradScaler.*grad_dtype"):
         scaler.step(optimizer)
+
+
+def test_the_norm_is_real():
+    control = Network()
+    (4 * control(1) + 4 * control(0) + 4 * control(1)).backward()
+    model = Network()
+    optimizer = sf.optim.AdamW(model.parameters(), in_backward=True, loss_scale=4.0)
+    with optimizer.accumulating():
+        (4 * model(1) + 4 * model(0)).backward()
+    (4 * model(1)).backward()  # which leaves one weight out
+    expected = nn.utils.clip_grad_norm_(control.parameters(), math.inf)
+    for foreach in (False, True):
+        torch.testing.assert_close(
+            nn.utils.clip_grad_norm_(model.parameters(), math.inf, foreach=foreach), expected
+        )
+    optimizer.step()
+    torch.testing.assert_close(optimizer.grad_norm, expected / 4)
+    for own, other in zip(model.double().parameters(), control.parameters()):
+        torch.testing.assert_close(own.grad.data.float().norm(2), other.grad.norm())
+        assert own.grad.isfinite().all() and not torch.isnan(own.grad).any() and "spent" in repr(own.grad)
+
+
+@pytest.mark.parametrize("name", ["AdamW", "Adafactor", "Muon", "on a device"])
+@pytest.mark.parametrize("ending", ["step", "zero_grad", "the model's zero_grad"])
+def test_a_tensor_whose_gradient_is_not_finite_is_skipped_and_named(name, ending, monkeypatch):
+    make = getattr(sf.optim, name, sf.optim.AdamW)
+    results = []
+    for in_backward in (True, False):
+        model = Network()
+        optimizer = make(model.named_parameters(), in_backward=in_backward)
+        for step in range(3):
+            hook = model.last.weight.register_hook(lambda grad, step=step: grad / (step != 1))
+            if step == 1 and name == "on a device":  # where the host does not look
+                monkeypatch.setattr(spent, "compress", lambda chosen, _: chosen)
+            model(step).backward()
+            hook.remove()
+            assert torch.isfinite(model.last.weight.grad).all() == (step != 1)
+            if step == 1 and not in_backward:
+                model.last.weight.grad = None
+            if step != 1 or not in_backward or ending == "step":
+                optimizer.step()
+            (model if ending == "the model's zero_grad" else optimizer).zero_grad()
+            if in_backward and ending != "the model's zero_grad":
+                assert optimizer.nonfinite == (["last.weight"] if step == 1 else []) and not optimizer.skipped
+        assert optimizer.skipped_steps == in_backward
+        results.append(snapshot(optimizer))
+    assert_same(*results)
+
+
+def test_a_nan_batch_leaves_no_trace():
+    model = Network()
+    optimizer = sf.optim.SOAP(model.parameters(), in_backward=True)
+    (model(0) * math.nan).backward()
+    optimizer.step()
+    assert optimizer.skipped and not optimizer.state and optimizer.param_groups[0]["step"] == 0
+    assert_same(model.state_dict(), Network().state_dict())
+
+
+@pytest.mark.parametrize("set_to_none", [False, True])
+@pytest.mark.parametrize("then", ["backward", "step"])
+def test_applied_gradients_cannot_be_discarded_through_the_model(set_to_none, then):
+    model, optimizer = begun()
+    model.zero_grad(set_to_none)
+    with pytest.raises(RuntimeError, match=r"between backward\(\) and step\(\)"):
+        model(1).backward() if then == "backward" else optimizer.step()
+
+
+def counts(optimizer):
+    return [int(optimizer.state[param].get("step", 0)) for param in optimizer.param_groups[0]["params"]]
+
+
+@pytest.mark.parametrize("ending", ["step", "zero_grad"])
+def test_after_ctrl_c_a_checkpoint_is_saved_and_no_gradient_is_applied_twice(ending, monkeypatch):
+    model, optimizer = begun()
+    optimizer.state_dict()  # as on SIGTERM, when every weight has been updated
+    optimizer.step()
+    apply = optimizer._updater.apply
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(optimizer._updater, "apply", lambda *a: (signal.raise_signal(signal.SIGINT), apply(*a)))
+        model(0).backward()
+    with pytest.warns(UserWarning, match="cut short"):
+        saved = optimizer.state_dict()
+    assert [int(state["step"]) for _, state in sorted(saved["state"].items())] == [1, 1, 2]
+    getattr(optimizer, ending)()
+    assert counts(optimizer) == [1, 2 if ending == "step" else 1, 2]
+    optimizer.zero_grad()
+    model(0).backward()
+    optimizer.step()
+    assert counts(optimizer) == [2, 3 if ending == "step" else 2, 3]
+
+
+def test_swapped_parameters_are_hooked_again_with_a_word():
+    model = Network()
+    optimizer = sf.optim.AdamW(model.parameters(), in_backward=True)
+    torch.utils.swap_tensors(model.last.weight, nn.Parameter(model.last.weight.detach().clone()))
+    model(0).backward()
+    with pytest.raises(RuntimeError, match="swap_tensors"):
+        optimizer.step()
+    optimizer.step()
+    assert counts(optimizer) == [1, 1, 1]
+    model(0).backward()
+    assert is_taken(model.last.weight)

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from stepfuse.compiler.gradient_code import GradientCode
 from stepfuse.compiler.program import Program, program_for
 from stepfuse.compiler.storage import (
     Format,
@@ -51,6 +52,7 @@ class Dtypes(NamedTuple):
     grad: str | None  # None for a parameter with no gradient, whose average alone moves
     scalars: str  # of scalar state
     inputs: tuple[tuple[str, str], ...] = ()  # of the second tensors, by name
+    code: GradientCode | None = None  # if the gradient comes as codes, with its norm beside them
 
 
 def formats(trace: Trace, storage: Storage, dtypes: Dtypes) -> dict[str, Format]:
@@ -116,6 +118,8 @@ class Recipe:
         known = formats(trace, storage, dtypes)
         if dtypes.grad is None:
             trace = Trace({}, {}, trace.state)
+        elif dtypes.code is not None:
+            trace = trace.counting()  # the noise in the next gradient's codes depends on the step
         elif any(isinstance(f, (Stochastic, Quantized)) for f in (self.param, *map(known.get, trace.starts))):
             trace = trace.counting()  # rounding noise depends on the step
         starts = {**trace.starts, AVERAGE: _PARAM} if storage.ema else trace.starts
@@ -140,9 +144,10 @@ class Recipe:
                     "max_tensor_norm cannot be combined with clipping by a parameter group's norm, which "
                     "would not see it. Drop one of them."
                 )
-            grad = Format("grad", dtypes.grad).load().node
-            leaves.update(_handled(grad, handling))
-            wanted = gradients.statistics(grad) if handling.measure else []
+            grad = (dtypes.code or Format("grad", dtypes.grad)).load().node
+            measured = grad if dtypes.code is None else Format(gradients.NORM, "float32").load().node
+            leaves.update(_handled(grad, measured, handling))
+            wanted = gradients.statistics(measured) if handling.measure else []
         values = substitute([*stores.values(), *trace.totals.values()], leaves)
         if grows:
             values = _fresh_by_row(values)
@@ -183,10 +188,10 @@ class Recipe:
         return stores
 
 
-def _handled(grad: Node, handling: GradientHandling) -> dict[Node, Node]:
-    """What a rule's gradient, and its group's norm, stand for."""
-    factor = handling.factor(grad)
-    norm = sqrt(Expr(gradients.squares(grad, gradients.GROUP_SQUARES)))
+def _handled(grad: Node, measured: Node, handling: GradientHandling) -> dict[Node, Node]:
+    """What a rule's gradient, and its group's norm, stand for. `measured` has the gradient's norm."""
+    factor = handling.factor(grad, measured)
+    norm = sqrt(Expr(gradients.squares(measured, gradients.GROUP_SQUARES)))
     plain = {_GRAD: Expr(grad), gradients.group_grad_norm().node: norm}
     return {key: (value if factor is None else value * factor).node for key, value in plain.items()}
 

@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import functools
 import sys
+import weakref
 from typing import Any
 
 import torch
@@ -49,6 +50,8 @@ def _forward_writes(cls: Any, imitated: type[Wrappable]) -> None:
 
     def owner(self: Any, name: str) -> Any:
         """The wrapper keeps its own attributes, and methods that are patched on it, as schedulers do."""
+        if name == "_strategy":  # Lightning's, which leads to its trainer
+            vars(self._real)["_lightning_wrapper"] = weakref.ref(self)
         is_method = hasattr(cls, name) and not isinstance(getattr(imitated, name, None), property)
         return super(cls, self) if is_method or name in vars(self) else behind(self)
 

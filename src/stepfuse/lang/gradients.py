@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from enum import Enum
 from typing import NamedTuple
 
-from stepfuse.ir.graph import Axes, Node, Total, const, node
+from stepfuse.ir.extents import TENSOR
+from stepfuse.ir.graph import Axes, Node, Slot, Total, const, node
 from stepfuse.lang.expr import Expr, leaf
 from stepfuse.lang.functions import minimum, sqrt
 from stepfuse.lang.plain import has_plain_form
@@ -13,6 +15,7 @@ from stepfuse.lang.plain import has_plain_form
 SQUARES = Total("the gradients' squares")
 FINITE = Total("a sum that is finite if the gradients are")
 GROUP_SQUARES = Total("the squares of a group's gradients", "group")
+NORM = "<grad's norm>"  # a number that may come beside a gradient
 
 
 class Option(str, Enum):
@@ -37,15 +40,18 @@ class GradientHandling(NamedTuple):
     measure: bool = False  # the gradients' norm is taken, to clip or to look for inf and NaN
     skip: bool = False
     clip_tensor: bool = False
+    skip_tensor: bool = False  # a tensor is left alone unless the `NORM` beside its gradient is finite
 
     @property
     def enabled(self) -> Node:
         """The condition under which the step stores anything."""
+        if self.skip_tensor:
+            return (leaf("load", Slot(NORM, "float64", TENSOR)) < math.inf).node
         return (leaf("arg", Option.SKIP) == 0).node if self.skip else const(True)
 
-    def factor(self, grad: Node) -> Expr | None:
+    def factor(self, grad: Node, measured: Node) -> Expr | None:
         """The scalar that multiplies a gradient, if there is one. Its own norm is clipped last."""
-        common = self._common_factor(grad)
+        common = self._common_factor(measured)
         if not self.clip_tensor:
             return common
         norm = sqrt(Expr(node("sumsq", grad, attr=Axes())))

@@ -23,6 +23,14 @@ def _require_match(name: str, what: str, found: object, wanted: object) -> None:
         raise ValueError(f"{name} has {what} {found}, where its parameter needs {wanted}. Make them agree.")
 
 
+def describe_codes(adapter: Adapter, codes: Any, param: Buffer, name: str) -> Buffer:
+    """The buffer of a gradient's 8-bit codes."""
+    buffer = adapter.describe(codes, name, write=False)
+    _require_match(name, "shape", buffer.shape, param.shape)
+    _require_match(name, "device", buffer.device, param.device)
+    return buffer
+
+
 def _flat_indices(indices: Any, shape: tuple[int, ...], name: str) -> Any:
     flat = None
     for dim, (column, size) in enumerate(zip(indices, shape)):

@@ -7,12 +7,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from stepfuse.backends.work import Access
+from stepfuse.compiler.gradient_code import BESIDE, GradientCode
 from stepfuse.compiler.recipe import Dtypes, Recipe, recipe
 from stepfuse.ir.extents import TENSOR
 from stepfuse.ir.graph import Size
+from stepfuse.lang.gradients import NORM
 from stepfuse.lang.trace import Trace
 from stepfuse.runtime.adapter import Adapter
-from stepfuse.runtime.gradients import describe_gradient
+from stepfuse.runtime.gradients import describe_codes, describe_gradient
 from stepfuse.runtime.overlap import require_distinct_elements
 from stepfuse.runtime.owners import require_chunks
 from stepfuse.runtime.tasks import Buffer, Entry, Rows, Task
@@ -149,22 +151,27 @@ def bind(
     trace, rule = traced.trace_for(param, position, old_state), f"The rule {group.rule.__name__}"
     scalars = adopt(state, trace, own_state, group.scalar_dtype)
     grad, rows, inputs = None, None, {}
+    beside = {key: adapter.describe(fed[key], name, write=False) for key in BESIDE if key in fed}
+    code = GradientCode.beside(beside, (state.param.shard or state.param).shape)
     if given is not None:
         grows = table is not None
         like = state.param
         if options.offload and getattr(given, "is_cpu", False):  # it may have left its device already
             like = like._replace(device="cpu")
-        grad, rows = describe_gradient(
-            adapter, adapter.aligned(given, param), like, name, group.lazy or grows, grows
-        )
+        part = given if beside else adapter.aligned(given, param)  # one that was taken is this rank's part
+        if code is None:
+            grad, rows = describe_gradient(adapter, part, like, name, group.lazy or grows, grows)
+        else:
+            grad = describe_codes(adapter, part, like, name)
         if options.offload and rows is not None:  # buckets are cut from dense memory
             grad, rows = _copy(adapter, state.param, grad, rows), None
         elif copy_gradient:
             grad = _copy(adapter, state.param, grad, None)
         inputs = _inputs(state, group, param, fed, copy_gradient)
     fed_dtypes = tuple((name, buffer.dtype) for name, buffer in inputs.items())
-    dtypes = Dtypes(state.param.dtype, grad.dtype if grad else None, scalars, fed_dtypes)
-    chosen = recipe(trace, state.storage, options.handling_in(group), dtypes, table is not None)
+    dtypes = Dtypes(state.param.dtype, grad.dtype if grad else None, scalars, fed_dtypes, code)
+    handling = options.handling_in(group)._replace(skip_tensor=bool(beside) and code is None)
+    chosen = recipe(trace, state.storage, handling, dtypes, table is not None)
     if len(state.param.shape) != len(param.shape):
         _require_real(state, rule, trace, chosen)
     if table is not None or (rows is not None and rows.lazy):
@@ -179,13 +186,15 @@ def bind(
     state.complete(chosen, traced.numbers)
 
     task = replace(_task(state, grad, inputs, rows, options.offload), group=number, position=position)
+    task.buffers.update(beside)
     hook = None if table is None else TableUpdate(state, chosen, task)
     update = task.entry(chosen.update, adapter, group.differentiable) if chosen.update.stages else None
     sums, measurement = [task.entry(program, adapter) for program in chosen.sums], None
     if chosen.measurement is not None and grad is not None:
         if state.directory is not None and grad.device == "cpu":  # it may be on disk, so it goes in buckets
             grad = grad._replace(access=Access.REMOTE)
-        alone = Task(grad.shape, {"grad": grad}, group=number, shard=task.shard, position=position)
+        key, buffer = ("grad", grad) if code is None else (NORM, beside[NORM])
+        alone = Task(buffer.shape, {key: buffer}, group=number, shard=task.shard, position=position)
         measurement = alone.entry(chosen.measurement, adapter)
     read = [] if grad is None else ["grad", *inputs]
     written = {"param": state.name, **{name: state.label(name) for name in state.buffers}}

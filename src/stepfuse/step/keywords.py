@@ -127,16 +127,19 @@ _ALTERNATIVES = ("master_weights", "stochastic_rounding")  # to choose one is to
 _CONFLICTS = {
     _ALTERNATIVES: "a master copy keeps the bits that rounding would drop",
     ("ema_decay", "lazy"): "the average of the rows that a step leaves out would go stale",
+    ("grad_dtype", "in_backward"): "each is a way to take the gradients out of memory",
     ("offload", "lazy"): "offloading moves whole tensors, so a step would not be lazy",
 }
+KEEP_GRADIENTS = (
+    "To keep the gradients until step(), use grad_dtype='int8' in place of in_backward, or add offload='cpu'."
+)
 
 
 def needs_all_gradients(what: str) -> ValueError:
     """The error for something that an update during backward cannot do."""
     return ValueError(
-        f"{what} cannot be combined with in_backward=True alone: it needs all the gradients at once. Add "
-        "offload='cpu' or offload='disk', which holds them until step(). To clip without that, use "
-        "max_tensor_norm."
+        f"{what} cannot be combined with in_backward=True alone: it needs all the gradients at once. "
+        f"{KEEP_GRADIENTS} To clip within backward, use max_tensor_norm."
     )
 
 

@@ -19,6 +19,7 @@ from stepfuse.backends.work import Threads
 from stepfuse.bridge.arrays import NUMPY, DirectCopies, row_indices, sparse_pair
 from stepfuse.bridge.tensors import fingerprints, pages, private, queues, shards
 from stepfuse.bridge.tensors.copy_stream import CudaCopyStream
+from stepfuse.bridge.tensors.stand_in import StandIn
 from stepfuse.compiler.storage import Format, Scalar, Shaped
 from stepfuse.ir.dtypes import ITEMSIZE
 from stepfuse.ir.extents import ELEMENT
@@ -156,6 +157,8 @@ class TorchAdapter:
 
     def describe(self, array: Any, name: str, write: bool = True) -> Buffer:
         tensor = shards.local(array) if isinstance(array, torch.Tensor) else _borrow(array, name, write)
+        if isinstance(tensor, StandIn):
+            tensor = tensor.gradient.ordinary() if write else tensor.gradient.values()
         if not private.is_plain(tensor):
             raise TypeError(
                 f"{name} ({type(tensor).__name__}, {tensor.layout}, on {tensor.device}) has no plain memory "

@@ -129,6 +129,10 @@ def local_part(distributed: Any) -> Tensor:
     return distributed.detach().to_local() if part is None else part
 
 
+def set_local_part(distributed: Any, part: Tensor) -> None:
+    distributed._local_tensor = part
+
+
 def shard_offsets(distributed: Any) -> tuple[int, ...]:
     """The index of a DTensor's first local element."""
     from torch.distributed.tensor._utils import compute_local_shape_and_global_offset as find
@@ -160,19 +164,29 @@ def note_step(optimizer: torch.optim.Optimizer) -> None:
     vars(optimizer)["_opt_called"] = True
 
 
-def watch_clipping(check: Callable[[list[Tensor], float], None]) -> None:
-    """Shows `check` the parameters and the limit of every `clip_grad_norm_`, however it was imported."""
-    module = vars(torch.nn.utils.clip_grad)
-    scale = module.get("_clip_grads_with_norm_")
+def identity(tensor: Tensor) -> int:
+    """A number that changes when `torch.utils.swap_tensors` gives the tensor other contents."""
+    return tensor._cdata
 
-    def watched(parameters: Any, max_norm: Any, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling():
-            parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-            check(parameters, max_norm)
-        return scale(parameters, max_norm, *args, **kwargs)  # type: ignore[misc]
 
-    if scale is not None:
-        module["_clip_grads_with_norm_"] = watched
+def reattach_accumulate_hooks(param: Tensor) -> None:
+    """Makes autograd call a parameter's hooks again. A swap leaves them listed, but never called."""
+    param._post_accumulate_grad_hooks = param._post_accumulate_grad_hooks
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Runs a function when the backward pass that is running ends, unless that raises."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def users_of(storage: torch.UntypedStorage) -> int:
+    """How many tensors have some memory."""
+    return torch._C._storage_Use_Count(storage._cdata) - 1  # `storage` itself is not one
+
+
+def aliases(operator: Any) -> dict[str, Any]:
+    """For each of an operator's arguments, None if it is only read, and else whether it `is_write`."""
+    return {argument.name: argument.alias_info for argument in operator._schema.arguments}
 
 
 def is_managed_by_fsdp1(param: Tensor) -> bool:

@@ -29,6 +29,22 @@ def local(tensor: Any) -> torch.Tensor:
     return part.wait() if hasattr(part, "wait") else part
 
 
+def arrived(grad: Any, param: Any) -> torch.Tensor | None:
+    """This rank's part of a gradient in one of autograd's hooks, or None if ranks have yet to combine it."""
+    if not is_distributed(grad):
+        return grad
+    part = local(grad)
+    if part.is_cpu and grad.device_mesh.device_type != "cpu":
+        # With FSDP2's CPU offload, torch 2.11 calls hooks while its copy to the host is still under way.
+        torch.accelerator.current_stream().synchronize()
+    return part if grad.placements == param.placements else None
+
+
+def count(tensor: Any) -> int:
+    """Into how many parts a tensor is cut."""
+    return math.prod(map(tensor.device_mesh.size, _cut_mesh_axes(tensor))) if is_distributed(tensor) else 1
+
+
 def signature(tensor: Any) -> Hashable:
     """How a tensor is spread, for its fingerprint."""
     return (tensor.device_mesh, tensor.placements, tensor.shape) if is_distributed(tensor) else None

@@ -29,8 +29,6 @@ def _is_sparse(grad: Any) -> bool:
 class RowSparseOptimizer(Optimizer):
     """Prepares a sparse gradient before its repeated rows are merged, which is too early for a rule."""
 
-    _prepares_sparse_gradients = True
-
     def _restart(self) -> None:
         super()._restart()
         self._prepared: set[int] = set()

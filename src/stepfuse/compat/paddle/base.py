@@ -179,9 +179,7 @@ class Optimizer(PortedOptimizer):
         if torch.compiler.is_compiling() and not graph.is_traceable(self):
             return self._minimize_untraced(loss)  # shards and tables get their gradients outside the graph
         params = [param for param in self._parameters() if not gradients.is_frozen(param)]
-        is_consumed = (
-            self._keywords.in_backward and self._consumer is not None and self._consumer.has_gradients
-        )
+        is_consumed = self._consumer is not None and self._consumer.has_spent
         differentiates = not is_consumed and gradients.compute_if_missing(loss, params)
         try:
             self.step()

@@ -23,7 +23,8 @@ from stepfuse.ir.dtypes import dtype_name
 from stepfuse.lang.rule import Rule
 from stepfuse.optim.core import graph, inspection, ranges
 from stepfuse.optim.core.groups import STEP_WIDE, KeywordCopies, name_in, require_no_own_value
-from stepfuse.optim.gradients import backward, claims
+from stepfuse.optim.gradients import consumer_for
+from stepfuse.optim.gradients.consumer import GradientConsumer, release
 from stepfuse.optim.saving import checkpoint
 from stepfuse.optim.weights import averaging
 from stepfuse.optim.weights.swap import Swap
@@ -57,8 +58,6 @@ class FusedOptimizer(KeywordAttributes, wrappers.Wrappable):
     # Attributes that copies and pickles carry, besides torch's and the step keywords.
     _persistent: ClassVar[tuple[str, ...]] = ("_chosen", private.UNSCALES_ITSELF)
     _rounds_by_default: ClassVar[bool] = True
-    # Whether a subclass works on sparse gradients before the step, so that they must wait for it.
-    _prepares_sparse_gradients: ClassVar[bool] = False
 
     _traced_groups: list[dict[str, Any]]
 
@@ -75,11 +74,7 @@ class FusedOptimizer(KeywordAttributes, wrappers.Wrappable):
         self._restart()
         super().__init__(params, defaults)
         self._check_params()
-        if self._keywords.in_backward and not self._keywords.offload:
-            backward.require_separable(self._groups())
-        claims.release(graph.parameters(self))  # from an older optimizer, which a scheduler may keep alive
-        if self._keywords.in_backward:  # so that a GradScaler calls `step`, which says why it cannot work
-            setattr(self, private.UNSCALES_ITSELF, True)
+        release(graph.parameters(self))  # from an older optimizer, which a scheduler may keep alive
         self._claim_gradients()
         wrappers.extend_holders(type(self))
         zero.expect(self)
@@ -94,11 +89,13 @@ class FusedOptimizer(KeywordAttributes, wrappers.Wrappable):
         self._fed: dict[str, dict[int, Any]] = {}  # the next step's inputs, by the parameters' ids
         self._checked: list[int] = []  # the ids of the last step's parameters
         self._handle = graph.register(self)
-        self._consumer: backward.GradientConsumer | None = None
+        self._consumer: GradientConsumer | None = None
 
     def _claim_gradients(self) -> None:
-        if self._keywords.in_backward:
-            self._consumer = self._consumer or backward.GradientConsumer(self._real)
+        kind = consumer_for(self._keywords)  # a load may have changed it
+        if type(self._consumer) is not kind:
+            self._consumer = None if kind is None else kind(self._real)
+        if self._consumer is not None:
             self._consumer.claim(graph.parameters(self))
 
     def __getstate__(self) -> dict[str, Any]:
@@ -279,7 +276,7 @@ class FusedOptimizer(KeywordAttributes, wrappers.Wrappable):
             grads = [given[id(param)][1] for param in params]
             groups = [group._replace(params=[given[id(p)][0] for p in group.params]) for group in groups]
         if self._consumer is not None:
-            self._consumer.step(groups, params, grads)
+            self._consumer.step(self._real, groups, params, grads)
         else:
             self._check_gradients(params, grads)
             self._updater.step(groups, grads, self._states(params), self._saver(params), self._step_options())
@@ -364,18 +361,17 @@ class FusedOptimizer(KeywordAttributes, wrappers.Wrappable):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drops every gradient, or fills it with zeros."""
-        if self._keywords.in_backward:
-            self._zero_consumed(set_to_none)
+        if self._consumer is not None:
+            self._give_up_step()
         if torch.compiler.is_compiling() and private.can_inspect_trace():
             graph.traced_zero_grad(self, set_to_none)
         else:
             super().zero_grad(set_to_none)
 
     @untraced
-    def _zero_consumed(self, set_to_none: bool) -> None:
-        assert self._consumer is not None
-        with self._updater.turn:
-            self._consumer.zero_grad(graph.parameters(self), set_to_none)
+    def _give_up_step(self) -> None:
+        self._require_between_steps("zero_grad()")
+        self._claim_gradients()
 
     @contextlib.contextmanager
     def accumulating(self) -> Iterator[None]:
@@ -392,7 +388,7 @@ class FusedOptimizer(KeywordAttributes, wrappers.Wrappable):
 
     def _require_between_steps(self, action: str) -> None:
         if self._consumer is not None:
-            self._consumer.require_between_steps(action)
+            self._consumer.before(action)
 
     # What the last step found
 

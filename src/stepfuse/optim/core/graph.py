@@ -47,7 +47,7 @@ def parameters(optimizer: FusedOptimizer) -> list[Tensor]:
 
 def is_traceable(optimizer: FusedOptimizer) -> bool:
     """Whether the step can be an operator in the graph."""
-    if not private.can_inspect_trace() or optimizer._keywords.in_backward:
+    if not private.can_inspect_trace() or optimizer._consumer is not None:
         return False
     if any(group.get("differentiable") for group in _groups(optimizer)):
         return False

@@ -1,0 +1,236 @@
+"""The tensor that stays in `.grad` when an optimizer has taken the gradient.
+
+It has no memory of its own. Every operator on it comes here, so whoever reads or writes a gradient gets the
+right answer or an error, and we need not know who they are.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stepfuse.bridge.tensors import private, shards
+
+_SCALINGS = ("mul_", "div_", "_foreach_mul_", "_foreach_div_", "_amp_foreach_non_finite_check_and_unscale_")
+_NORMS = ("linalg_vector_norm", "linalg__powsum", "_foreach_norm", "_foreach_powsum")
+
+
+class Gradient:
+    """What a stand-in stands for. Subclasses keep it in less memory, and are asked only while they do.
+
+    Attributes:
+        plain: The gradient while it is an ordinary tensor, or else None.
+        consumer: What took it.
+    """
+
+    def __init__(self, plain: Tensor, consumer: Any = None) -> None:
+        self.plain: Tensor | None = plain
+        self.consumer = consumer
+        self.shape, self.strides = plain.shape, plain.stride()
+        self.dtype, self.device = plain.dtype, plain.device
+
+    def blank(self) -> Tensor:
+        """An uninitialized tensor with the gradient's layout."""
+        with private.outside_inference_mode():  # it may outlive the caller's mode
+            return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
+
+    def values(self) -> Tensor:
+        """The gradient as a tensor to read, which may be a copy."""
+        return self.read() if self.plain is None else self.plain
+
+    def ordinary(self) -> Tensor:
+        """Makes the gradient an ordinary tensor again, so that a write through a view of it counts."""
+        if self.plain is None:
+            self.become(self.read())
+        return self.values()
+
+    def become(self, plain: Tensor) -> None:
+        """Gives up what is kept, for an ordinary tensor."""
+        self.plain = plain
+
+    def read(self) -> Tensor:
+        """A copy of the values."""
+        raise NotImplementedError
+
+    def write(self, values: Tensor, is_exact: bool) -> None:
+        """Takes back a copy that an operator has changed."""
+        self.become(values)
+
+    def add(self, other: Tensor) -> None:
+        """Adds a dense tensor of the same shape, type and device, as autograd does."""
+        raise NotImplementedError
+
+    def zero(self) -> None:
+        raise NotImplementedError
+
+    def norm(self) -> Tensor | None:
+        """A number whose size is the 2-norm, if one is kept."""
+        return None
+
+    def factors(self, numbers: list[Any]) -> Tensor | None:
+        """The tensor to multiply or divide by some numbers in the gradient's place, if there is one."""
+        return None
+
+
+class StandIn(Tensor):
+    """A gradient's shape, type and device. Its aliases, such as `.data`, share its `gradient`."""
+
+    gradient: Gradient
+    is_alias: bool
+
+    @staticmethod
+    def __new__(cls, gradient: Gradient, is_alias: bool = False) -> StandIn:
+        # To torch an alias is a meta tensor that we answer for. So `other.data = alias`, which no operator
+        # sees, is refused. That is too slow for `.grad` itself, whose device autograd asks for often.
+        place = {"device": "meta" if is_alias else gradient.device, "dispatch_device": is_alias}
+        layout = {"strides": gradient.strides, "dtype": gradient.dtype, "storage_size": 0}
+        self = private.hollow_tensor(cls, gradient.shape, **layout, **place)
+        self.gradient, self.is_alias = gradient, is_alias
+        return self
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return _dispatch(op, args, kwargs or {})
+
+    # What follows reaches a tensor's memory through no operator.
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        gradient = value.gradient if isinstance(value, StandIn) else Gradient(value.detach())
+        Tensor.data.__set__(self, StandIn(gradient, self.is_alias))  # type: ignore[attr-defined]
+        self.gradient = gradient
+
+    def numpy(self, **options: Any) -> Any:
+        return self.gradient.ordinary().numpy(**options)
+
+    def data_ptr(self) -> int:
+        return self.gradient.ordinary().data_ptr()
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.gradient.ordinary().__dlpack__(**options)
+
+    def share_memory_(self) -> StandIn:
+        self.gradient.ordinary().share_memory_()
+        return self
+
+    def tolist(self) -> Any:
+        return self.gradient.values().tolist()
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.gradient.values().__reduce_ex__(protocol)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(self.gradient.values())
+
+
+def gradient_of(grad: Any) -> Any:
+    """What a `.grad`, or this rank's part of it, stands for. None if it is no stand-in."""
+    part = grad if isinstance(grad, StandIn) else shards.local(grad)
+    return part.gradient if isinstance(part, StandIn) else None
+
+
+def _is_kept(value: Any) -> bool:
+    return isinstance(value, StandIn) and value.gradient.plain is None
+
+
+def _is_number(value: Any) -> bool:
+    return not isinstance(value, (Tensor, list)) or (type(value) is Tensor and value.ndim == 0)
+
+
+def _can_add(tensor: Tensor, other: Any) -> bool:
+    if not isinstance(other, Tensor) or not private.is_plain(other) or other.is_neg() or other.is_conj():
+        return False
+    return (other.shape, other.dtype, other.device) == (tensor.shape, tensor.dtype, tensor.device)
+
+
+def _as_norm(
+    tensor: Any, order: float = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None
+) -> Tensor | None:
+    """One element that has the same norm as the gradient."""
+    if isinstance(dim, torch.dtype):  # the operators on lists have no `dim`
+        dim, dtype = None, dim
+    norm = tensor.gradient.norm() if order == 2 and (not dim or len(dim) == tensor.ndim) else None
+    return None if norm is None else norm.to(tensor.device, dtype or tensor.dtype).view([1] * tensor.ndim)
+
+
+def _substituted(first: Any, substitute: Callable[[Any], Tensor | None]) -> Any:
+    """A tensor, or a list of them, with a substitute for each kept gradient that has one."""
+    if isinstance(first, list):
+        return [_substituted(tensor, substitute) for tensor in first]
+    found = substitute(first) if _is_kept(first) else None
+    return first if found is None else found
+
+
+@private.untraced_once_imported
+def _dispatch(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Runs an operator, without bringing the gradient back wherever that can be spared."""
+    name, first, rest = op.overloadpacket.__name__, args[0], args[1:]
+    if name == "device":
+        return first.gradient.device
+    if name in ("detach", "alias") or (name == "view" and rest[0] == list(first.shape)):
+        return type(first)(first.gradient, is_alias=True)
+    if name == "add_" and _is_kept(first) and kwargs.get("alpha", 1) == 1 and _can_add(first, rest[0]):
+        first.gradient.add(rest[0].detach())
+        return first
+    if name == "zero_" and _is_kept(first):
+        first.gradient.zero()
+        return first
+    if name == "_foreach_zero_":
+        for tensor in first:
+            tensor.zero_()
+        return None
+    if name in _SCALINGS and not kwargs and all(map(_is_number, rest)):
+        first = _substituted(first, lambda tensor: tensor.gradient.factors(rest))
+    elif name in _NORMS and "out" not in kwargs:
+        first = _substituted(first, lambda tensor: _as_norm(tensor, *rest, **kwargs))
+    if name.startswith(("_foreach_", "_amp_foreach_")) and any(map(_is_kept, first)):
+        return _one_at_a_time(op, (first, *rest), kwargs)
+    result = _on_values(op, (first, *rest), kwargs)
+    return args[0] if name.endswith("_") and isinstance(result, Tensor) else result
+
+
+def _one_at_a_time(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Runs an operator on lists so that it never brings back all the gradients at once."""
+    if any(isinstance(arg, Tensor) and arg.numel() > 1 for arg in args):  # it has a number for each tensor
+        return _on_values(op, args, kwargs)
+    results: list[Tensor] = []
+    for index in range(len(args[0])):
+        own = [[arg[index]] if isinstance(arg, list) else arg for arg in args]
+        results += _on_values(op, own, kwargs) or ()
+    return results or None
+
+
+def _on_values(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Runs any operator. Its schema says which arguments it reads, writes and makes views of."""
+    if torch.Tag.inplace_view in op.tags and isinstance(args[0], StandIn):
+        raise RuntimeError(f"{op} cannot change the layout of a taken gradient. Assign to `.grad` instead.")
+    aliases, written = private.aliases(op), []
+
+    def unwrapped(value: Any, alias: Any) -> Any:
+        if isinstance(value, list):
+            return [unwrapped(item, alias) for item in value]
+        if not isinstance(value, StandIn):
+            return value
+        # A collective's schema hides its writes, and they may come after it returns.
+        if not _is_kept(value) or op.namespace != "aten" or (alias is not None and not alias.is_write):
+            return value.gradient.ordinary()
+        values = value.gradient.read()
+        if alias is not None:
+            written.append((value.gradient, values))
+        return values
+
+    named = {name: unwrapped(value, aliases[name]) for name, value in kwargs.items()}
+    result = op(*map(unwrapped, args, aliases.values()), **named)
+    for gradient, values in written:
+        gradient.write(values, is_exact=op is torch.ops.aten.copy_.default)
+    return result

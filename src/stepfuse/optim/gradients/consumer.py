@@ -1,0 +1,231 @@
+"""Takes each gradient as autograd finishes it, and leaves a stand-in in `.grad`.
+
+Gradients wait in a bucket, so that one launch serves many. A full bucket goes when the next gradient comes,
+and the last one when backward ends. By then autograd has let go of them, and DDP has read them.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from stepfuse import forks
+from stepfuse.bridge.tensors import pages, private, shards
+from stepfuse.bridge.tensors.adapter import TORCH
+from stepfuse.bridge.tensors.stand_in import Gradient, StandIn, gradient_of
+from stepfuse.lang.trace import Trace
+from stepfuse.step.request import Group, TracedGroup
+
+if TYPE_CHECKING:
+    from stepfuse.optim.core.base import FusedOptimizer
+
+SMALLEST_BUCKET = 8 << 20  # bytes
+_MOST_BUCKETS = 64  # in a large model they grow, since a launch costs the same whatever its size
+
+Bucket = list[tuple[Tensor, Any]]  # parameters, each with what its `.grad` stands for
+
+
+class _Hook:
+    """Each parameter has one, which it keeps alive. A weak reference to a tensor would forbid swapping it."""
+
+    def __init__(self, param: Tensor) -> None:
+        self.consumer: weakref.ref[GradientConsumer] | None = None
+        self.identity = private.identity(param)
+
+    @private.untraced_once_imported
+    def __call__(self, param: Tensor) -> None:
+        consumer = None if self.consumer is None else self.consumer()
+        if consumer is not None and consumer.optimizer() is not None and param.grad is not None:
+            consumer.take(param)
+
+
+_hooks: weakref.WeakValueDictionary[int, _Hook] = weakref.WeakValueDictionary()  # by the parameters' ids
+
+
+def release(params: Iterable[Tensor]) -> None:
+    """Leaves these parameters' gradients in `.grad` again."""
+    for param in params if _hooks else ():
+        if (hook := _hooks.get(id(param))) is not None:
+            hook.consumer = None
+
+
+def traces_of(groups: Sequence[Group]) -> dict[int, Trace]:
+    """The rule's trace for each parameter, by its id."""
+    found: dict[int, Trace] = {}
+    for group in groups:
+        traced = TracedGroup(TORCH, group._replace(inputs=dict.fromkeys(group.rule._inputs, ())))
+        by_ndim = {ndim: traced.trace(ndim) for ndim in {param.ndim for param in group.params}}
+        found.update({id(param): by_ndim[param.ndim] for param in group.params})
+    return found
+
+
+def unshared(bucket: Bucket) -> Bucket:
+    """Leaves out the gradients whose memory someone else can still write, as through a flat buffer."""
+    storages = [None if own.plain is None else own.plain.untyped_storage() for _, own in bucket]
+    ours = Counter(map(id, storages))
+    return [
+        (param, gradient)
+        for (param, gradient), storage in zip(bucket, storages)
+        # FSDP2 holds on to its own buffer for a while, but never writes it again.
+        if storage is None or private.users_of(storage) <= ours[id(storage)] or shards.is_distributed(param)
+    ]
+
+
+class GradientConsumer:
+    """Takes one optimizer's gradients. Subclasses say what becomes of a bucket.
+
+    Attributes:
+        accumulating: Whether backward passes must update nothing.
+    """
+
+    kind: ClassVar[type[Any]]  # of `Gradient`
+    stand_in: ClassVar[type[StandIn]] = StandIn
+
+    def __init__(self, optimizer: FusedOptimizer) -> None:
+        self.optimizer = weakref.ref(optimizer)  # a dropped optimizer must stop at once
+        self.accumulating = False
+        self._lock = forks.Lock()  # autograd has a thread for each device
+        self._claimed: set[int] = set()  # the parameters' ids
+        self._heap = pages.HeapLimit()
+        self._passes: set[int] = set()  # the backward passes that have not ended
+        self._bucket: dict[Gradient, Tensor] = {}
+        self._filled = self._total = 0  # bytes
+        self._stream: torch.Stream | None = None
+        self._storage: int | None = None  # of the bucket's last gradient
+
+    @property
+    def has_spent(self) -> bool:
+        """Whether backward has spent a gradient since the last step."""
+        return False
+
+    def claim(self, params: Sequence[Tensor]) -> None:
+        """Hooks the parameters that are new to this optimizer. Until then, gradients wait for `step()`."""
+        for param in params:
+            hook = _hooks.get(id(param))
+            if (
+                id(param) in self._claimed and hook and hook.consumer and hook.consumer()
+            ):  # it, or a newer one
+                continue
+            if not (param.requires_grad and param.is_leaf) or TORCH.table(param) is not None:
+                continue
+            if hook is None:
+                hook = _hooks[id(param)] = _Hook(param)
+                param.register_post_accumulate_grad_hook(hook)
+            hook.consumer = weakref.ref(self)
+            self._claimed.add(id(param))
+            self._total += param.numel() * param.element_size()
+
+    def restore_hook(self, param: Tensor) -> bool:
+        """Hooks a parameter again if `torch.utils.swap_tensors` has unhooked it, and says whether it had."""
+        hook = _hooks.get(id(param))
+        if hook is None or hook.identity == private.identity(param):
+            return False
+        hook.identity = private.identity(param)
+        private.reattach_accumulate_hooks(param)
+        return True
+
+    def take(self, param: Tensor) -> None:
+        """Puts a parameter's gradient in the bucket."""
+        with self._lock:
+            number = private.backward_pass()
+            if number not in self._passes:
+                self.begin_pass()
+                if number >= 0:  # a pipeline may call FSDP2's hooks by itself
+                    self._passes.add(number)
+                    private.after_backward(functools.partial(self._end_pass, number))
+            gradient = self.adopt(param) if self.wants(param) else None
+            if gradient is None:
+                return
+            device = gradient.device
+            is_whole = gradient.plain is not None and type(param) is torch.nn.Parameter
+            storage = id(gradient.plain.untyped_storage()) if is_whole else None
+            stream = None if device.type == "cpu" else torch.accelerator.current_stream(device.index)
+            is_full = self._filled >= max(SMALLEST_BUCKET, self._total // _MOST_BUCKETS)
+            # Parts of one buffer stay together, since it is freed only when all of them are.
+            if stream != self._stream or (is_full and (storage is None or storage != self._storage)):
+                self.flush()
+            self._stream, self._storage = stream, storage
+            self._filled += param.numel() * param.element_size()  # of all ranks, so that they agree
+            self._bucket[gradient] = param
+            self.queued(gradient)
+
+    def adopt(self, param: Tensor) -> Any:
+        """Puts a stand-in in place of a dense gradient, and returns what it stands for."""
+        grad: Any = param.grad
+        part = grad if type(grad) is Tensor or isinstance(grad, StandIn) else shards.arrived(grad, param)
+        if part is None or grad.requires_grad:
+            return None
+        is_whole = part is grad
+        if isinstance(part, StandIn):
+            if part.gradient.consumer is self:
+                return part.gradient
+            part = part.gradient.ordinary()
+        if not private.is_plain(part):
+            return None
+        gradient = self.kind(part.detach(), self, param)
+        if is_whole:
+            param.grad = self.stand_in(gradient)
+        else:
+            private.set_local_part(grad, self.stand_in(gradient))
+        return gradient
+
+    @private.untraced_once_imported
+    def _end_pass(self, number: int) -> None:
+        with self._lock:
+            self.flush()
+            self._passes.discard(number)
+
+    def flush(self) -> None:
+        """Consumes the bucket on the stream that it came on, which under FSDP2 is not the caller's."""
+        optimizer, stream = self.optimizer(), self._stream
+        if optimizer is None or not self._bucket:
+            return
+        with optimizer._updater.turn, TORCH.recording(False):
+            bucket = [(param, own) for own, param in self._bucket.items() if gradient_of(param.grad) is own]
+            filled, self._filled, self._bucket = self._filled, 0, {}
+            if stream is None:
+                self.consume(optimizer, bucket)
+                self._heap.note_freed(filled)
+                return
+            with stream:
+                self.consume(optimizer, bucket)
+            if (current := torch.accelerator.current_stream(stream.device_index)) != stream:
+                current.wait_stream(stream)
+
+    def step(self, optimizer: FusedOptimizer, groups: list[Group], params: list[Tensor], grads: Any) -> None:
+        """Takes an ordinary step, which reads the gradients where they are kept."""
+        self.flush()
+        self._passes.clear()
+        optimizer._check_gradients(params, grads)
+        grads, options = list(grads), optimizer._step_options()
+        beside: list[dict[str, Tensor]] = [{}] * len(grads)
+        for position, gradient in enumerate(map(gradient_of, grads)):
+            if type(gradient) is self.kind and gradient.plain is None:
+                grads[position], beside[position] = gradient.arrays(on_host=bool(options.offload))
+            elif grads[position] is not None:
+                self.restore_hook(params[position])
+        states = optimizer._states(params)
+        optimizer._updater.step(groups, grads, states, optimizer._saver(params), options, beside)
+        self.claim(params)
+
+    def wants(self, param: Tensor) -> bool:
+        """Whether to take this parameter's gradient. FSDP1 moves its own out of `.grad` at once."""
+        return not private.is_managed_by_fsdp1(param)
+
+    def consume(self, optimizer: FusedOptimizer, bucket: Bucket) -> None:
+        raise NotImplementedError
+
+    def queued(self, gradient: Any) -> None:
+        """Called when a gradient has joined the bucket."""
+
+    def begin_pass(self) -> None:
+        """Called at the first gradient of a backward pass."""
+
+    def before(self, action: str) -> None:
+        """Called before something that belongs between steps."""
