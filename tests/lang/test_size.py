@@ -25,7 +25,7 @@ def as_rule(function):
 
 
 @pytest.mark.parametrize(
-    ("body", "count"), [(lambda x: x + 1, 10_001), (sf.tanh, 501), (lambda x: x - sf.sum(x), 200)]
+    ("body", "count"), [(lambda x: x + 1, 10_001), (sf.tanh, 501), (lambda x: x - sf.sum(x), 120)]
 )
 @pytest.mark.parametrize("run", [as_rule, lambda function: sf.nn.pointwise(function)(torch.ones(4))])
 def test_a_function_past_the_limit_is_refused(body, count, run):

@@ -15,7 +15,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from stepfuse.ir.extents import TENSOR
+from stepfuse.ir.extents import ARRAY, TENSOR
 from stepfuse.ir.graph import LIBRARY_OPS, REDUCTIONS, Node, Slot, Total, attributes, const, node, walk
 from stepfuse.ir.interpreter import evaluate
 from stepfuse.lang import purity
@@ -30,12 +30,11 @@ _LARGEST = 10_000
 _WEIGHTS = {
     "spread": 0,
     **dict.fromkeys(("exp", "expm1", "log", "log1p", "tanh", "erf", "pow", "sin", "cos", "atan2"), 20),
-    **dict.fromkeys(REDUCTIONS | LIBRARY_OPS, 50),
 }
 _MOST_VALUES = 20 * _LARGEST  # made while it runs, used or not; this ends an endless loop
 _TOO_LARGE = (
-    f"The function is too large to compile: the limit is {_LARGEST:,} operations, where a function such as "
-    "exp counts 20, and a reduction or a library call 50. Loops are unrolled, so check their bounds."
+    f"The function is too large to compile: the limit is {_LARGEST:,} operations, weighed as docs/rules.md "
+    "says. Loops are unrolled, so check their bounds."
 )
 
 # Each argument's name and form: its own value, `(tuple, *forms)`, or `(float, name, readable)` for a number.
@@ -43,6 +42,18 @@ Arguments = tuple[tuple[str, Hashable], ...]
 # Turns a named one-element array into the number to run with, and says whether a guard may read that
 # number. It may not if it is on a device, since the step would wait.
 Reader = Callable[[str, Any], tuple[Any, bool]]
+
+
+def _size(values: Sequence[Node]) -> int:
+    """The weighed operations. One on elements may be computed again after each later reduction."""
+    deepest, size = max((value.depth for value in values), default=0), 0
+    for value in values:
+        if value.op in REDUCTIONS or value.op in LIBRARY_OPS:
+            size += 50
+        elif value.args:
+            times = 1 if value.extent in (TENSOR, ARRAY) else 1 + deepest - value.depth
+            size += _WEIGHTS.get(value.op, 1) * times
+    return size
 
 
 def _has_own_rank(value: Node) -> bool:
@@ -243,7 +254,7 @@ class Tracer(Generic[Result]):
         def explore() -> Outputs:
             paths.forks = paths.values = 0
             outputs = paths.explore(lambda: self._run(**symbols), {})
-            if sum(_WEIGHTS.get(value.op, 1) for value in walk(outputs.values()) if value.args) > _LARGEST:
+            if _size(walk(outputs.values())) > _LARGEST:
                 raise ValueError(_TOO_LARGE)
             return outputs
 
