@@ -15,7 +15,7 @@ from stepfuse.nn.layers import attention_kernel
 from stepfuse.nn.layers.attention import scaled_dot_product_attention as ours
 
 theirs = functional.scaled_dot_product_attention
-QUERIES, KEYS = 70, 83
+QUERIES, KEYS = 102, 163
 MASKS = {
     "none": lambda: {},
     "causal": lambda: {"is_causal": True, "scale": 0.3},

@@ -24,8 +24,8 @@ def arguments(*leading, dtype=torch.float32):
     return [(torch.randn(shape) / 4).to(dtype).requires_grad_() for shape in ((*leading, 256), (256, 256))]
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("leading", [(64,), (4, 16)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("leading", [(256,), (4, 64)])
 def test_a_hook_on_the_result_survives_an_in_place_operator(leading, dtype):
     tensors = arguments(*leading, dtype=dtype)
     found, expected = linear(*tensors), functional.linear(*tensors)
@@ -41,7 +41,7 @@ def test_second_derivatives():
         grads = torch.autograd.grad(function(*tensors).square().mean(), tensors, create_graph=True)
         return torch.autograd.grad(sum(grad.square().sum() for grad in grads), tensors)
 
-    tensors = arguments(4, 16)
+    tensors = arguments(4, 64)
     assert_close(curvature(linear), curvature(functional.linear))
 
 

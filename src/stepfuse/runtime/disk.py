@@ -13,8 +13,6 @@ import mmap
 import os
 import sys
 import tempfile
-import threading
-import time
 import weakref
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -161,19 +159,3 @@ def announce_reading(address: int, length: int) -> int:
         release(_last_announced)
     _last_announced = address
     return length
-
-
-def release_while_alive(views: Iterable[Any]) -> None:
-    """Keeps dropping what someone reads through these views, since `torch.save` says nothing as it goes."""
-    references = [weakref.ref(view) for view in views]
-
-    def watch() -> None:
-        floor = resident_bytes()[1]
-        while any(reference() is not None for reference in references):
-            time.sleep(0.005)
-            if resident_bytes()[1] > floor + (32 << 20):
-                release_all()
-                floor = resident_bytes()[1]
-
-    if references:
-        threading.Thread(target=watch, name="stepfuse-release-pages", daemon=True).start()

@@ -25,7 +25,8 @@ from stepfuse.nn.layers.dropout import draw_seed
 from stepfuse.nn.layers.linear import is_ours
 from stepfuse.nn.layers.replay import gradients_of
 
-_FEWEST_QUERIES, _FEWEST_SCORES = 24, 1 << 14  # in a sequence; torch is faster with fewer
+# In a sequence. torch is faster with fewer, and its fused float32 kernel with up to four times as many.
+_FEWEST_QUERIES, _FEWEST_SCORES = 24, 1 << 14
 _LARGEST_HEAD = 512  # a block of queries must fit on a thread's stack
 _ITEMS = {torch.float32: "float", torch.bfloat16: "bfloat", torch.bool: "i8"}
 
@@ -163,7 +164,8 @@ def _are_usual(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, e
 def _pays(query: Tensor, key: Tensor, value: Tensor, dtype: torch.dtype, has_dropout: bool) -> bool:
     """With dropout torch has no fused kernel. Without, its kernel is slow only where its products are."""
     (_, heads, length, size), threads = query.shape, TORCH.threads()
-    is_large = length >= _FEWEST_QUERIES and heads * length * key.shape[2] >= _FEWEST_SCORES
+    factor = 4 if dtype is torch.float32 and not has_dropout else 1
+    is_large = length >= factor * _FEWEST_QUERIES and heads * length * key.shape[2] >= factor * _FEWEST_SCORES
     can_run = max(size, value.shape[3]) <= _LARGEST_HEAD and bool(threads.openmp or threads.limit == 1)
     is_slow = products.processor().prefers_onednn or products.working_dtype(dtype, query.device) != dtype
     return is_large and can_run and (has_dropout or is_slow)

@@ -12,7 +12,9 @@ from stepfuse.bridge.tensors import private
 from stepfuse.bridge.tensors.products import converted, product, working_dtype
 from stepfuse.nn.routing import is_eager
 
-_FEWEST = 1 << 21  # multiplications; below this, the time that an autograd function takes would show
+# Multiplications. Below this, the time that an autograd function takes would show. torch's float32 products
+# are far quicker than the 16-bit ones that we widen, so they need eight times as many.
+_FEWEST = 1 << 21
 
 
 def is_ours(*tensors: Tensor | None) -> bool:
@@ -69,8 +71,11 @@ class _Linear(torch.autograd.Function):
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`input @ weight.T + bias`."""
-    is_large = is_ours(input, weight) and weight.ndim == 2 and input.numel() * len(weight) >= _FEWEST
-    if not is_large or (dtype := product_dtype(input, weight, bias)) is None:
+    work = input.numel() * len(weight) if is_ours(input, weight) and weight.ndim == 2 else -1
+    dtype = product_dtype(input, weight, bias) if work >= _FEWEST else None
+    if dtype is None or (dtype is torch.float32 and work < 8 * _FEWEST):
+        return functional.linear(input, weight, bias)
+    if working_dtype(dtype, input.device) is torch.bfloat16:  # torch's are near the processor's limit
         return functional.linear(input, weight, bias)
     rows = input.reshape(-1, input.shape[-1]).to(dtype)
     return _Linear.apply(rows, weight.to(dtype), None if bias is None else bias.to(dtype), input.shape[:-1])
