@@ -9,6 +9,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
+from stepfuse import forks
 from stepfuse.backends.llvm import jit
 from stepfuse.backends.work import Direct, Job, Layout, Library
 from stepfuse.compiler.program import Program
@@ -33,7 +34,8 @@ def _has_triton() -> bool:
 
 
 def _try_llvm() -> None:
-    from stepfuse.backends.llvm import driver
+    with forks.postponed:  # a child could not finish these imports
+        from stepfuse.backends.llvm import direct, driver, job  # noqa: F401
 
     driver.ROUTINES[driver.run]
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from stepfuse import forks
 from stepfuse.ir.extents import ARRAY, TENSOR, Shape
 from stepfuse.ir.graph import Fresh, Node, Shared, Total, attributes, const, rewrite, unspread, walk
 from stepfuse.ir.interpreter import evaluate
@@ -42,18 +43,18 @@ class Trace:
     def roots(self) -> list[Node]:
         return [*self.updates.values(), *self.totals.values(), *filter(None, [self.evaluation])]
 
-    @functools.cached_property
+    @forks.cached_property
     def needs(self) -> dict[Total, frozenset[Total]]:
         """The other totals that each one's term depends on."""
         names = frozenset(self.totals)
         return {name: names.intersection(attributes([term], "arg")) for name, term in self.totals.items()}
 
-    @functools.cached_property
+    @forks.cached_property
     def has_arrays(self) -> bool:
         """Whether the array library takes part."""
         return any(value.extent == ARRAY for value in walk([*self.roots, *self.starts.values()]))
 
-    @functools.cached_property
+    @forks.cached_property
     def gates(self) -> dict[Node, tuple[Any, ...]]:
         """The per-tensor conditions that decide whether a library call is needed, and what each reads."""
         found: list[Node] = []
@@ -101,7 +102,7 @@ class Trace:
         starts = {name: start for name, start in self.starts.items() if name in self.used}
         return replace(self, state=state, starts=starts, is_per_tensor=True)
 
-    @functools.cached_property
+    @forks.cached_property
     def used(self) -> set[str]:
         """The names of the state that is read or written."""
         fresh = [name.state for name in attributes(self.roots, "tensor_constant") if isinstance(name, Fresh)]
