@@ -62,7 +62,13 @@ def test_a_gpu_is_waited_for_on_both_sides(clock, monkeypatch):
 
 @pytest.mark.parametrize(
     ("model", "tensors", "size"),
-    [("distilgpt2", 76, 81_912_576), ("resnet50", 161, 25_557_032), ("small", 1000, 256_000)],
+    [
+        ("distilgpt2", 76, 81_912_576),
+        ("resnet50", 161, 25_557_032),
+        ("llama1b", 146, 1_235_814_400),
+        ("lora", 448, 14_680_064),
+        ("small", 1000, 256_000),
+    ],
 )
 def test_shapes_are_the_real_models(model, tensors, size):
     assert (len(MODELS[model]), sum(map(math.prod, MODELS[model]))) == (tensors, size)

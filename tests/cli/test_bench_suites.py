@@ -65,7 +65,8 @@ def test_mixed_precision_counts_the_bytes_held(bench):
     [
         ("small", "small", 2, "AdamW", [0.75, 0.4]),
         ("changes", "changes", 2, "a branch flipped", [1.0]),
-        ("matrix", "matrix_limit", 1, "Adafactor", [1.5]),
+        ("matrix", "matrix_limit", 1, "Adafactor", [1.4]),
+        ("small", "lora", 1, "AdamW, alone", [1.0]),
         ("compat", "compat", 11, "paddle.LarsMomentum", [1.2]),
         ("sparse", "sparse", 3, "lazy Adam step", [0.33]),
         ("layers", "layers", 15, "Mish", [0.4]),
@@ -143,5 +144,5 @@ def test_peers_that_work_idle_crash_or_are_missing(bench, tmp_path, monkeypatch)
 @pytest.mark.gpu
 def test_the_gpu_has_its_own_targets(bench):
     tables = bench("--device", "cuda", "--suite", "dense,mixed", "adamw")
-    assert targets(tables["dense"]["AdamW"]) == pytest.approx([1 / 0.85])
+    assert targets(tables["dense"]["AdamW"]) == pytest.approx([1.15])
     assert targets(tables["mixed"]["bfloat16, masters, clipping"]) == [0.5]

@@ -38,10 +38,12 @@ def adafactor(
     if factored and param.ndim > 1:
         state.row_var = toward(state.row_var, mean(grad * grad, axis=-1), share)
         state.col_var = toward(state.col_var, mean(grad * grad, axis=-2), share)
-        variance = state.row_var / maximum(mean(state.row_var, axis=-2), eps[0]) * state.col_var
+        # Roots are taken for each row and each column, and none for an element.
+        scale = rsqrt(state.row_var / maximum(mean(state.row_var, axis=-2), eps[0])) * rsqrt(state.col_var)
     else:
-        variance = state.variance = toward(state.variance, grad * grad, share)
-    update = grad / sqrt(maximum(variance, maximum(eps[0] * eps[0], _TINY)))
+        state.variance = toward(state.variance, grad * grad, share)
+        scale = rsqrt(state.variance)
+    update = grad * minimum(scale, rsqrt(maximum(eps[0] * eps[0], _TINY)))
     rate = maximum(eps[1], _rms(param)) * minimum(lr, 1 / sqrt(state.step))
     return shrink(param, lr, weight_decay) - rate / maximum(1, _rms(update) / d) * update
 

@@ -32,9 +32,9 @@ def pair(ours_ms: float, theirs_ms: float) -> dict[str, float]:
 
 def limit_targets(settings: Settings, on_cpu: tuple[float, ...]) -> tuple[float, ...]:
     """Bounds on time over the limit. Small tensors stay in the cache, so the limit says nothing of them."""
-    if settings.shapes == "small":
+    if settings.shapes in ("small", "lora"):
         return ()
-    return (1 / 0.85,) if settings.on_gpu else on_cpu
+    return (1.15,) if settings.on_gpu else on_cpu
 
 
 def limit_note(table: Table, yardstick: str) -> str:

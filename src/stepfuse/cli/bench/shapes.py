@@ -35,8 +35,17 @@ def _resnet50() -> list[Shape]:
     return [*shapes, (1000, channels), (1000,)]
 
 
+def llama_matrices(width: int) -> list[Shape]:
+    """The seven matrices of one block of Llama 3.2 1B, whose width is 2,048."""
+    shared_heads = (-(-width // 4), width)
+    attention = [(width, width), shared_heads, shared_heads, (width, width)]
+    return [*attention, (4 * width, width), (4 * width, width), (width, 4 * width)]
+
+
 MODELS: dict[str, list[Shape]] = {
     "distilgpt2": _distilgpt2(),
+    "llama1b": [(128256, 2048), *(16 * [*llama_matrices(2048), (2048,), (2048,)]), (2048,)],
+    "lora": 224 * [(16, 2048), (2048, 16)],  # adapters of rank 16
     "resnet50": _resnet50(),
     "small": [(256,)] * 1000,
 }

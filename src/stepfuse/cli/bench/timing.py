@@ -21,6 +21,7 @@ Work = Callable[[], object]
 _SAMPLE_MS = 5.0
 # Work that would use more than this in all sits out some rounds, but never has fewer than three samples.
 _BUDGET_MS = 1500.0
+_QUEUED_CALLS = 20
 
 
 def progress(message: str) -> None:
@@ -79,3 +80,14 @@ def medians(
             if index % period == 0:
                 samples[name].append(sample(name, math.ceil(settings.scale * _SAMPLE_MS / estimates[name])))
     return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def queued_medians(contenders: Mapping[str, Work], settings: Settings) -> dict[str, float]:
+    """Like `medians`, but a GPU is given several calls at a time, so the host works ahead, as in training."""
+    calls = _QUEUED_CALLS if settings.on_gpu else 1
+
+    def repeated(work: Work) -> Work:
+        return lambda: [work() for _ in range(calls)]
+
+    times = medians({name: repeated(work) for name, work in contenders.items()}, settings)
+    return {name: total / calls for name, total in times.items()}

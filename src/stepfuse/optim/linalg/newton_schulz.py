@@ -24,7 +24,9 @@ def _iterated(x: Tensor, a: float, b: float, c: float, steps: int) -> Tensor:
     add_product = torch.baddbmm if x.ndim == 3 else torch.addmm
     for _ in range(steps):
         gram = rounded(x @ x.mT)
-        x = rounded(add_product(x, rounded(add_product(gram, gram, gram, beta=b, alpha=c)), x, beta=a))
+        polynomial = rounded(add_product(gram, gram, gram, beta=b, alpha=c))
+        # A GPU multiplies in either layout, so a tall matrix stays as it lies, and is never transposed.
+        x = rounded(add_product(x, polynomial, x, beta=a, out=None if x.is_cpu else torch.empty_like(x)))
     return x
 
 

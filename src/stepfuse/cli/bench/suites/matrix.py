@@ -7,11 +7,12 @@ from typing import Any
 from stepfuse.cli.bench import catalog, columns, workload
 from stepfuse.cli.bench.report import Table
 from stepfuse.cli.bench.settings import Settings
-from stepfuse.cli.bench.shapes import gpt2_matrices
+from stepfuse.cli.bench.shapes import gpt2_matrices, llama_matrices
 from stepfuse.cli.bench.timing import medians, progress
 
 # On a CPU without instructions for bfloat16 products, torch's Muon would take minutes at full width.
-_WIDTHS = (256, 768)
+_BLOCKS_ON_CPU = {256: gpt2_matrices, 768: gpt2_matrices}
+_BLOCKS_ON_GPU = {768: gpt2_matrices, 2048: llama_matrices}
 _MOST_MILLISECONDS_TO_GO_ON = 100
 
 
@@ -36,17 +37,19 @@ def run(settings: Settings) -> list[Table]:
         table.add("Adafactor", (0.5,), **workload.against_torch(times))
         moved = catalog.bytes_per_element("Adafactor", settings.dtype)
         against_limit = bandwidth.against_limit(moved, times["limit"], times[workload.OURS])
-        limit.add("Adafactor", (1.5,), stepfuse_ms=times[workload.OURS], **against_limit)
+        limit.add("Adafactor", (1.4,), stepfuse_ms=times[workload.OURS], **against_limit)
         limit.notes.append(columns.limit_note(limit, bandwidth.name))
         table.notes.append(f"Adafactor runs on {workload.subject(settings)}.")
     if "Muon" in names:
-        table.notes.append("At each width, Muon runs on the four matrices of a GPT-2 block.")
+        blocks = "four blocks: GPT-2's at 768 and Llama's at 2,048" if settings.on_gpu else "a GPT-2 block"
+        table.notes.append(f"At each width, Muon runs on the matrices of {blocks}.")
         small = (settings.scaled(64), settings.scaled(256))
         table.add(
             f"Muon, 48 matrices of {small[0]} x {small[1]}", [0.6], **_compare("Muon", 48 * [small], settings)
         )
-        for width in map(settings.scaled, _WIDTHS):
-            row = _compare("Muon", gpt2_matrices(width), settings)
+        for full_width, matrices in (_BLOCKS_ON_GPU if settings.on_gpu else _BLOCKS_ON_CPU).items():
+            width = settings.scaled(full_width)
+            row = _compare("Muon", matrices(width) * (4 if settings.on_gpu else 1), settings)
             table.add(f"Muon, width {width}", [0.9], **row)
             if row["torch_fastest_ms"] > _MOST_MILLISECONDS_TO_GO_ON:
                 break

@@ -11,7 +11,7 @@ from torch.nn import Parameter
 from stepfuse.cli.bench import catalog, columns, workload
 from stepfuse.cli.bench.report import Table
 from stepfuse.cli.bench.settings import Settings
-from stepfuse.cli.bench.timing import Work, medians, progress
+from stepfuse.cli.bench.timing import Work, medians, progress, queued_medians
 
 
 def _gradient_mover(params: Sequence[Parameter]) -> Work:
@@ -27,6 +27,22 @@ def _gradient_mover(params: Sequence[Parameter]) -> Work:
     return move
 
 
+def _adapters(settings: Settings) -> Table:
+    params = workload.parameters(dataclasses.replace(settings, shapes="lora"))
+    title = (
+        f"AdamW against torch's fused AdamW, in milliseconds: {len(params)} LoRA matrices, {settings.dtype}"
+    )
+    table = Table("lora", title, columns.PAIR)
+    steps = {
+        "ours": workload.ours("AdamW", params).step,
+        "torch": workload.theirs("AdamW", params, "fused").step,
+    }
+    for name, measure in (("alone", medians), ("queued", queued_medians))[: 1 + settings.on_gpu]:
+        times = measure(steps, settings)
+        table.add(f"AdamW, {name}", [1.0], **columns.pair(times["ours"], times["torch"]))
+    return table
+
+
 def run(settings: Settings) -> list[Table]:
     settings = dataclasses.replace(settings, shapes="small")
     params = workload.parameters(settings)
@@ -39,4 +55,4 @@ def run(settings: Settings) -> list[Table]:
         table.add(name, targets, **workload.against_torch(medians(steps, settings)))
         moving = medians(steps, settings, before=_gradient_mover(params))
         table.add(f"{name}, new gradient tensors each step", targets, **workload.against_torch(moving))
-    return [table]
+    return [table, _adapters(settings)]
