@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from stepfuse import forks
 from stepfuse.runtime import executor
 from stepfuse.runtime.adapter import IRREGULAR
 from stepfuse.runtime.batches import Arrays, Batch, batches_of
@@ -78,6 +79,7 @@ class Plan:
         self.calls = any(batch.program.calls for batch in batches)
         is_native = all(batch.backend in ("llvm", "triton") for batch in batches)
         self.needs_library = bool(transient or self.calls or self.sums or self.is_sharded or not is_native)
+        self.needs_library |= forks.is_child()  # where even small operators must not start threads
         self.device = adapter.device_for_sums(step.params)
         self.term_places: dict[Any, Any] = {}  # for `Sums`
 

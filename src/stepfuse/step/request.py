@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import repeat
@@ -287,7 +288,7 @@ class Step:
         given = {Option.LOSS_SCALE: options.loss_scale, Option.MAX_GRAD_NORM: options.max_grad_norm}
         self.numbers = _option_numbers(self.adapter, given)
         in_use = (*self.numbers, options.skip_nonfinite, options.found_inf is None, options.offload)
-        settings = (backends.forced(), *in_use)
+        settings = (backends.forced(), os.getpid(), *in_use)
         self.params, owners = members(groups)
         revision, self.revision = self.revision, self.revision + 1  # which stands if a group is refused
         is_alike = settings == self.settings and owners == self.owners and len(groups) == len(self.traced)

@@ -92,7 +92,7 @@ class Updater:
         plan, arrays = self._planner.plan(step, positions, grads, beside)
         if capturing:
             capture.require_warm(plan, step)
-        if plan.needs_library or forks.is_child():
+        if plan.needs_library:
             with adapter.recording(step.is_differentiable):
                 self._run(plan, arrays, capturing)
         else:

@@ -159,9 +159,8 @@ def unwrapped_by_schedulers(step: Function) -> Function:
     return step
 
 
-def note_step(optimizer: torch.optim.Optimizer) -> None:
-    """Does what the schedulers' wrapper would have done. Without it they warn of the order of calls."""
-    vars(optimizer)["_opt_called"] = True
+# That wrapper sets this attribute of the optimizer. Without it schedulers warn of the order of calls.
+HAS_STEPPED = "_opt_called"
 
 
 def identity(tensor: Tensor) -> int:

@@ -85,6 +85,7 @@ class FusedOptimizer(KeywordAttributes, wrappers.Wrappable):
         self._origin = flat_shards.Origin(groups)
         self._copies = KeywordCopies(groups)
         self._updater = Updater(TORCH)
+        self._proxy = weakref.proxy(self)  # a step that backward has begun must not keep us alive
         self._swap = Swap(self)
         self._fed: dict[str, dict[int, Any]] = {}  # the next step's inputs, by the parameters' ids
         self._checked: list[int] = []  # the ids of the last step's parameters
@@ -260,10 +261,10 @@ class FusedOptimizer(KeywordAttributes, wrappers.Wrappable):
             self._run()
         return loss
 
-    @untraced
+    @private.untraced_once_imported
     def _run(self, given: graph.Given | None = None) -> None:
         """Takes a step, for `step()` or for a compiled graph."""
-        private.note_step(self)
+        vars(self)[private.HAS_STEPPED] = True
         with self._updater.turn:
             self._update(given)
 
@@ -452,14 +453,15 @@ class FusedOptimizer(KeywordAttributes, wrappers.Wrappable):
         self.state[param].update(arrays)
 
     def _states(self, params: list[torch.Tensor]) -> list[dict[str, Any]]:
-        # Hashing a tensor runs Python code, so the usual case, state in the parameters' order, avoids it.
-        state = vars(self._real)["state"]
+        # Hashing a tensor runs Python code, so neither way does it. Mostly state is in the parameters' order.
+        state = vars(self._proxy)["state"]
         if len(state) == len(params) and all(map(is_, state, params)):
             return list(state.values())
-        return list(map(state.get, params, repeat(_NO_STATE)))
+        by_id = dict(zip(map(id, state), state.values()))
+        return list(map(by_id.get, map(id, params), repeat(_NO_STATE)))
 
     def _saver(self, params: list[torch.Tensor]) -> SaveState:
-        owner = weakref.proxy(self._real)  # a step that backward has begun must not keep us alive
+        owner = self._proxy
         return lambda position, arrays: owner._store(params[position], arrays)
 
     @untraced
