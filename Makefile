@@ -57,7 +57,6 @@ bench-adasum: .venv/ready
 	$(TORCHRUN) 2 scripts/bench_adasum.py
 
 figures: .venv/ready
-	$(BIN)/python scripts/plot_storage.py
 	$(BIN)/python scripts/plot_race.py MuonAdamW AdamWScheduleFree AdEMAMix
 	$(TORCHRUN) 4 scripts/plot_adasum.py
 

@@ -29,9 +29,10 @@ def test_the_chart_is_drawn_from_the_benchmarks_json(cli, script, tmp_path):
 
 
 @pytest.mark.slow
-def test_every_storage_option_trains_within_its_target(script, tmp_path, capsys):
-    script("plot_storage.py", "--output", tmp_path / "storage.png")  # it exits if a target is missed
-    assert capsys.readouterr().out.count("% |") == 6
+def test_every_low_bit_recipe_trains_as_float32_does(script, capsys):
+    script("compare_low_bit.py", "--steps", 100, "--seeds", 1)
+    rows = capsys.readouterr().out.splitlines()[2:]
+    assert len(rows) == 6 and all(abs(float(row.split()[-2].rstrip("%"))) < 2 for row in rows)
 
 
 @pytest.mark.slow
