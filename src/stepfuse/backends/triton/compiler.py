@@ -36,6 +36,25 @@ def larger(a, b):
 def bfloat_bits(x):
     return x.to(tl.bfloat16).to(tl.uint16, bitcast=True).to(tl.uint32)
 """
+# NVIDIA's own quick forms spend three or four more instructions on subnormal numbers, which these take as zero.
+_FLUSHING = """
+@jit
+def quotient(a, b):
+    return tl.inline_asm_elementwise("div.approx.ftz.f32 $0, $1, $2;", "=r,r,r", [a, b], tl.float32, True, 1)
+
+@jit
+def root(x):
+    return tl.inline_asm_elementwise("sqrt.approx.ftz.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
+"""
+_PLAIN = """
+@jit
+def quotient(a, b):
+    return a / b
+
+@jit
+def root(x):
+    return tl.sqrt(x)
+"""
 
 
 def define(text: str, names: Mapping[str, Any]) -> dict[str, Any]:
@@ -49,8 +68,9 @@ def define(text: str, names: Mapping[str, Any]) -> dict[str, Any]:
 
 def compile_kernel(source: Source, target: Any) -> Any:
     """Triton's compiled kernel for a `GPUTarget`. This needs no GPU."""
-    scope = define(_HELPERS + "\n" + source.text, {"jit": triton.JITFunction, "libdevice": libdevice})
-    options = {"num_warps": max(1, source.threads // target.warp_size), **_STRICT}
+    helpers = _HELPERS + (_FLUSHING if target.backend == "cuda" else _PLAIN)
+    scope = define(helpers + "\n" + source.text, {"jit": triton.JITFunction, "libdevice": libdevice})
+    options = {"num_warps": max(1, source.threads // target.warp_size), "maxnreg": source.most_registers, **_STRICT}
     return triton.compile(ASTSource(scope[source.name], dict(source.signature)), target, options)
 
 

@@ -47,6 +47,8 @@ def _bfloat_bits(x: Any) -> Any:
 
 _NAMES = {
     "bfloat_bits": _bfloat_bits,
+    "quotient": lambda a, b: a / b,
+    "root": lambda x: tl.sqrt(x),  # looked up late, since the interpreter replaces it
     "jit": InterpretedFunction,
     # The interpreter has no libdevice, and reduces element by element with any combiner but its own.
     "libdevice": SimpleNamespace(**{n: functools.partial(_library_call, n) for n in LIBRARY_FUNCTIONS}),

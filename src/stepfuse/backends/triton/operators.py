@@ -80,6 +80,7 @@ class Source(NamedTuple):
     text: str
     signature: tuple[tuple[str, str], ...] = tuple(SIGNATURE.items())
     threads: int = THREADS
+    most_registers: int | None = None
 
 
 def literal(value: float | int | bool, real: str, shape: str) -> str:

@@ -2,12 +2,13 @@
 
 A sweep that needs its lines has tiles with a row for each line. Any other has its body twice. Whole tiles of
 flat, 16-byte-aligned memory take the first copy, which has no masks and moves 128 bits at a time. All else
-takes the second. With low-bit state a tile has a row for each block.
+takes the second. With low-bit state a tile has a row for each block. The first copy then takes every `likely`
+condition as true, and leaves the rest of its chunk to the second as soon as one is not.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from stepfuse.backends import geometry
 from stepfuse.backends.table import Columns
@@ -24,9 +25,10 @@ from stepfuse.backends.triton.operators import (
     reduction_word,
 )
 from stepfuse.backends.work import Layout
+from stepfuse.compiler.lowering import speculated
 from stepfuse.compiler.program import Program
 from stepfuse.compiler.stages import Sweep, direction
-from stepfuse.ir.graph import BLOCK, Node, Slot
+from stepfuse.ir.graph import BLOCK, Node, Slot, walk
 
 CHUNK = 8192  # elements
 _ALIGNMENT = 16
@@ -52,12 +54,20 @@ def _tiles(sweep: Sweep) -> tuple[int, int]:
     return whole, whole if sweep.reductions else THREADS * 2
 
 
+def most_registers(sweep: Sweep, mapped: bool) -> int | None:
+    """A limit that keeps more instances of a low-bit sweep running. Only its masked tiles would take more."""
+    is_simple = sweep.blocked and sweep.real == "float32" and not (mapped or sweep.reductions)
+    return min(32 + 8 * len(sweep.operands), 255) if is_simple else None
+
+
 class _Renderer:
     def __init__(self, name: str, program: Program, number: int, sweep: Sweep, mapped: bool) -> None:
         self.out = Function(name, sweep.real, program.quick)
         self.sweep, self.number, self.columns, self.mapped = sweep, number, Columns(program), mapped
         self.whole, self.masked = _tiles(sweep)
         self.row_length = _TILE_WIDTH if sweep.needs_lines else BLOCK if sweep.blocked else 0
+        # Low-bit codes are bound by arithmetic, and lose nothing if subnormal numbers count as zero.
+        self.flushing = {"div": "quotient", "sqrt": "root"} if program.quick and sweep.blocked else {}
         self.addresses: dict[Slot, str] = {}
         self.uniforms: dict[Node, str] = {}
         self.sums: dict[Slot, str] = {}
@@ -133,7 +143,7 @@ class _Renderer:
 
     def whole_tiles(self) -> None:
         out, size = self.out, self.whole
-        swept = [self.addresses[slot] for slot in self.sweep.operands if not slot.per_block]
+        swept = [self.addresses[slot] for slot in self.sweep.operands if slot.per_block != 1]
         odd = [f"(({' | '.join(swept)}) & {_ALIGNMENT - 1})"] if swept else []
         odd.append("(last_line - first_line - 1)")
         if self.mapped:
@@ -146,14 +156,15 @@ class _Renderer:
 
         def place(slot: Slot) -> Place:
             base = pointer(self.addresses[slot], slot.dtype)
+            if slot.per_block != 1:
+                base = f"tl.multiple_of({base}, {_ALIGNMENT})"
             if slot.per_block:
                 return Place(out.emit(f"{base} + ({start} * {size // BLOCK} + rows) * {slot.per_block}"))
-            return Place(
-                out.emit(f"tl.multiple_of({base}, {_ALIGNMENT}) + {start} * {size} + (starts + within)")
-            )
+            return Place(out.emit(f"{base} + {start} * {size} + (starts + within)"))
 
+        shorter, guards = speculated(self.sweep)
         with out.block("while tile < whole"):
-            self._body(place, f"({start} * {size} + starts + within)", masked=False)
+            self._body(shorter, guards, place, f"({start} * {size} + starts + within)", masked=False)
         out.write(f"tile *= {self.whole // self.masked}")
 
     def masked_tiles(self) -> None:
@@ -177,15 +188,17 @@ class _Renderer:
         with out.block(f"while {more}"):
             out.write(position)
             addressing.locate(out, self.mapped)
-            self._body(place, "(true_first + within)", masked=True)
+            self._body(self.sweep, [], place, "(true_first + within)", masked=True)
 
-    def _body(self, place: Callable[[Slot], Place], index: str, masked: bool) -> None:
-        out, sweep = self.out, self.sweep
-        places = {slot: place(slot) for slot in sweep.operands}
+    def _body(
+        self, sweep: Sweep, guards: Sequence[Node], place: Callable[[Slot], Place], index: str, masked: bool
+    ) -> None:
+        out, loads = self.out, {**self.sweep.loads, **sweep.loads}
+        places = {slot: place(slot) for slot in self.sweep.operands}
         # All loads come first, so that they are in flight together.
-        loaded = {slot: self._load(slot, places[slot]) for slot in sweep.reads}
-        for current in sweep.body:
-            load = sweep.loads.get(current)
+        loaded = {slot: self._load(slot, places[slot]) for slot in self.sweep.reads}
+        for current in walk([*sweep.body, *guards], stop=lambda value: value.op == "spread"):
+            load = loads.get(current)
             if load is not None and load.op == "load":
                 out.values[current] = out.emit(f"{loaded[load.attr]}.to(tl.{out.real})")
             elif load is not None:
@@ -196,8 +209,16 @@ class _Renderer:
                 out.values[current] = out.emit(
                     f"tl.expand_dims(tl.reduce({self._only_valid(current.args[0], 0, masked)}, 1, larger), 1)"
                 )
+            elif current.op in self.flushing:
+                args = ", ".join(out.values[arg] for arg in current.args)
+                out.values[current] = out.emit(f"{self.flushing[current.op]}({args})")
             elif current.op != "spread":
                 out.values[current] = out.emit(out.operate(current))
+        holds = None
+        if guards:  # a mask, since the compiler would put off a load until the branch that needs it
+            fails = f"(~({' & '.join(out.values[guard] for guard in guards)})).to(tl.int32)"
+            holds = out.emit(f"tl.reduce(tl.reduce({fails}, 1, larger), 0, larger) == 0")
+            places = {slot: own._replace(mask=holds) for slot, own in places.items()}
         if sweep.reads and sweep.array_stores:
             # Triton may give the load and the store of one address to different threads.
             out.write("tl.debug_barrier()")
@@ -212,10 +233,15 @@ class _Renderer:
             )
             term = out.emit(f"{wide} * {wide}") if reduction.op == "sumsq" else wide
             if slot in self.sums:
-                out.write(f"{self.sums[slot]} = {combine(reduction, self.sums[slot], term)}")
+                total = self.sums[slot]
+                more = combine(reduction, total, term)
+                out.write(f"{total} = tl.where({holds}, {more}, {total})" if holds else f"{total} = {more}")
             else:
                 self._store_along_lines(slot, out.collapse(reduction, term, axis=1))
-        out.write("tile += 1")
+        if holds:
+            out.write(f"whole = tl.where({holds}, whole, tile)\ntile += {holds}.to(tl.int64)")
+        else:
+            out.write("tile += 1")
 
     def _only_valid(self, source: Node, fill: float, masked: bool) -> str:
         value = self.out.values[source]
