@@ -20,6 +20,7 @@ import stepfuse as sf
         ("demo --text .", "Is a directory"),
         ("demo --text empty.txt", "is empty"),
         ("explain adamz", "adamw"),
+        ("explain swiglu", "Add --gpu"),
         ("explain adamw --dtype int8", "invalid choice"),
         ("explain adamw lr", "NAME=VALUE"),
         ("explain adamw rate=1", "no hyper-parameter 'rate'"),
@@ -94,6 +95,18 @@ def test_explain(cli, project, words, headline):
 
 def test_explain_can_leave_out_the_code(cli):
     assert cli("explain", "lamb", "--no-code").out == sf.explain(sf.rules.lamb, code=False) + "\n"
+
+
+@pytest.mark.parametrize(
+    ("words", "launches"),
+    [("sgd momentum=0.9", ["update"]), ("rms_norm shape=64,256", ["forward", "backward", "backward"])],
+)
+def test_explain_lists_gpu_kernels(cli, words, launches):
+    pytest.importorskip("triton")
+    title, headings, *rows = cli("explain", *words.split(), "--gpu", "--dtype", "bfloat16").out.splitlines()
+    assert f"{len(launches)} launch" in title and "registers" in headings and "instructions" in headings
+    assert [row.split()[0] for row in rows] == launches
+    assert all(8 <= int(row.split()[3]) <= 255 for row in rows)
 
 
 def without_torch(*words):

@@ -48,7 +48,7 @@ def test_a_rule_with_rows_and_noise(device, state_dtype):
             optimizer.step()
         return [own["param"] for own in snapshot(optimizer)]
 
-    assert_same_as_llvm(scenario, device, tolerance=1e-6)
+    assert_same_as_llvm(scenario, device, tolerance=1e-6, low_bit=bool(state_dtype))
 
 
 @pytest.mark.gpu

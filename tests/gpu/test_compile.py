@@ -14,6 +14,7 @@ pytest.importorskip("triton")
 from triton.backends.compiler import GPUTarget
 
 from stepfuse.backends.triton.compiler import compile_kernel
+from stepfuse.backends.triton.costs import cost_of
 from stepfuse.backends.triton.launch import carrier
 from stepfuse.backends.triton.render import sources
 
@@ -86,6 +87,17 @@ def check(rule, storage, target, mapped):
 )
 def test_aligned_tiles_move_128_bits_in_strict_arithmetic(rule, storage, mapped, target):
     check(rule, storage, target, mapped)
+
+
+@pytest.mark.parametrize("state_dtype", ["int8", "int4"])
+def test_low_bit_adamw_takes_few_instructions_and_registers(state_dtype):
+    options = {"stochastic_rounding": True, "state_dtype": state_dtype}
+    (source,) = sources(recipe_for(sf.rules.adamw, "bfloat16", options).update, 0, False)
+    cost = cost_of(source)
+    # The loop stores one 128-bit vector of weights, so each thread takes eight elements.
+    assert sum("STG.E.128" in line for line in cost.main_loop) == 1
+    assert 30 < len(cost.main_loop) / 8 <= 110 and cost.registers <= 80
+    assert not re.search(r"\b(LDL|STL|CALL)\b", " ".join(cost.main_loop))
 
 
 @pytest.mark.parametrize("target", TARGETS)

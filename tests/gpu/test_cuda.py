@@ -42,7 +42,7 @@ def test_many_chunks_give_the_same_bits_on_every_run(name, dtype, options):
     def scenario(device):
         return train(name, device, dtype, [(3_000_017,), *SHAPES], lr=0.1, **options)
 
-    assert_same_as_llvm(scenario, "cuda")
+    assert_same_as_llvm(scenario, "cuda", low_bit="state_dtype" in options)
     assert_identical(scenario("cuda"), scenario("cuda"))
 
 

@@ -50,7 +50,7 @@ def test_elements_pair_by_logical_index(device, options):
             optimizer.step()
         return bases, snapshot(optimizer)
 
-    assert_same_as_llvm(scenario, device)
+    assert_same_as_llvm(scenario, device, low_bit=options.get("state_dtype") in (torch.int8, "int4"))
 
 
 def test_channels_last_with_contiguous_gradients(device):
@@ -142,7 +142,7 @@ def test_sparse_gradients(device, name, width, options):
             optimizer.step()
         return snapshot(optimizer)
 
-    assert_same_as_llvm(scenario, device)
+    assert_same_as_llvm(scenario, device, low_bit=options.get("state_dtype") in (torch.int8, "int4"))
 
 
 def test_a_sparse_gradient_acts_as_its_dense_form(device):

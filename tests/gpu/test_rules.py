@@ -1,10 +1,12 @@
 """Every optimizer and storage option on Triton: close to torch, and the very bits of the CPU back end."""
 
+import functools
+
 import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from support.gpu import assert_same_as_llvm, on_llvm, train
+from support.gpu import assert_same_as_llvm, give_gradients, on_llvm, snapshot, tensors, train
 
 import stepfuse as sf
 
@@ -81,12 +83,30 @@ def test_rules_that_call_torch_between_kernels(device, name):
 @pytest.mark.parametrize("storage", STORAGE)
 def test_storage(device, storage):
     dtype, options = STORAGE[storage]
-    assert_same_as_llvm(lambda device: train("AdamW", device, dtype, **DECAYED, **options), device)
+    scenario = functools.partial(train, "AdamW", dtype=dtype, **DECAYED, **options)
+    assert_same_as_llvm(scenario, device, low_bit=storage.startswith("int"))
 
 
 @pytest.mark.parametrize("shapes", [[(20, 128), (1100,)], [(3, 70), (20, 128)]], ids=["flat", "lines"])
 def test_reductions_over_int8_state(device, shapes):
-    assert_same_as_llvm(lambda device: train("LAMB", device, shapes=shapes, state_dtype=torch.int8), device)
+    scenario = functools.partial(train, "LAMB", shapes=shapes, state_dtype=torch.int8)
+    assert_same_as_llvm(scenario, device, low_bit=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "state_dtype"), [("AdamW", "int8"), pytest.param("LAMB", "int4", marks=pytest.mark.slow)]
+)
+def test_an_unusual_block_in_the_middle_of_a_chunk(device, name, state_dtype):
+    def scenario(device):
+        params = tensors([(2 * 1024,)], 0, device=device)
+        optimizer = getattr(sf.optim, name)(params, state_dtype=state_dtype)
+        for step in range(3):
+            give_gradients(params, step)
+            params[0].grad[1500] = 1e30 if step == 1 else 0  # its square overflows
+            optimizer.step()
+        return snapshot(optimizer)
+
+    assert_same_as_llvm(scenario, device, low_bit=True)
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex64], ids=str)

@@ -4,6 +4,7 @@ import os
 from unittest import mock
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 import stepfuse as sf
 from support.optimizers import ready
@@ -51,11 +52,19 @@ def assert_identical(found, expected):
     torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
 
 
-def assert_same_as_llvm(scenario, device, tolerance=0.0):
-    """`scenario(device)` returns tensors. Only float64 needs a tolerance, for the order of its sums."""
+def assert_same_as_llvm(scenario, device, tolerance=0.0, low_bit=False):
+    """`scenario(device)` returns tensors. Only float64 needs a tolerance, for the order of its sums.
+
+    Low-bit state takes a real GPU's quick arithmetic, whose last bits now and then tip a code.
+    """
     found = scenario(device)
     with on_llvm():
         expected = scenario("cpu")
+    if low_bit and device != "cpu":
+        for ours, theirs in zip(tree_leaves(found), tree_leaves(expected), strict=True):
+            close = torch.isclose(ours.cpu(), theirs.cpu(), rtol=1e-4, atol=1e-6, equal_nan=True)
+            assert (~close).sum() <= 0.02 * close.numel()
+        return
     torch.testing.assert_close(
         found, expected, rtol=tolerance, atol=tolerance, equal_nan=True, check_device=False
     )

@@ -36,7 +36,7 @@ def larger(a, b):
 def bfloat_bits(x):
     return x.to(tl.bfloat16).to(tl.uint16, bitcast=True).to(tl.uint32)
 """
-# NVIDIA's own quick forms spend three or four more instructions on subnormal numbers, which these take as zero.
+# NVIDIA's own quick forms spend several instructions on subnormal numbers, which these take as zero.
 _FLUSHING = """
 @jit
 def quotient(a, b):
@@ -70,7 +70,11 @@ def compile_kernel(source: Source, target: Any) -> Any:
     """Triton's compiled kernel for a `GPUTarget`. This needs no GPU."""
     helpers = _HELPERS + (_FLUSHING if target.backend == "cuda" else _PLAIN)
     scope = define(helpers + "\n" + source.text, {"jit": triton.JITFunction, "libdevice": libdevice})
-    options = {"num_warps": max(1, source.threads // target.warp_size), "maxnreg": source.most_registers, **_STRICT}
+    options = {
+        "num_warps": max(1, source.threads // target.warp_size),
+        "maxnreg": source.most_registers,
+        **_STRICT,
+    }
     return triton.compile(ASTSource(scope[source.name], dict(source.signature)), target, options)
 
 

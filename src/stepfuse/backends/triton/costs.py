@@ -16,7 +16,6 @@ from stepfuse.backends.triton.operators import Source
 
 _INSTRUCTION = re.compile(r"^\s+/\*([0-9a-f]{4,})\*/\s+(.+?)\s*;", re.MULTILINE)
 _BRANCH = re.compile(r"\bBRA\b.*0x([0-9a-f]+)$")
-_WIDE_LOAD = re.compile(r"\bLDG\.E\.128\b")
 
 
 class Cost(NamedTuple):
@@ -25,7 +24,7 @@ class Cost(NamedTuple):
     registers: int
     spilled_bytes: int
     instructions: list[str]
-    main_loop: list[str]  # the longest loop that loads 128 bits at a time, if there is one
+    main_loop: list[str]  # the longest loop that loads 128 bits at a time, or else that stores, or else all
 
 
 def cost_of(source: Source) -> Cost:
@@ -40,6 +39,7 @@ def cost_of(source: Source) -> Cost:
     for end, line in code.items():
         if branch := _BRANCH.search(line):
             loops.append([own for address, own in code.items() if int(branch[1], 16) <= address <= end])
-    wide = [loop for loop in loops if any(map(_WIDE_LOAD.search, loop))]
+    wide, storing = ([loop for loop in loops if name in " ".join(loop)] for name in ("LDG.E.128", "STG"))
+    everything = list(code.values())
     registers, stack = re.findall(r"REG:(\d+) STACK:(\d+)", text)[0]
-    return Cost(int(registers), int(stack), list(code.values()), max(wide, key=len, default=[]))
+    return Cost(int(registers), int(stack), everything, max(wide or storing or [everything], key=len))

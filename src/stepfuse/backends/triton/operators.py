@@ -80,6 +80,7 @@ class Source(NamedTuple):
     text: str
     signature: tuple[tuple[str, str], ...] = tuple(SIGNATURE.items())
     threads: int = THREADS
+    tile: int = 0  # the elements that an instance takes at a time
     most_registers: int | None = None
 
 

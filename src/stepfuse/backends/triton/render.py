@@ -24,7 +24,7 @@ from stepfuse.backends.triton.operators import (
     pointer,
     reduction_word,
 )
-from stepfuse.backends.triton.sweep import most_registers, render_sweep
+from stepfuse.backends.triton.sweep import render_sweep
 from stepfuse.compiler.lowering import lower
 from stepfuse.compiler.program import Program
 from stepfuse.compiler.stages import Sweep, direction
@@ -82,9 +82,7 @@ def sources(program: Program, number: int, mapped: bool) -> list[Source]:
     Only `mapped` ones follow strides, lines and sparse rows. They need more registers.
     """
     sweep = lowered(program)[number]
-    name = f"sweep{number}"
-    text = render_sweep(name, program, number, sweep, mapped)
-    found = [Source(name, "sweep", text, most_registers=most_registers(sweep, mapped))]
+    found = [render_sweep(f"sweep{number}", program, number, sweep, mapped)]
     if sweep.reductions:
         found.append(Source(f"fold{number}", "fold", _fold(f"fold{number}", program, number, sweep)))
     return found

@@ -326,4 +326,5 @@ def render(visit: Visit, tiling: Tiling) -> Source:
     kind = "fold" if visit.results and not visit.terms else "rows"
     renderer = _Renderer(kind, visit, tiling)
     renderer.render()
-    return Source(kind, kind, str(renderer.out), tuple(renderer.signature.items()), tiling.threads)
+    tile = tiling.rows * tiling.columns if kind == "rows" else 0
+    return Source(kind, kind, str(renderer.out), tuple(renderer.signature.items()), tiling.threads, tile)

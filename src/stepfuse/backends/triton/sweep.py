@@ -17,6 +17,7 @@ from stepfuse.backends.triton.addressing import Place
 from stepfuse.backends.triton.operators import (
     THREADS,
     Function,
+    Source,
     cell,
     combine,
     identity,
@@ -54,7 +55,7 @@ def _tiles(sweep: Sweep) -> tuple[int, int]:
     return whole, whole if sweep.reductions else THREADS * 2
 
 
-def most_registers(sweep: Sweep, mapped: bool) -> int | None:
+def _most_registers(sweep: Sweep, mapped: bool) -> int | None:
     """A limit that keeps more instances of a low-bit sweep running. Only its masked tiles would take more."""
     is_simple = sweep.blocked and sweep.real == "float32" and not (mapped or sweep.reductions)
     return min(32 + 8 * len(sweep.operands), 255) if is_simple else None
@@ -287,14 +288,15 @@ class _Renderer:
             out.write(f"tl.store({place}, {out.collapse(reduction, total)}, {columns} < width)")
 
 
-def render_sweep(name: str, program: Program, number: int, sweep: Sweep, mapped: bool) -> str:
-    """The kernel's text for a lowered sweep."""
+def render_sweep(name: str, program: Program, number: int, sweep: Sweep, mapped: bool) -> Source:
+    """The kernel for a lowered sweep."""
     renderer = _Renderer(name, program, number, sweep, mapped or sweep.needs_lines)
     renderer.begin(program)
     if not sweep.body:
-        return str(renderer.out)
+        return Source(name, "sweep", str(renderer.out))
     if not sweep.needs_lines:
         renderer.whole_tiles()
     renderer.masked_tiles()
     renderer.end()
-    return str(renderer.out)
+    limit = _most_registers(sweep, mapped)
+    return Source(name, "sweep", str(renderer.out), tile=renderer.whole, most_registers=limit)
