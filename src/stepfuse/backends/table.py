@@ -35,7 +35,7 @@ class Columns:
         self.count = self.constants + len(program.constants)
 
 
-class Table:
+class WorkTable:
     """The rows for some tasks, with `spare` more words in each for the back end's own use.
 
     Attributes:

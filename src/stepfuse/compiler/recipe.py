@@ -37,8 +37,8 @@ from stepfuse.lang import gradients
 from stepfuse.lang.expr import Expr, leaf
 from stepfuse.lang.functions import minimum, sqrt, where
 from stepfuse.lang.gradients import GradientHandling, Option
+from stepfuse.lang.rule_graph import Trace
 from stepfuse.lang.state import AVERAGE, AVERAGE_COUNT, STEP, StateSpec
-from stepfuse.lang.trace import Trace
 
 # 1 for each row of a growing table whose state is new in this step.
 NEW_ROWS = Slot("new rows", "float32", frozenset({-1}))

@@ -13,8 +13,8 @@ from weakref import WeakValueDictionary
 
 from stepfuse.ir.graph import Node, source, spread, walk
 from stepfuse.lang.expr import Expr, Value, as_node, tracing
+from stepfuse.lang.rule_graph import EVALUATION, finish
 from stepfuse.lang.state import RESERVED, Alias, State, StateView, call_by_names, declarations, fitted
-from stepfuse.lang.trace import EVALUATION, finish
 from stepfuse.lang.tracing import Outputs, Tracer
 
 REQUIRED = inspect.Parameter.empty

@@ -7,7 +7,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -28,13 +28,8 @@ MOST_SCRATCH_ON_CPU, MOST_SCRATCH_ON_DEVICE = 1 << 22, 1 << 25
 
 # A task's entry, and for each of its buffers the place of the array in a run's `Arrays`.
 Placed = tuple[Entry, Mapping[str, int]]
-
-
-class Arrays(NamedTuple):
-    """The arrays of one run, and their addresses."""
-
-    values: list[Any]
-    addresses: np.ndarray
+# The arrays of one run, and their addresses.
+Arrays = tuple[list[Any], np.ndarray]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -193,7 +188,7 @@ class BatchMemory:
                     spare[slot, device] = length, vector, address
             self.scratch[slot] = vector
             bases.append(address)
-        if bases:
+        if bases and batch.backend != "eager":  # which uses no address, and may be given any number for one
             self.addresses[:, -len(bases) :] = batch.offsets + bases
 
     def _given(self, task: int, column: int) -> Any:

@@ -112,7 +112,7 @@ def place(buffers: Mapping[str, Buffer], found: list[Buffer], first: int = 0) ->
 
 
 def arrays_of(buffers: Sequence[Buffer]) -> Arrays:
-    return Arrays([buffer.array for buffer in buffers], np.array([b.address for b in buffers], np.int64))
+    return [buffer.array for buffer in buffers], np.array([buffer.address for buffer in buffers], np.int64)
 
 
 class Launch:

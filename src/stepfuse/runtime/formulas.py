@@ -19,7 +19,6 @@ from stepfuse.ir.extents import TENSOR, Shape, extent_within, size_along
 from stepfuse.ir.graph import COLUMN, Slot
 from stepfuse.lang.formula import Operator
 from stepfuse.runtime.adapter import Adapter
-from stepfuse.runtime.batches import Arrays
 from stepfuse.runtime.executor import Launch
 from stepfuse.runtime.tasks import Buffer, Task
 
@@ -178,9 +177,7 @@ class Prepared:
             self._direct.run(addresses, list(map(numbers.__getitem__, self._names)))
             return
         places = [0, *self._places]
-        given = Arrays(
-            [arrays[place] for place in places], np.array(addresses, np.uint64)[places].view(np.int64)
-        )
+        given = ([arrays[place] for place in places], np.array(addresses, np.uint64)[places].view(np.int64))
         self._launch.run([numbers], arrays=given)
 
 

@@ -163,6 +163,3 @@ class OffloadedJob:
                 if not (buffer and buffer.device == "cpu" and geometry.is_flat(buffer.shape, buffer.strides)):
                     found[task, slot] = array
         return found
-
-
-views = double_buffer.views

@@ -12,7 +12,7 @@ from stepfuse.compiler.recipe import Dtypes, Recipe, recipe
 from stepfuse.ir.extents import TENSOR
 from stepfuse.ir.graph import Size
 from stepfuse.lang.gradients import NORM
-from stepfuse.lang.trace import Trace
+from stepfuse.lang.rule_graph import Trace
 from stepfuse.runtime.adapter import Adapter
 from stepfuse.runtime.gradients import describe_codes, describe_gradient
 from stepfuse.runtime.overlap import require_distinct_elements

@@ -11,8 +11,8 @@ from stepfuse.compiler.recipe import Dtypes, recipe
 from stepfuse.compiler.storage import coded_formats, keys_of
 from stepfuse.ir.graph import Fresh, attributes
 from stepfuse.lang.gradients import GradientHandling
+from stepfuse.lang.rule_graph import Trace
 from stepfuse.lang.state import AVERAGE, AVERAGE_COUNT, LIVE_WEIGHTS, MASTER_BITS, MASTER_COPY, STORAGE_KEYS
-from stepfuse.lang.trace import Trace
 from stepfuse.runtime.adapter import Adapter
 from stepfuse.step.conversion import adopt
 from stepfuse.step.request import Offload, TracedGroup

@@ -24,8 +24,8 @@ from stepfuse.compiler.storage import (
 from stepfuse.ir.dtypes import ITEMSIZE, compute_dtype
 from stepfuse.ir.extents import ELEMENT
 from stepfuse.ir.graph import Slot
+from stepfuse.lang.rule_graph import Trace
 from stepfuse.lang.state import AVERAGE, AVERAGE_COUNT, WEIGHT_KEYS
-from stepfuse.lang.trace import Trace
 from stepfuse.runtime import disk
 from stepfuse.runtime.gradients import describe_floats
 from stepfuse.runtime.tasks import Buffer

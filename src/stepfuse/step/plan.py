@@ -113,7 +113,7 @@ class Planner:
         values = [*map(step.params.__getitem__, positions), *grads]
         values += itertools.chain.from_iterable(map(dict.values, named))
         addresses, fingerprints = step.adapter.fingerprints(values)
-        arrays = Arrays(values, addresses)
+        arrays = values, addresses
         key = (fingerprints.tobytes(), *positions, *map(len, named), *itertools.chain.from_iterable(named))
 
         plan = self._plans.get(key)
@@ -149,11 +149,11 @@ class Planner:
                 plan.left_out = list(transient)
                 self._keep(key, plan, step, positions)
             transient = transient or {index: bound(index) for index in plan.left_out}
-            found = _extended(step, plan, arrays, transient, displaces=False)
-            if endangered := found[0].footprint.endangered(found[1].addresses):
+            whole, (values, addresses) = _extended(step, plan, arrays, transient, displaces=False)
+            if endangered := whole.footprint.endangered(addresses):
                 transient.update({i: bound(i, copy_gradient=True) for i in map(positions.index, endangered)})
-                found = _extended(step, plan, arrays, transient, displaces=True)
-            return found
+                return _extended(step, plan, arrays, transient, displaces=True)
+            return whole, (values, addresses)
 
     def _for_choices(self, key: Hashable, plan: Plan, step: Step, positions: Sequence[int]) -> Plan | None:
         """The plan for the branches that the rule takes now, if there is one."""
@@ -209,10 +209,11 @@ def _extended(
     if not bindings:
         return plan, arrays
     transient = [bindings[index] for index in sorted(bindings)]
+    values, addresses = arrays
     buffers: list[Buffer] = []
-    located: list[Located] = [(b, executor.place(b.buffers, buffers, len(arrays.values))) for b in transient]
-    more = executor.arrays_of(buffers)
-    arrays = Arrays(arrays.values + more.values, np.concatenate([arrays.addresses, more.addresses]))
+    located: list[Located] = [(b, executor.place(b.buffers, buffers, len(values))) for b in transient]
+    more_values, more_addresses = executor.arrays_of(buffers)
+    arrays = values + more_values, np.concatenate([addresses, more_addresses])
     # Ranks must sort their shards into the same batches, whichever of them each one has kept.
     if displaces or (plan.is_sharded and any(b.buffers["param"].shard for b in transient)):
         replaced = {binding.position for binding in transient}

@@ -17,8 +17,8 @@ from stepfuse.lang.gradients import GradientHandling, Option
 from stepfuse.lang.plain import is_debugging
 from stepfuse.lang.reductions import AxisError
 from stepfuse.lang.rule import Rule
+from stepfuse.lang.rule_graph import Trace
 from stepfuse.lang.state import STEP, shape_of
-from stepfuse.lang.trace import Trace
 from stepfuse.lang.tracing import Ranks, split
 from stepfuse.runtime import disk
 from stepfuse.runtime.adapter import Adapter

@@ -12,7 +12,7 @@ import numpy as np
 from stepfuse.backends import geometry
 from stepfuse.backends.llvm import driver, jit, staging
 from stepfuse.backends.llvm.render import lanes_of, own_columns, render
-from stepfuse.backends.table import Columns, Table
+from stepfuse.backends.table import Columns, WorkTable
 from stepfuse.backends.work import ArgumentRows, Layout, Library, Memory, Threads
 from stepfuse.compiler.lowering import lower
 from stepfuse.compiler.program import Program
@@ -103,7 +103,7 @@ class LlvmJob:
     def __init__(self, program: Program, layouts: Sequence[Layout], library: Library, device: str) -> None:
         self._kernel = kernel = compiled(program)
         self._library = library
-        self.table = table = Table(program, layouts, chunking, kernel.spare_words)
+        self.table = table = WorkTable(program, layouts, chunking, kernel.spare_words)
         self._arguments = np.zeros(table.groups * len(program.arguments))
         self._record = record = np.zeros(driver.JOB_WORDS, np.int64)
         self.address = record.ctypes.data
@@ -140,7 +140,7 @@ class LlvmJob:
         return partials
 
 
-def _waves(table: Table) -> list[tuple[int, int]]:
+def _waves(table: WorkTable) -> list[tuple[int, int]]:
     """Runs of tasks that are each finished before the next begins."""
     before, starts = table.elements.max(axis=0).tolist(), [0]
     for task in range(1, len(table.words)):

@@ -16,7 +16,7 @@ import itertools
 
 import numpy as np
 
-from stepfuse.backends.table import Table
+from stepfuse.backends.table import WorkTable
 from stepfuse.backends.triton.launch import send
 from stepfuse.backends.work import Library, Queue
 
@@ -24,7 +24,9 @@ from stepfuse.backends.work import Library, Queue
 class Image:
     """Sends the device only what has changed. A job runs on one stream, which keeps those copies in order."""
 
-    def __init__(self, library: Library, device: str, table: Table, arguments: int, uniforms: int) -> None:
+    def __init__(
+        self, library: Library, device: str, table: WorkTable, arguments: int, uniforms: int
+    ) -> None:
         self._table, tasks = table, len(table.words)
         arrivals, given = np.zeros(tasks, np.int64), np.zeros(2 * table.groups * arguments, np.int64)
         parts = [table.firsts, table.records, arrivals, table.words.T, given]

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from stepfuse.backends import geometry
-from stepfuse.backends.table import Table
+from stepfuse.backends.table import WorkTable
 from stepfuse.backends.triton import scalars
 from stepfuse.backends.triton.compiler import Launcher
 from stepfuse.backends.triton.image import Image
@@ -32,7 +32,7 @@ class TritonJob:
 
     def __init__(self, program: Program, layouts: Sequence[Layout], library: Library, device: str) -> None:
         self._library, self._device = library, device
-        self._table = Table(program, layouts, chunking)
+        self._table = WorkTable(program, layouts, chunking)
         uniforms = max(len(sweep.uniforms) for sweep in lowered(program))
         self._image = Image(library, device, self._table, len(program.arguments), uniforms)
         self._passed = len(program.arguments) * min(self._table.groups, scalars.passed_groups(program))

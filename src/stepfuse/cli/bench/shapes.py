@@ -45,7 +45,7 @@ def llama_matrices(width: int) -> list[Shape]:
 MODELS: dict[str, list[Shape]] = {
     "distilgpt2": _distilgpt2(),
     "llama1b": [(128256, 2048), *(16 * [*llama_matrices(2048), (2048,), (2048,)]), (2048,)],
-    "lora": 224 * [(16, 2048), (2048, 16)],  # adapters of rank 16
+    "lora": list(224 * ((16, 2048), (2048, 16))),  # adapters of rank 16
     "resnet50": _resnet50(),
     "small": [(256,)] * 1000,
 }

@@ -13,12 +13,12 @@ from stepfuse import nn, optim
 from stepfuse.bridge.tensors import products
 from stepfuse.cli.demo import words
 from stepfuse.cli.demo.data import batches, load_text
-from stepfuse.cli.demo.training import LEARNING_RATE, Step, train
+from stepfuse.cli.demo.training import LEARNING_RATE, StepRecord, train
 
 _CURVE_ROWS = 12
 _BAR_WIDTH = 24
 
-Histories = Mapping[str, Sequence[Step]]
+Histories = Mapping[str, Sequence[StepRecord]]
 
 
 def _curves(histories: Histories, steps: int) -> list[str]:
@@ -70,7 +70,7 @@ def compare(path: str | None, steps: int, dtype: str | None = None) -> None:
     print("  stepfuse  sf.nn.fuse(model), and sf.optim.AdamW with max_grad_norm")
     print("  torch     the eager model, clip_grad_norm_, and torch.optim.AdamW with fused=True", flush=True)
 
-    histories: dict[str, list[Step]] = {name: [] for name in runs}
+    histories: dict[str, list[StepRecord]] = {name: [] for name in runs}
     with tqdm(range(steps), unit="step", mininterval=0.5) as progress:
         for _ in progress:
             for name, run in runs.items():

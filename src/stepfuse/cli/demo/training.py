@@ -17,7 +17,7 @@ from stepfuse.cli.demo.data import Batch
 LEARNING_RATE = 2e-3
 
 
-class Step(NamedTuple):
+class StepRecord(NamedTuple):
     """What one training step gave, and took."""
 
     loss: float
@@ -37,7 +37,7 @@ def train(
     batches: Iterable[Batch],
     steps: int,
     loss_of: Callable[[nn.Module, Batch], Tensor] = loss_of,
-) -> Iterator[Step]:
+) -> Iterator[StepRecord]:
     """Takes one step each time it is advanced. The rate rises for a tenth of the run, then falls to 0."""
     warmup = max(1, steps // 10)
     schedule = torch.optim.lr_scheduler.LambdaLR(
@@ -52,7 +52,7 @@ def train(
         optimizer.step()
         end = time.perf_counter()
         schedule.step()
-        yield Step(loss.item(), end - ready, end - start)
+        yield StepRecord(loss.item(), end - ready, end - start)
 
 
 @torch.no_grad()

@@ -16,18 +16,13 @@ from stepfuse.bridge.tensors import private
 from stepfuse.bridge.tensors.adapter import TORCH
 from stepfuse.nn.embedding import gradient
 from stepfuse.nn.embedding.hook import TableHook
+from stepfuse.step.keywords import KeywordAttributes
 
 _OWNERS = "stepfuse_owners"  # in an optimizer's state: the generation of each slot at its last step
 
 
 def _tables(optimizer: torch.optim.Optimizer) -> list[tuple[torch.Tensor, TableHook]]:
-    """The tables whose steps this optimizer does not report by itself, each with its weight."""
-    from stepfuse.optim.core.base import (
-        FusedOptimizer,  # slow to import, and a serving process never needs it
-    )
-
-    if isinstance(optimizer, FusedOptimizer):
-        return []
+    """The optimizer's tables, each with its weight."""
     params = [param for group in optimizer.param_groups for param in group["params"]]
     return [(param, table) for param in params if isinstance(table := TORCH.table(param), TableHook)]
 
@@ -94,6 +89,8 @@ def _end(optimizer: torch.optim.Optimizer, weight: torch.Tensor, table: TableHoo
 
 
 def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+    if isinstance(optimizer, KeywordAttributes):  # ours report their own steps
+        return None
     tables = _tables(optimizer)
     for weight, table in tables:
         _begin(optimizer, weight, table)
@@ -114,7 +111,7 @@ def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> tu
 
 
 def _after_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-    for weight, table in _tables(optimizer):
+    for weight, table in [] if isinstance(optimizer, KeywordAttributes) else _tables(optimizer):
         _end(optimizer, weight, table)
 
 

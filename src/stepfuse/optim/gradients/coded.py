@@ -21,7 +21,7 @@ from stepfuse.ir.extents import Shape
 from stepfuse.ir.graph import REDUCTIONS, walk
 from stepfuse.lang.gradients import NORM
 from stepfuse.lang.plain import is_debugging
-from stepfuse.lang.trace import Trace
+from stepfuse.lang.rule_graph import Trace
 from stepfuse.optim.gradients import launches
 from stepfuse.optim.gradients.consumer import SMALLEST_BUCKET, Bucket, GradientConsumer, traces_of, unshared
 from stepfuse.step.request import Group

@@ -19,7 +19,7 @@ from stepfuse import forks
 from stepfuse.bridge.tensors import pages, private, shards
 from stepfuse.bridge.tensors.adapter import TORCH
 from stepfuse.bridge.tensors.stand_in import Gradient, StandIn, gradient_of
-from stepfuse.lang.trace import Trace
+from stepfuse.lang.rule_graph import Trace
 from stepfuse.step.request import Group, TracedGroup
 
 if TYPE_CHECKING:

@@ -5,6 +5,7 @@ Their sums have the gradients' own type and layout, and so the bits that `.grad`
 
 from __future__ import annotations
 
+import itertools
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -16,7 +17,7 @@ from stepfuse.bridge.tensors.stand_in import Gradient
 from stepfuse.interrupts import uninterrupted
 from stepfuse.optim.gradients.consumer import Bucket, GradientConsumer, unshared
 from stepfuse.runtime import disk, offload
-from stepfuse.runtime.adapter import CopyStream
+from stepfuse.runtime.double_buffer import DoubleBuffer, pairs, views
 
 if TYPE_CHECKING:
     from stepfuse.optim.core.base import FusedOptimizer
@@ -59,8 +60,7 @@ class HeldGradient(Gradient):
 class _Arrival(NamedTuple):
     """A piece of a gradient that is on its way to a staging buffer."""
 
-    stream: CopyStream
-    ticket: object
+    side: int
     moves: list[tuple[Tensor, Tensor, Tensor]]  # the held part, the staged one, and the device's own
     address: int  # of the held array
     span: tuple[float, float]  # the fraction of that
@@ -75,8 +75,7 @@ class Holder(GradientConsumer):
     def __init__(self, optimizer: FusedOptimizer) -> None:
         super().__init__(optimizer)
         self._arrays: dict[int, Tensor] = {}  # by the parameters' ids; they are used again in every step
-        self._streams: dict[str, CopyStream] = {}
-        self._staging: list[Tensor] = []
+        self._buffer, self._sides = DoubleBuffer(TORCH), itertools.cycle((0, 1))
         self._arrival: _Arrival | None = None
 
     def wants(self, param: Tensor) -> bool:
@@ -106,30 +105,17 @@ class Holder(GradientConsumer):
         disk.require_own([held.data_ptr()])
         order = sorted(range(held.ndim), key=lambda axis: -held.stride()[axis])
         target, source = held.permute(order), grad.permute(order)
-        device, size = str(grad.device), held.numel()
-        if device not in self._streams:
-            self._streams[device] = TORCH.copy_stream(device)
-        stream = self._streams[device]
+        size = held.numel()
         with self._lock, uninterrupted, private.outside_inference_mode():
             for start in range(0, size, offload.BUCKET):
-                stop = min(start + offload.BUCKET, size)
-                buffer = self._next_buffer(stream, (stop - start) * held.element_size()).view(held.dtype)
-                moves = []
-                for own, remote in zip(*(offload.views(array, start, stop) for array in (target, source))):
-                    staged, buffer = buffer[: own.numel()], buffer[own.numel() :]
-                    moves.append((own, staged.reshape(own.shape), remote))
-                ticket = stream.send([(staged, remote) for _, staged, remote in moves])
+                stop, side = min(start + offload.BUCKET, size), next(self._sides)
+                length = (stop - start) * held.element_size()
+                vector = self._buffer.vector(side, "gradient", length, "int8", str(grad.device))
+                staged = pairs(vector[:length].view(held.dtype), source, start, stop)
+                self._buffer.send(side, staged, to_host=True)
                 self.land()
-                span = (start / size, stop / size)
-                self._arrival = _Arrival(stream, ticket, moves, held.data_ptr(), span, adds)
-
-    def _next_buffer(self, stream: CopyStream, length: int) -> Tensor:
-        """Bytes that the piece in flight does not use."""
-        if len(self._staging) < 2 or len(self._staging[0]) < length:
-            self._staging = [*self._staging[-1:], stream.host_array(length, "int8")]
-        else:
-            self._staging.reverse()
-        return self._staging[-1][:length]
+                moves = [(own, *pair) for own, pair in zip(views(target, start, stop), staged)]
+                self._arrival = _Arrival(side, moves, held.data_ptr(), (start / size, stop / size), adds)
 
     def land(self) -> None:
         """Finishes the piece in flight."""
@@ -137,7 +123,7 @@ class Holder(GradientConsumer):
             return
         with self._lock, uninterrupted:
             arrival, self._arrival = self._arrival, None
-            arrival.stream.wait(arrival.ticket)
+            self._buffer.wait(arrival.side)
             disk.fetch(arrival.address, *arrival.span, write=True)
             for own, staged, _ in arrival.moves:
                 if arrival.adds:

@@ -10,7 +10,6 @@ from torch import Tensor
 from stepfuse.bridge.tensors.adapter import TORCH
 from stepfuse.compiler.program import Program
 from stepfuse.runtime.adapter import IRREGULAR
-from stepfuse.runtime.batches import Arrays
 from stepfuse.runtime.cache import Cache
 from stepfuse.runtime.executor import Launch
 from stepfuse.runtime.tasks import Task
@@ -34,5 +33,5 @@ def run(work: Sequence[tuple[Program, Mapping[str, Tensor]]], numbers: Mapping[s
         if IRREGULAR in fingerprints:  # it reads a copy, as of a conjugated view
             return launch.run([numbers])
         del launch.arrays
-    launch.run([numbers], arrays=Arrays(values, addresses))
+    launch.run([numbers], arrays=(values, addresses))
     _prepared.put(key, launch)

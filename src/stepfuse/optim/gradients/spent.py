@@ -25,7 +25,7 @@ from stepfuse.integrations import accumulation
 from stepfuse.ir.dtypes import compute_dtype, dtype_name
 from stepfuse.ir.graph import walk
 from stepfuse.lang.gradients import NORM, group_grad_norm
-from stepfuse.lang.trace import Trace
+from stepfuse.lang.rule_graph import Trace
 from stepfuse.optim.core import graph
 from stepfuse.optim.gradients import launches
 from stepfuse.optim.gradients.consumer import Bucket, GradientConsumer, traces_of
