@@ -21,7 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import stepfuse as sf
 from stepfuse import backends, forks
 from stepfuse.backends.llvm import jit
-from stepfuse.bridge.tensors import private, shards
+from stepfuse.bridge.tensors import private_sharded, shards
 from stepfuse.bridge.tensors.adapter import TORCH
 from stepfuse.compiler.program import program_for
 from stepfuse.compiler.storage import Format
@@ -78,7 +78,9 @@ def offloaded_shard():
 
     mesh = DeviceMesh("cpu", [0, 1])
     mesh._device_type = "meta"
-    param, grad = (private.distribute(torch.ones(2, 70), mesh, (Shard(0),), (4, 70)) for _ in range(2))
+    param, grad = (
+        private_sharded.distribute(torch.ones(2, 70), mesh, (Shard(0),), (4, 70)) for _ in range(2)
+    )
     stepper = sf.Stepper(sf.rules.adafactor, [param], lr=0.25, ema_decay=0.5)
     stepper.step([grad])
     devices = {shards.local(value).device.type for value in stepper.state[0].values()}

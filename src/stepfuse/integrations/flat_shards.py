@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from stepfuse.bridge.tensors import private, shards
+from stepfuse.bridge.tensors import private_sharded, shards
 from stepfuse.bridge.tensors.adapter import TORCH
 from stepfuse.compiler.recipe import Dtypes, recipe
 from stepfuse.compiler.storage import Storage
@@ -27,12 +27,12 @@ def _memory(param: torch.Tensor) -> int:
 
 def _fsdp_shards(params: Sequence[torch.Tensor]) -> dict[int, bool]:
     """The ids of FSDP1's flat parameters, each with whether other ranks hold the rest of it."""
-    managed = list(filter(private.is_managed_by_fsdp1, params))
+    managed = list(filter(private_sharded.is_managed_by_fsdp1, params))
     # Without sharding, the original parameters keep their shapes, and lie together in one buffer.
     whole = {_memory(param) for param in managed if param.ndim != 1 and param.numel()}
     found = {}
     for param in managed:
-        if (size := private.size_of_flat_parameter(param)) is not None:
+        if (size := private_sharded.size_of_flat_parameter(param)) is not None:
             found[id(param)] = param.numel() != size
         elif param.ndim == 1 and shards.has_other_ranks() and _memory(param) not in whole:
             found[id(param)] = True

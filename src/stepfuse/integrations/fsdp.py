@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from stepfuse.bridge.tensors import private, shards
+from stepfuse.bridge.tensors import private_sharded, shards
 
 
 def is_sharded(param: torch.Tensor) -> bool:
     """Whether FSDP may hold a gathered copy of this parameter."""
-    return shards.is_distributed(param) or private.is_managed_by_fsdp1(param)
+    return shards.is_distributed(param) or private_sharded.is_managed_by_fsdp1(param)
 
 
 class GatheredCopies:
@@ -66,4 +66,4 @@ def _reshard(modules: Iterable[torch.nn.Module]) -> None:
         if isinstance(module, fsdp.FSDPModule):
             module.reshard()
         elif isinstance(module, fsdp.FullyShardedDataParallel):
-            private.reshard_fsdp1(module)
+            private_sharded.reshard_fsdp1(module)

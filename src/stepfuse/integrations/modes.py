@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from stepfuse.bridge.tensors import private
+from stepfuse.bridge.tensors import private_sharded
 from stepfuse.optim.core.base import FusedOptimizer
 from stepfuse.optim.saving import checkpoint
 from stepfuse.optim.weights.swap import Shown
@@ -62,7 +62,7 @@ class Modes:
         if not (self.averages or any(own._swap.has_modes for own in self._optimizers)):
             return
         # FSDP1 builds the model's state from flat shards, so there the weights must really be swapped.
-        self._is_flat = any(map(private.is_managed_by_fsdp1, model.parameters()))
+        self._is_flat = any(map(private_sharded.is_managed_by_fsdp1, model.parameters()))
         for module in model.modules():
             if list(module.parameters(recurse=False)):
                 self._handles.append(module.register_state_dict_post_hook(_Hook(self._save_module)))

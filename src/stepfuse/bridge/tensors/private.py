@@ -1,7 +1,7 @@
 """The names of torch's that are not public. A later torch may drop any, so none is needed for a plain step.
 
-tests/test_private_names.py finds each name in this file and checks it. A guard whose name is gone gives
-the answer that leaves the work to torch. Nothing here imports Dynamo with the module.
+tests/test_private_names.py checks each name here and in the other `private_*.py` files. A guard whose name
+is gone gives the answer that leaves the work to torch. Nothing here imports Dynamo with the module.
 """
 
 from __future__ import annotations
@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
-import importlib
 import math
 import sys
 from collections.abc import Callable, Iterable
@@ -123,36 +122,6 @@ def is_plain(tensor: Tensor) -> bool:
     )
 
 
-def local_part(distributed: Any) -> Tensor:
-    """A DTensor's own memory, outside autograd."""
-    part = getattr(distributed, "_local_tensor", None)
-    return distributed.detach().to_local() if part is None else part
-
-
-def set_local_part(distributed: Any, part: Tensor) -> None:
-    distributed._local_tensor = part
-
-
-def shard_offsets(distributed: Any) -> tuple[int, ...]:
-    """The index of a DTensor's first local element."""
-    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset as find
-
-    return find(distributed.shape, distributed.device_mesh, distributed.placements)[1]
-
-
-def distribute(part: Tensor, mesh: Any, placements: tuple[Any, ...], shape: tuple[int, ...]) -> Tensor:
-    """A DTensor whose local part stays where it is. `from_local` would move it to the mesh's device."""
-    from torch.distributed.tensor import DTensor
-
-    size, strides = torch.Size(shape), torch.empty(shape, device="meta").stride()
-    if part.device.type == mesh.device_type:
-        return DTensor.from_local(part, mesh, placements, shape=size, stride=strides)
-    from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
-
-    spec = DTensorSpec(mesh, placements, tensor_meta=TensorMeta(size, strides, part.dtype))
-    return DTensor(part, spec, requires_grad=False)
-
-
 def unwrapped_by_schedulers(step: Function) -> Function:
     """Keeps off the wrapper that schedulers put round `step`, which Dynamo cannot trace."""
     vars(step)["_wrapped_by_lr_sched"] = True
@@ -186,25 +155,6 @@ def users_of(storage: torch.UntypedStorage) -> int:
 def aliases(operator: Any) -> dict[str, Any]:
     """For each of an operator's arguments, None if it is only read, and else whether it `is_write`."""
     return {argument.name: argument.alias_info for argument in operator._schema.arguments}
-
-
-def is_managed_by_fsdp1(param: Tensor) -> bool:
-    """Whether this is FSDP1's flat parameter, or one of the model's own that it has made a view of that."""
-    return getattr(param, "_fsdp_flattened", False)
-
-
-def size_of_flat_parameter(param: Tensor) -> int | None:
-    """How many elements FSDP1's flat parameter has on all ranks together. None for any other tensor."""
-    shape = getattr(param, "_unpadded_unsharded_size", None)
-    return None if shape is None else shape.numel()
-
-
-def reshard_fsdp1(module: Any) -> None:
-    """Frees the weights that one of FSDP1's modules has gathered."""
-    from torch.distributed.fsdp._runtime_utils import _reshard
-
-    if module._is_root is not None and module._handle is not None and module._handle.uses_sharded_strategy:
-        _reshard(module, module._handle, True)
 
 
 def outside_inference_mode() -> Any:
@@ -241,89 +191,6 @@ def share_until_written(source: Any, copy: Any) -> None:
 def has_entries(sparse: Tensor) -> bool:
     """Whether a sparse tensor lists any element."""
     return sparse._nnz() > 0 if hasattr(sparse, "_nnz") else sparse.coalesce().values().numel() > 0
-
-
-def traces_backward() -> bool:
-    """Whether Dynamo, which must be running, takes a backward pass into its graph."""
-    return getattr(torch._dynamo.config, "trace_autograd_ops", False)
-
-
-def can_inspect_trace() -> bool:
-    """Whether the functions below can be used in traced code. If not, that code must end its graph."""
-    needed = {"comptime": "comptime", "variables": "ConstantVariable"}
-    try:
-        return all(
-            hasattr(importlib.import_module(f"torch._dynamo.{module}"), name)
-            for module, name in needed.items()
-        )
-    except ImportError:
-        return False
-
-
-# Dynamo calls it once and keeps the answer. `torch.compiler.assume_constant_result` would import Dynamo.
-vars(can_inspect_trace)["_dynamo_marked_constant"] = True
-
-_CHANGED_NAMES = (AttributeError, TypeError)
-_UNKNOWN_DYNAMO = "stepfuse does not know this version of Dynamo, so the step runs outside the graph"
-
-
-def _side_effects(context: Any) -> Any:
-    return context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output.side_effects
-
-
-def _variable(context: Any, name: str) -> Any:
-    return context.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker().realize()
-
-
-def _unshare_none(context: Any) -> None:
-    from torch._dynamo.variables import ConstantVariable
-
-    try:
-        _side_effects(context).store_attr(_variable(context, "param"), "grad", ConstantVariable(None))
-    except _CHANGED_NAMES:
-        context.graph_break(_UNKNOWN_DYNAMO)
-
-
-def drop_traced_grad(param: Tensor) -> None:
-    """`param.grad = None`, in traced code."""
-    from torch._dynamo.comptime import comptime
-
-    param.grad = None
-    # Dynamo has one object for None, and reading it back from `.grad` relabels it as that gradient. In
-    # torch 2.13 that leaves stale gradients behind, and breaks later compilations.
-    comptime(_unshare_none)
-
-
-def _is_touched(effects: Any, value: Any) -> bool:
-    if value not in effects:
-        return False
-    if isinstance(value, Tensor):
-        return bool(effects[value].as_proxy().node.users)
-    return effects.is_modified(effects[value])
-
-
-def _break_if_touched(context: Any) -> None:
-    try:
-        effects = _side_effects(context)
-        watched = _variable(context, "watch").get_function()(_variable(context, "owner").value)
-        touched = any(_is_touched(effects, value) for value in watched)
-    except _CHANGED_NAMES:
-        context.graph_break(_UNKNOWN_DYNAMO)
-        return
-    if touched:
-        context.graph_break(
-            "a hyper-parameter or state is set before step(): do it outside the compiled function"
-        )
-
-
-def flush_traced_changes(owner: Any, watch: Callable[[Any], Iterable[Any]]) -> None:
-    """Ends the graph if traced code has edited a dict, or used a tensor, among `watch(owner)`.
-
-    `watch` runs while Dynamo compiles, and is not traced.
-    """
-    from torch._dynamo.comptime import comptime
-
-    comptime(_break_if_touched)
 
 
 def onednn_linear() -> Callable[..., Tensor] | None:
@@ -393,10 +260,6 @@ def watches_output(module: torch.nn.Module) -> bool:
     )
 
 
-def is_function_mode_active(mode: object) -> bool:
-    return mode in torch.overrides._get_current_function_mode_stack()
-
-
 def saved_tensor_hooks() -> object:
     """The hooks that would pack a tensor that autograd saved now, or None. If unknown, they always differ."""
     return getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", lambda _: object())(False)
@@ -407,27 +270,6 @@ def hollow_tensor(kind: type[Any], shape: Iterable[int], **options: Any) -> Any:
     return Tensor._make_wrapper_subclass(kind, tuple(shape), **options)
 
 
-def is_under_fsdp(module: torch.nn.Module) -> bool:
-    """Whether FSDP, of either version, may free this module's weights once it has run."""
-    return getattr(module, "_is_fsdp_managed_module", False)
-
-
-def is_fsdp_hook(hook: object) -> bool:
-    """Whether this is the hook by which FSDP learns that backward has begun. It reads no gradient."""
-    return getattr(getattr(hook, "func", hook), "__module__", "").startswith("torch.distributed.fsdp")
-
-
 def assert_on_device(condition: Tensor, message: str) -> None:
     """Raises on a CPU. On a GPU it is a device-side assertion, for which the host does not wait."""
     torch._assert_async(condition, message)
-
-
-def must_capture_whole() -> bool:
-    """Whether Dynamo, which must be running, would fail at a graph break, as with `fullgraph=True`."""
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
-    tracer = InstructionTranslator.current_tx()
-    return bool(getattr(tracer, "one_graph", True) or getattr(tracer, "error_on_graph_break", True))
-
-
-vars(must_capture_whole)["_dynamo_marked_constant"] = True

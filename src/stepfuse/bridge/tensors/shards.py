@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from stepfuse.bridge.tensors import private
+from stepfuse.bridge.tensors import private_sharded
 from stepfuse.ir.extents import Extent, Shape
 from stepfuse.runtime.tasks import Shard, chunk
 
@@ -25,7 +25,7 @@ def local(tensor: Any) -> torch.Tensor:
     """This rank's part of a tensor."""
     if not is_distributed(tensor):
         return tensor
-    part = private.local_part(tensor)
+    part = private_sharded.local_part(tensor)
     return part.wait() if hasattr(part, "wait") else part
 
 
@@ -67,7 +67,7 @@ def describe(tensor: Any, name: str) -> Shard | None:
     if not cuts or mesh.get_coordinate() is None:  # a rank outside the mesh holds an empty tensor
         return None
     shape = (*tensor.shape, 2) if tensor.is_complex() else tuple(tensor.shape)
-    offsets = private.shard_offsets(tensor)
+    offsets = private_sharded.shard_offsets(tensor)
     origin = sum(offset * math.prod(shape[dim + 1 :]) for dim, offset in enumerate(offsets))
     return Shard(tuple((mesh.get_group(axis), dim - len(shape)) for axis, dim in cuts.items()), shape, origin)
 
@@ -119,7 +119,7 @@ def cut_like(part: torch.Tensor, param: Any, shape: tuple[int, ...], extent: Ext
         Replicate() if not placement.is_replicate() and placement.dim - param.ndim in extent else placement
         for placement in param.placements
     ]
-    return private.distribute(part, param.device_mesh, tuple(placements), shape)
+    return private_sharded.distribute(part, param.device_mesh, tuple(placements), shape)
 
 
 def zeros_beside(param: Any, shape: Shape, dtype: torch.dtype, device: str) -> torch.Tensor:
@@ -134,7 +134,9 @@ def zeros_beside(param: Any, shape: Shape, dtype: torch.dtype, device: str) -> t
         axis = _cut_mesh_axes(param)[0]
         placements[axis] = tensor.Shard(0)
         own = (len(chunk(shape[0], mesh.get_local_rank(axis), mesh.size(axis))), *shape[1:])
-    return private.distribute(torch.zeros(own, dtype=dtype, device=device), mesh, tuple(placements), shape)
+    return private_sharded.distribute(
+        torch.zeros(own, dtype=dtype, device=device), mesh, tuple(placements), shape
+    )
 
 
 def transport_device(group: Any, device: torch.device, point_to_point: bool = False) -> torch.device:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from stepfuse.bridge.tensors import private
+from stepfuse.bridge.tensors import private, private_traced
 from stepfuse.optim.core.graph import Given
 
 
@@ -87,7 +87,7 @@ def compute_if_missing(loss: Tensor, params: Sequence[Tensor]) -> bool:
     if grads and (torch.compiler.is_compiling() or not loss.requires_grad or not _all_zero(grads)):
         return False
     trainable = [param for param in params if param.requires_grad]
-    if torch.compiler.is_compiling() and private.traces_backward():
+    if torch.compiler.is_compiling() and private_traced.traces_backward():
         loss.backward(inputs=trainable)  # without that setting, any backward pass ends the graph
         return True
     try:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn import functional
 
-from stepfuse.bridge.tensors import private
+from stepfuse.bridge.tensors import private, private_sharded, private_traced
 from stepfuse.nn.fused import PLAIN
 from stepfuse.nn.head import embedding
 from stepfuse.nn.head.lazy import lazy_linear
@@ -113,18 +113,22 @@ class Hook:
         vars(module)[_ATTRIBUTE] = self
 
     def before(self, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
-        if torch.compiler.is_dynamo_compiling() and (self.role == "lookup" or private.must_capture_whole()):
+        if torch.compiler.is_dynamo_compiling() and (
+            self.role == "lookup" or private_traced.must_capture_whole()
+        ):
             return None
         return self._mark(module, args)
 
     @private.untraced_once_imported
     def _mark(self, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
-        mark = _Mark(self, private.is_under_fsdp(module), private.saved_tensor_hooks())
+        mark = _Mark(self, private_sharded.is_under_fsdp(module), private.saved_tensor_hooks())
         for holder, name in self._places(module):
             table = dict(holder.named_parameters(recurse=False, remove_duplicate=False)).get(name)
             # An instance's attribute hides the parameter from the module's code, and not from `parameters()`.
             if table is not None and is_eager(table) and not isinstance(vars(holder).get(name), _Marked):
-                vars(holder)[name] = _marked(table, mark._replace(is_sharded=private.is_under_fsdp(holder)))
+                vars(holder)[name] = _marked(
+                    table, mark._replace(is_sharded=private_sharded.is_under_fsdp(holder))
+                )
         if self.tables or not (args and type(args[0]) is Tensor and is_eager() and private.is_plain(args[0])):
             return None
         if self.role == "head" and private.watches_output(module) and not mark.is_sharded:
@@ -133,7 +137,7 @@ class Hook:
         return _marked(args[0], mark), *args[1:]
 
     def after(self, module: nn.Module, args: Any, output: Any) -> None:
-        if not (torch.compiler.is_dynamo_compiling() and private.must_capture_whole()):
+        if not (torch.compiler.is_dynamo_compiling() and private_traced.must_capture_whole()):
             self._unmark(module)
 
     @private.untraced_once_imported

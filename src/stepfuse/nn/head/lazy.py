@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from stepfuse.bridge.tensors import private
+from stepfuse.bridge.tensors import private, private_sharded
 from stepfuse.nn.head import forms, reductions  # noqa: F401  (both register handlers)
 from stepfuse.nn.head.forms import Call, Form
 from stepfuse.nn.head.pending import Pending, instances, mapped, recording
@@ -256,9 +256,13 @@ def _watch(call: Call) -> RemovableHandle | None:
     """Hooks on the logits' gradient need the logits, unless they only wait for backward to begin."""
     watched = instances(call.args[1] if call.func is torch.autograd.grad else call.args[0], Lazy)
     hook = call.args[-1] if call.func is Tensor.register_hook else None
-    if private.is_fsdp_hook(hook) and watched[0].pending.result is None and watched[0].pending.source.trained:
+    if (
+        private_sharded.is_fsdp_hook(hook)
+        and watched[0].pending.result is None
+        and watched[0].pending.source.trained
+    ):
         return watched[0].pending.source.trained[0].register_hook(hook)
-    if not private.is_fsdp_hook(hook) and any(lazy.pending.is_bypassed() for lazy in watched):
+    if not private_sharded.is_fsdp_hook(hook) and any(lazy.pending.is_bypassed() for lazy in watched):
         raise RuntimeError(
             f"{call.func.__name__}() would miss the loss's gradient, since a fused model computes its loss "
             "without the logits. Call retain_grad() on the logits before the loss is taken, or register any "

@@ -58,9 +58,8 @@ class _Attention(NamedTuple):
         tensors = [_readable(tensor, dtype, width) for tensor in inputs]
         if mask is not None:
             kind = torch.bool if mask.dtype is torch.bool else torch.float32
-            mask = _readable(mask.expand(*mask.shape[:-1], keys), kind, all_keys).expand(
-                batch, heads, queries, -1
-            )
+            mask = _readable(mask.expand(*mask.shape[:-1], keys), kind, all_keys)
+            mask = mask.expand(batch, heads, queries, -1)
         tensors.insert(3, tensors[0] if mask is None else mask)
         targets = [
             result
@@ -77,13 +76,22 @@ class _Attention(NamedTuple):
         scratch = products.empty(
             (min(threads.limit, tasks), kernel.lines, pitch), torch.float32, inputs[0].device
         )
-        words = list(
-            Record(
-                *(share, heads, heads // groups, queries, keys, 1 if self.is_causal else keys),
-                *(scratch.data_ptr(), kernel.lines, pitch),
-                *(self.seed, int(self.p * 2**32), _bits(self.scale), _bits(1 / (1 - self.p))),
-            )
+        record = Record(
+            heads_per_task=share,
+            heads=heads,
+            heads_per_key=heads // groups,
+            queries=queries,
+            keys=keys,
+            ahead=1 if self.is_causal else keys,
+            scratch=scratch.data_ptr(),
+            lines=kernel.lines,
+            pitch=pitch,
+            seed=self.seed,
+            threshold=int(self.p * 2**32),
+            scale=_bits(self.scale),
+            gain=_bits(1 / (1 - self.p)),
         )
+        words = list(record)
         for tensor in (*tensors, *targets):
             words += [tensor.data_ptr(), *tensor.stride()[:3]]
         kernel.code.run(threads, tasks, words)

@@ -14,7 +14,7 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch.optim.optimizer import ParamsT
 
-from stepfuse.bridge.tensors import private, shards
+from stepfuse.bridge.tensors import private, private_traced, shards
 from stepfuse.bridge.tensors.adapter import TORCH
 from stepfuse.bridge.tensors.private import untraced
 from stepfuse.integrations import flat_shards, wrappers, zero
@@ -364,7 +364,7 @@ class FusedOptimizer(KeywordAttributes, wrappers.Wrappable):
         """Drops every gradient, or fills it with zeros."""
         if self._consumer is not None:
             self._give_up_step()
-        if torch.compiler.is_compiling() and private.can_inspect_trace():
+        if torch.compiler.is_compiling() and private_traced.can_inspect_trace():
             graph.traced_zero_grad(self, set_to_none)
         else:
             super().zero_grad(set_to_none)

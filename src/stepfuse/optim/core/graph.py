@@ -14,7 +14,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-from stepfuse.bridge.tensors import private
+from stepfuse.bridge.tensors import private_traced
 from stepfuse.bridge.tensors.adapter import TORCH
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ def parameters(optimizer: FusedOptimizer) -> list[Tensor]:
 
 def is_traceable(optimizer: FusedOptimizer) -> bool:
     """Whether the step can be an operator in the graph."""
-    if not private.can_inspect_trace() or optimizer._consumer is not None:
+    if not private_traced.can_inspect_trace() or optimizer._consumer is not None:
         return False
     if any(group.get("differentiable") for group in _groups(optimizer)):
         return False
@@ -100,20 +100,20 @@ def _read_by_operator(optimizer: Any) -> list[Any]:
 
 def traced_step(optimizer: FusedOptimizer) -> None:
     """The step, as Dynamo sees it."""
-    private.flush_traced_changes(optimizer, _read_by_operator)
+    private_traced.flush_traced_changes(optimizer, _read_by_operator)
     scaler = [getattr(optimizer, name, None) for name in _SCALER_INPUTS]
     params = parameters(optimizer)
     grads = [param.grad for param in params]
     torch.ops.stepfuse.step(params, grads, optimizer._handle, scaler)
     for param, grad in zip(params, grads):
         if grad is None:
-            private.drop_traced_grad(param)
+            private_traced.drop_traced_grad(param)
 
 
 def traced_zero_grad(optimizer: FusedOptimizer, set_to_none: bool) -> None:
     """`zero_grad`, as Dynamo sees it."""
     for param in parameters(optimizer):
         if set_to_none:
-            private.drop_traced_grad(param)
+            private_traced.drop_traced_grad(param)
         elif param.grad is not None:
             param.grad.zero_()

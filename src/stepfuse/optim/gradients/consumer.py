@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from stepfuse import forks
-from stepfuse.bridge.tensors import pages, private, shards
+from stepfuse.bridge.tensors import pages, private, private_sharded, shards
 from stepfuse.bridge.tensors.adapter import TORCH
 from stepfuse.bridge.tensors.stand_in import Gradient, StandIn, gradient_of
 from stepfuse.lang.rule_graph import Trace
@@ -172,7 +172,7 @@ class GradientConsumer:
         if is_whole:
             param.grad = self.stand_in(gradient)
         else:
-            private.set_local_part(grad, self.stand_in(gradient))
+            private_sharded.set_local_part(grad, self.stand_in(gradient))
         return gradient
 
     @private.untraced_once_imported
@@ -216,7 +216,7 @@ class GradientConsumer:
 
     def wants(self, param: Tensor) -> bool:
         """Whether to take this parameter's gradient. FSDP1 moves its own out of `.grad` at once."""
-        return not private.is_managed_by_fsdp1(param)
+        return not private_sharded.is_managed_by_fsdp1(param)
 
     def consume(self, optimizer: FusedOptimizer, bucket: Bucket) -> None:
         raise NotImplementedError

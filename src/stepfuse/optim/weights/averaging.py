@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from stepfuse.bridge.tensors import private
+from stepfuse.bridge.tensors import private_sharded
 from stepfuse.lang.state import AVERAGE, AVERAGE_COUNT
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ def _require_model(optimizer: FusedOptimizer, model: torch.nn.Module, state: dic
     held = {id(param) for _, param in optimizer._members()}
     saved = set(map(id, state.values()))
     own = dict(model.named_parameters())
-    if held.isdisjoint(saved) or any(map(private.is_managed_by_fsdp1, own.values())):
+    if held.isdisjoint(saved) or any(map(private_sharded.is_managed_by_fsdp1, own.values())):
         raise ValueError(
             f"The optimizer does not hold the tensors in the state_dict() of this {type(model).__name__}, so "
             "it has nothing in their place. Give the model that it trains. Under FSDP1, call "
