@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from stepfuse import forks
 from stepfuse.backends.triton.addressing import Place, shifted
 from stepfuse.backends.triton.operators import Function, Source, combine, identity, literal, pointer
 from stepfuse.compiler.operands import array_of
@@ -54,21 +55,21 @@ class Visit:
     sums: Mapping[Node, Node | Slot]
     results: Mapping[Slot, Node]
 
-    @functools.cached_property
+    @forks.cached_property
     def terms(self) -> list[Node]:
         """What is computed for each tile."""
         return [*self.stores.values(), *(term for term in self.sums.values() if isinstance(term, Node))]
 
-    @functools.cached_property
+    @forks.cached_property
     def along_rows(self) -> list[Node]:
         return [current for current in walk(self.terms) if current.op in REDUCTIONS]
 
-    @functools.cached_property
+    @forks.cached_property
     def needs_rows(self) -> bool:
         """Whether an instance must have whole rows."""
         return bool(self.along_rows) or any(term.extent == ROW for term in self.terms)
 
-    @functools.cached_property
+    @forks.cached_property
     def operands(self) -> tuple[Slot, ...]:
         nodes = walk([*self.terms, *self.results.values()], stop=self.sums.__contains__)
         read = [INDEX if current.op == "index" else current.attr for current in nodes]

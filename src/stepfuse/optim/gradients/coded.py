@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from stepfuse import forks
 from stepfuse.bridge.tensors import private, shards
 from stepfuse.bridge.tensors.adapter import TORCH
 from stepfuse.bridge.tensors.stand_in import Gradient, gradient_of
@@ -132,7 +133,7 @@ class Coder(GradientConsumer):
 
     kind = CodedGradient
 
-    @functools.cached_property
+    @forks.cached_property
     def traces(self) -> dict[int, Trace]:
         optimizer = self.optimizer()
         return {} if optimizer is None or is_debugging() else traces_of(optimizer._groups())
