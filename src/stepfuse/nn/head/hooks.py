@@ -65,11 +65,13 @@ class _Marked(Tensor):
         if not marked:  # they are in some other container
             with private.without_subclass_dispatch():
                 return func(*args, **kwargs or {})
-        mark, is_first = marked[-1].mark, bool(args) and args[0] is marked[-1]
+        # A checkpoint that began since a mark was made would run again without it.
+        marked = [tensor for tensor in marked if tensor.mark.packing == private.saved_tensor_hooks()]
+        is_first = bool(marked and args) and args[0] is marked[0]
         args, kwargs = mapped((args, kwargs or {}), _Marked, lambda tensor: tensor.plain)
-        # A checkpoint that began since the mark was made would run again without it.
-        if mark.packing != private.saved_tensor_hooks():
+        if not marked:
             return func(*args, **kwargs)
+        mark = marked[0].mark
         if func is functional.embedding:
             return embedding.embedding(*args, **kwargs)
         if func is functional.linear and len(args) > 1:
@@ -156,13 +158,14 @@ def hook_of(module: nn.Module) -> Hook | None:
     return vars(module).get(_ATTRIBUTE)
 
 
-def _named_heads(model: nn.Module) -> list[nn.Module]:
+def named_heads(model: nn.Module) -> list[tuple[nn.Module, nn.Module]]:
+    """Each module that names its head, as Hugging Face's do, with that head."""
     heads = []
     for module in model.modules():
         if callable(getattr(type(module), "get_output_embeddings", None)):
             with contextlib.suppress(AttributeError, NotImplementedError):
-                heads.append(module.get_output_embeddings())  # type: ignore[operator]
-    return [head for head in dict.fromkeys(heads) if isinstance(head, nn.Module)]
+                heads.append((module, module.get_output_embeddings()))  # type: ignore[operator]
+    return [(module, head) for module, head in heads if isinstance(head, nn.Module)]
 
 
 def _widening_layers(model: nn.Module) -> list[nn.Linear]:
@@ -202,7 +205,8 @@ def install(model: nn.Module) -> None:
     remove(model)
     modules = dict(model.named_modules())
     lookups = [module for module in modules.values() if isinstance(module, nn.Embedding)]
-    heads, words = _named_heads(model), {lookup.num_embeddings for lookup in lookups}
+    heads = list(dict.fromkeys(head for _, head in named_heads(model)))
+    words = {lookup.num_embeddings for lookup in lookups}
     owners: dict[str, list[str]] = {}
     if not heads:
         widening = _widening_layers(model)
@@ -251,9 +255,13 @@ def managed(model: nn.Module) -> set[nn.Module]:
 def describe(model: nn.Module) -> list[tuple[str, bool, str]]:
     """For the report: each such module's name, whether it is fused, and a note. Heads come last."""
     lookups, heads = [], {}
+    replaced = {head for owner, head in named_heads(model) if "forward" in vars(owner)}
     for name, module in model.named_modules():
         if (hook := hook_of(module)) is not None and hook.role == "lookup":
             lookups.append((name, True, "its gradient joins that of the tied head"))
+        elif hook is not None and module in replaced and not hook.status.has_run:
+            note = "it has not run, and the model's forward has been replaced. Under TRL, call sf.prepare(trainer)"
+            heads[id(hook.status)] = name, False, f"loss head: {note}"
         elif hook is not None:
             heads[id(hook.status)] = name, hook.status.is_fused, f"loss head: {hook.status.note}"
     return [*lookups, *heads.values()]

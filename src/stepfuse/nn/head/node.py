@@ -100,7 +100,7 @@ class _HeadLoss(torch.autograd.Function):
         given = [grad for grad in (of_sum, of_losses, *others) if grad is not None]
         if not given:
             return (None,) * 7
-        if of_sum is not None:
+        if of_sum is not None or of_losses is not None:
             ctx.habit.has_other_terms = len(given) > 1
         is_plain = torch.is_grad_enabled() or not is_eager(*given)
         # A token's own factor can be applied afterwards to its hidden state's gradient, and to no other.

@@ -31,10 +31,11 @@ class Status(Habit):
 
     is_fused: bool = True
     note: str = "its logits are summed a chunk at a time, and computed only if they are read"
+    has_run: bool = False
     has_warned: bool = False
 
     def tell(self, is_fused: bool = True, note: str = note) -> None:
-        self.is_fused, self.note = is_fused, note
+        self.is_fused, self.note, self.has_run = is_fused, note, True
 
     def computes_all(self, shape: torch.Size, reader: str) -> None:
         """Names the nearest line that is neither torch's nor ours. Only the message depends on it."""
