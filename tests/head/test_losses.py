@@ -39,7 +39,7 @@ def entropy(z):
 
 def accuracy(z, y):
     with torch.no_grad():
-        return (z.argmax(-1) * torch.linspace(0, 0.01, y.shape[-1])).mean()
+        return (torch.argmax(input=z, axis=-1) * torch.linspace(0, 0.01, y.shape[-1])).mean()
 
 
 def divided_in_place(z, y):

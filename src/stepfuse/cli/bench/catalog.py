@@ -66,7 +66,7 @@ SUITES = {
     "compat": Suite("MindSpore's and Paddle's optimizers against the memory limit"),
     "sparse": Suite("lazy Adam and HashEmbedding", lambda name: name == "SparseAdam"),
     "layers": Suite("the compiled layers and losses, forward and backward"),
-    "head": Suite("linear_cross_entropy against its matrix products, and its memory"),
+    "head": Suite("the loss head against its matrix products, its memory under each loss, and TRL's step"),
     "matrix": Suite("Adafactor and Muon", lambda name: name in MATRIX),
     "published": Suite(f"{', '.join(PUBLISHED)} against their packages", lambda name: name in PUBLISHED),
     "peers": Suite(", ".join(PEERS)),

@@ -45,6 +45,7 @@ _IN_PLACE = {
     }.items()
     for name in names
 }
+_NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
 _signature = functools.cache(inspect.signature)
 
 
@@ -200,8 +201,8 @@ def _piece(func: Any, index: int, *args: Any, **kwargs: Any) -> Tensor:
 def _put_off(call: Call, lazies: list[Lazy]) -> Any:
     """The call's result, or None if that needs the logits."""
     func, args, kwargs, _ = call
-    if "input" in kwargs and not args:
-        args, kwargs = (kwargs["input"],), {name: value for name, value in kwargs.items() if name != "input"}
+    kwargs = {_NUMPY_NAMES.get(name, name): value for name, value in kwargs.items()}
+    args = args or ((kwargs.pop("input"),) if "input" in kwargs else ())
     if (handler := forms.HANDLERS.get(func)) is None or not args or private.has_transform():
         return None
     call = Call(func, *mapped((args, kwargs), Lazy, lambda lazy: lazy.pending.form))

@@ -11,11 +11,15 @@ import torch
 from torch import Tensor
 
 from stepfuse.bridge.tensors import private, products
+from stepfuse.lang.formula import Formula
+from stepfuse.nn.function import fill
 from stepfuse.nn.head import embedding
 from stepfuse.nn.head.sweep import Gradients, Sums, Sweep
 from stepfuse.nn.layers import labels
 from stepfuse.nn.layers.replay import gradients_of
 from stepfuse.nn.routing import is_eager
+
+_SCALED = Formula(lambda x, factor: x * factor)
 
 
 class Shares(NamedTuple):
@@ -142,12 +146,11 @@ def _delivered(grads: Gradients, tensors: Sequence[Any], factor: Tensor | None) 
     for index, (grad, tensor) in enumerate(zip(grads, tensors)):
         if grad is not None and factor is None:
             grads[index] = products.converted(grad, tensor.dtype)
-        elif grad is not None and factor is not None:
-            scale = factor.to(torch.promote_types(grad.dtype, torch.float32))
-            if grad.dtype == tensor.dtype or grad.is_cpu:  # a CPU's product would make a third copy
-                grads[index] = products.converted(grad.mul_(scale), tensor.dtype)
-            else:
-                grads[index] = torch.mul(grad, scale, out=torch.empty_like(grad, dtype=tensor.dtype))
+        elif grad is not None and factor is not None:  # torch's product would round the factor to 16 bits
+            scaled = grad if grad.dtype == tensor.dtype else products.empty(grad.shape, tensor.dtype, grad.device)
+            wide = factor.to(torch.promote_types(grad.dtype, torch.float32))
+            fill(_SCALED, {"x": grad, "factor": wide}, (scaled,))
+            grads[index] = scaled
     if grads[1] is not None and embedding.hand_over(id(tensors[1]), grads[1]):
         grads[1] = None
     return grads

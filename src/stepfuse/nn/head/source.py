@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import unserializable_hook
 
-from stepfuse.bridge.tensors import private
+from stepfuse.bridge.tensors import private, products
 from stepfuse.nn.head import embedding
 from stepfuse.nn.head.node import Habit
 
@@ -103,7 +103,7 @@ class Source:
         can_sum = weight.is_contiguous() and weight.nbytes % 8 == weight.data_ptr() % 8 == 0
         # Without a backward pass, nothing would announce the next change. FSDP frees the weight at once.
         if not self.trained or is_sharded or not weight.is_leaf or not can_sum:
-            self.weight.data = self.weight.data.clone()
+            self._copy_weight()
             return
         self._version, self._checksum = private.version(weight), _checksum(weight)
         if weight.requires_grad:
@@ -124,7 +124,11 @@ class Source:
     def keep_weight(self) -> None:
         """Takes a copy. The checksum stays, since the weight may have been written to already."""
         if self._version is not None and self._is_unwritten():
-            self.weight.data, self._version = self.weight.data.clone(), None
+            self._copy_weight()
+
+    def _copy_weight(self) -> None:
+        weight = self.weight.data
+        self.weight.data, self._version = products.empty(weight.shape, weight.dtype, weight.device).copy_(weight), None
 
 
 def _before_update(reference: weakref.ref[Source], grad: Tensor) -> None:
