@@ -88,6 +88,7 @@ def test_whole_steps_and_the_head(bench, monkeypatch):
 
     for suite in (head, steps):
         monkeypatch.setattr(suite, "in_new_process", in_this_process)
+    monkeypatch.setattr(head, "_trl_step", lambda settings, is_served: (1.0, 1.0))  # it takes seconds
     with on_processor("avx2"):
         tables = bench("--suite", "steps,head")
     rows, name = tables["steps"], "DistilGPT2, float32, 4 x 256"
@@ -95,7 +96,8 @@ def test_whole_steps_and_the_head(bench, monkeypatch):
     assert rows[name]["products_ms"] > 0 and rows[name]["peer"] == "torch"
     assert targets(tables["steps_start"][name]) == [4.0] and tables["steps_memory"][name]["ratio"] > 0
     assert [targets(row) for row in tables["steps_small"].values()] == [[1.1], [1.1]]
-    assert [targets(tables[name]["stepfuse"]) for name in ("head", "head_memory")] == [[1.3], [1.05]]
+    assert targets(tables["head"]["stepfuse"]) == [1.25] and targets(tables["head_forms"]["entropy"]) == [100]
+    assert targets(tables["head_memory"]["256 tokens"]) == [1.0]
 
 
 def test_a_table_too_large_for_memory_is_reported(bench, monkeypatch):

@@ -1,8 +1,8 @@
 """Serves TRL's head from ours.
 
 TRL's trainers give a model a `forward` of their own, which returns each token's log-probability and a few
-statistics. We give that model a copy of the function in which one name, that of the head, means ours. All else
-in it still runs as TRL wrote it, and TRL itself is not changed.
+statistics. We give that model a copy of the function in which one name, that of the head, means ours. All
+else in it still runs as TRL wrote it, and TRL itself is not changed.
 """
 
 from __future__ import annotations

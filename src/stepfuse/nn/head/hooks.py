@@ -260,7 +260,7 @@ def describe(model: nn.Module) -> list[tuple[str, bool, str]]:
         if (hook := hook_of(module)) is not None and hook.role == "lookup":
             lookups.append((name, True, "its gradient joins that of the tied head"))
         elif hook is not None and module in replaced and not hook.status.has_run:
-            note = "it has not run, and the model's forward has been replaced. Under TRL, call sf.prepare(trainer)"
+            note = "the model's forward is replaced, and has not run it. Under TRL, call sf.prepare(trainer)"
             heads[id(hook.status)] = name, False, f"loss head: {note}"
         elif hook is not None:
             heads[id(hook.status)] = name, hook.status.is_fused, f"loss head: {hook.status.note}"

@@ -147,7 +147,9 @@ def _delivered(grads: Gradients, tensors: Sequence[Any], factor: Tensor | None) 
         if grad is not None and factor is None:
             grads[index] = products.converted(grad, tensor.dtype)
         elif grad is not None and factor is not None:  # torch's product would round the factor to 16 bits
-            scaled = grad if grad.dtype == tensor.dtype else products.empty(grad.shape, tensor.dtype, grad.device)
+            scaled = (
+                grad if grad.dtype == tensor.dtype else products.empty(grad.shape, tensor.dtype, grad.device)
+            )
             wide = factor.to(torch.promote_types(grad.dtype, torch.float32))
             fill(_SCALED, {"x": grad, "factor": wide}, (scaled,))
             grads[index] = scaled

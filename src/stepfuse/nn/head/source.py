@@ -128,7 +128,10 @@ class Source:
 
     def _copy_weight(self) -> None:
         weight = self.weight.data
-        self.weight.data, self._version = products.empty(weight.shape, weight.dtype, weight.device).copy_(weight), None
+        self.weight.data, self._version = (
+            products.empty(weight.shape, weight.dtype, weight.device).copy_(weight),
+            None,
+        )
 
 
 def _before_update(reference: weakref.ref[Source], grad: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""The loss head: its time against its three bare products, its memory under each kind of loss, and TRL's step."""
+"""The loss head: its time against its bare products, its memory under each kind of loss, and TRL's step."""
 
 from __future__ import annotations
 
