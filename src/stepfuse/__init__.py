@@ -1,6 +1,7 @@
 """Deep-learning optimizers, written once and compiled into fused, in-place kernels.
 
-`import stepfuse` does not import torch: `optim`, `nn`, `distributed` and `compat` load on first use.
+`import stepfuse` does not import torch: `optim`, `nn`, `distributed`, `compat`, `plan` and `prepare` load on
+first use.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ import importlib
 from typing import Any
 
 from stepfuse import rules, stored_names
+from stepfuse.bridge.extras import require_torch
 from stepfuse.explanation import explain
 from stepfuse.kernels import kernel
 from stepfuse.lang.calls import call
@@ -41,7 +43,7 @@ from stepfuse.lang.state import State
 from stepfuse.lang.totals import total
 from stepfuse.stepper import Stepper
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Rule",
     "State",
@@ -85,10 +87,14 @@ __all__ = [
     "where",
 ]
 _LAZY = ("compat", "distributed", "nn", "ops", "optim")
+_NEED_TORCH = {"plan": "stepfuse.forecast.recipes", "prepare": "stepfuse.integrations.prepare"}
 stored_names.register()
 
 
 def __getattr__(name: str) -> Any:
     if name in _LAZY:
         return importlib.import_module(f"stepfuse.{name}")
+    if name in _NEED_TORCH:
+        require_torch(f"sf.{name}")
+        return getattr(importlib.import_module(_NEED_TORCH[name]), name)
     raise AttributeError(f"module 'stepfuse' has no attribute {name!r}")

@@ -9,13 +9,13 @@ from collections.abc import Sequence
 
 import stepfuse
 from stepfuse.bridge.extras import INSTALL_TORCH
-from stepfuse.cli import bench, demo, explain, info
+from stepfuse.cli import bench, demo, explain, info, plan
 from stepfuse.cli.arguments import UsageError, check_environment
 
 __all__ = ["main"]
 
 # Each module has a one-line docstring, `add_arguments(parser)` and `run(arguments)`.
-_COMMANDS = {"demo": demo, "bench": bench, "explain": explain, "info": info}
+_COMMANDS = {"demo": demo, "plan": plan, "bench": bench, "explain": explain, "info": info}
 _TORCH_EXTRA = ("torch", "tqdm", "safetensors")
 
 

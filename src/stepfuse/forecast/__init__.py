@@ -1,0 +1,1 @@
+"""Forecasts the peak memory of training, with no weights allocated."""
