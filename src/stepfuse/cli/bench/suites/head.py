@@ -19,7 +19,7 @@ from stepfuse.cli.bench.fresh import in_new_process, peak_bytes
 from stepfuse.cli.bench.report import Column, Table
 from stepfuse.cli.bench.settings import Settings
 from stepfuse.cli.bench.timing import Work, medians, milliseconds, progress
-from stepfuse.integrations.trl import serve_heads
+from stepfuse.integrations.prepare import prepare
 from stepfuse.nn import fuse
 
 Shape = tuple[int, int, int]  # tokens, width and words
@@ -118,7 +118,7 @@ def _trl_step(settings: Settings, is_served: bool) -> tuple[float, float]:
     tokenizer = importlib.import_module("transformers").PreTrainedTokenizerFast(
         tokenizer_object=core, eos_token="end"
     )
-    model = language_models.build(language_models.Case("SmolLM2-135M", "float32"), settings)
+    model = language_models.build(language_models.Case("SmolLM2, 6 layers", dtype="float32"), settings)
     del model.model.layers[2:]
     tokens = torch.randint(model.config.vocab_size, (4, 512))
     with tempfile.TemporaryDirectory() as folder:
@@ -132,8 +132,7 @@ def _trl_step(settings: Settings, is_served: bool) -> tuple[float, float]:
         rows = datasets.Dataset.from_dict({"input_ids": tokens.tolist()})
         trainer = trl.SFTTrainer(model, arguments, train_dataset=rows, processing_class=tokenizer)
         if is_served:
-            fuse(model)
-            serve_heads(trainer)
+            prepare(trainer)
         before = peak_bytes(settings)
         trainer.train()
         return milliseconds(trainer.train, settings), max(peak_bytes(settings) - before, 1) / 1e6
