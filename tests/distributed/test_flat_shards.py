@@ -104,6 +104,9 @@ def averaged(original, strategy):
             before = net(BATCH)
             with optimizer.averaged():
                 inside = net(BATCH), copy.deepcopy(net.state_dict()), net(BATCH)
+            optimizer.swap_in_average()
+            net(BATCH)
+            optimizer.swap_out_average()
             after = net(BATCH)
         train(net, optimizer)
         results.append((before, inside, after, net.state_dict()))

@@ -207,7 +207,11 @@ def evaluated_on_the_average(wrap):
         before = model(grads)
         with optimizer.averaged():
             averaged = model(grads)
+        optimizer.swap_in_average()
+        model(grads)
+        optimizer.swap_out_average()
         after = model(grads)
+    assert not torch.nn.modules.module._global_forward_pre_hooks
     return before, averaged, after, [whole(value) for value in optimizer.averaged_state_dict(model).values()]
 
 

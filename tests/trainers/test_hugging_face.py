@@ -162,9 +162,7 @@ def test_a_checkpoint_from_inside_a_step_holds_the_evaluation_weights_too(tmp_pa
     saver.trainer = make_trainer(tmp_path / "sudden", kind, keywords, callbacks=[StepfuseCallback(), saver])
     saver.trainer.train()
     assert_same_weights(saver.trainer.model.state_dict(), planned.model.state_dict())
-    assert_same_weights(
-        saver.copy.transformer.wte.state_dict(), saver.copy.transformer.wte.named_parameters()
-    )
+    assert_same_weights(saver.copy.state_dict(), saver.copy.named_parameters(remove_duplicate=False))
 
     folders = [tmp_path / run / "checkpoint-4" for run in ("planned", "sudden")]
     assert_same_weights(*(GPT2LMHeadModel.from_pretrained(folder).state_dict() for folder in folders))
@@ -181,6 +179,15 @@ def test_after_loading_the_best_model_the_average_is_that_models(tmp_path):
     best = GPT2LMHeadModel.from_pretrained(trainer.state.best_model_checkpoint).state_dict()
     assert_same_weights(trainer.model.state_dict(), best)
     assert_same_weights(trainer.optimizer.averaged_state_dict(trainer.model), best)
+
+
+def test_weights_that_are_loaded_between_two_runs_are_not_silently_dropped(tmp_path):
+    trainer = trained(
+        tmp_path, sf.optim.AdamW, {"ema_decay": 0.5}, callbacks=[StepfuseCallback()], max_steps=1
+    )
+    trainer.model.load_state_dict(tiny_gpt2(torch.float32).state_dict())
+    with pytest.raises(RuntimeError, match="keep='model'"):
+        trainer.train()
 
 
 def names_for_muon(model):

@@ -204,3 +204,25 @@ def test_the_callback_keeps_weights_that_are_loaded_and_undoes_other_writes(tmp_
         assert found["layers.0.bias"].min() > 7
     else:
         assert_same(found, by_hand(sf.optim.AdamW, {"ema_decay": 0.7}, 2))
+
+
+class LateAverage(Regression):
+    """Starts its average in the second step, and copies its layers to a target network in every step."""
+
+    def training_step(self, inputs):
+        if self.steps_taken == 1:
+            self.optimizers().ema_decay = 0.9
+        self.target.load_state_dict(self.layers.state_dict())
+        assert torch.equal(self.target[0].weight, self.layers[0].weight)
+        return super().training_step(inputs)
+
+
+def test_an_average_that_starts_late_is_saved_and_parts_of_the_model_keep_their_own_state(tmp_path):
+    module = LateAverage(sf.optim.AdamW)
+    module.target = copy.deepcopy(module.layers).requires_grad_(False)
+    saver = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=3)
+    fit(tmp_path, module, epochs=1, callbacks=[StepfuseCallback(), saver])
+    saved = torch.load(tmp_path / "step=3.ckpt")
+    state = saved["optimizer_states"][0]["state"][0]
+    assert_same(saved["state_dict"]["layers.0.weight"], state["sf_ema"])
+    assert not torch.equal(state["sf_live"], state["sf_ema"])

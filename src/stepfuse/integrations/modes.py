@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import torch
 
-from stepfuse.bridge.tensors import private_sharded
+from stepfuse.bridge.tensors import private, private_sharded, shards
 from stepfuse.optim.core.base import FusedOptimizer
 from stepfuse.optim.saving import checkpoint
 from stepfuse.optim.weights.swap import Shown
@@ -32,16 +32,11 @@ class Modes:
 
     A trainer may save at any moment, and does not always tell its callbacks. So while it trains, the model's
     and the optimizers' `state_dict()` give what they would with the evaluation weights swapped in.
-
-    Attributes:
-        averages: Whether some optimizer keeps an average.
     """
 
     def __init__(self) -> None:
-        self._optimizers: list[FusedOptimizer] = []
         self._handles: list[Any] = []
-        self._shown: dict[torch.Tensor, Shown] | None = None  # for the present weights, once asked for
-        self._is_training = self._has_loaded = self._is_flat = self.averages = False
+        self._release()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Modes, ()  # it serves one run, in one process
@@ -58,75 +53,91 @@ class Modes:
             )
         for optimizer in self._optimizers:
             optimizer._swap.require_unwritten()
-        self.averages = any(own._swap.has_average for own in self._optimizers)
-        if not (self.averages or any(own._swap.has_modes for own in self._optimizers)):
-            return
+        self._model = model
         # FSDP1 builds the model's state from flat shards, so there the weights must really be swapped.
         self._is_flat = any(map(private_sharded.is_managed_by_fsdp1, model.parameters()))
-        for module in model.modules():
-            if list(module.parameters(recurse=False)):
-                self._handles.append(module.register_state_dict_post_hook(_Hook(self._save_module)))
-                self._handles.append(module.register_load_state_dict_pre_hook(_Hook(self._note_load)))
+        self._attach()
+
+    @property
+    def has_average(self) -> bool:
+        return any(optimizer._swap.has_average for optimizer in self._optimizers)
+
+    def _attach(self) -> None:
+        """Hooks the model and the optimizers, once there are evaluation weights. An average may start late."""
+        has_modes = any(optimizer._swap.has_modes for optimizer in self._optimizers)
+        if self._handles or self._model is None or not (has_modes or self.has_average):
+            return
+        # Trainers save the whole model, or what `torch.compile` has wrapped. Its parts keep their own state.
+        for model in {self._model, getattr(self._model, "_orig_mod", self._model)}:
+            self._handles.append(model.register_state_dict_post_hook(_Hook(self._save_model)))
+        for module in self._model.modules():
+            self._handles.append(module.register_load_state_dict_pre_hook(_Hook(self._note_load)))
         for optimizer in self._optimizers:
             self._handles.append(optimizer.register_state_dict_post_hook(self._save_optimizer))
-            self._handles.append(optimizer.register_step_post_hook(self._forget))
 
     def train(self) -> None:
-        """Puts the training weights back, bit for bit."""
-        self._show(evaluation=False)
+        """Puts the training weights back, bit for bit, unless others have been loaded."""
+        self._adopt_loaded()
+        for optimizer in self._optimizers:
+            optimizer._swap.show(average=False, evaluation=False, keep="live")
+        self._is_training, self._has_loaded = True, False
 
     def evaluate(self) -> None:
-        self._show(evaluation=True)
+        """Puts the evaluation weights in the model, unless others have just been loaded."""
+        self._adopt_loaded()
+        for swap in () if self._has_loaded else (optimizer._swap for optimizer in self._optimizers):
+            swap.show(average=swap.has_average, evaluation=True, keep="live")
+        self._is_training = False
 
     def pause(self) -> None:
         """Ends a batch, after which the trainer may save."""
+        self._attach()
+        self._is_training, self._has_loaded = True, False
         if self._is_flat:
             self.evaluate()
 
-    def end(self, has_loaded: bool = False) -> None:
-        """Leaves the evaluation weights in the model, or those that the trainer has just loaded."""
-        for optimizer in self._optimizers if has_loaded else ():
+    def end(self, has_loaded_best: bool = False) -> None:
+        """Leaves the evaluation weights in the model, or those that have just been loaded."""
+        for optimizer in self._optimizers if has_loaded_best else ():
             optimizer._swap.adopt()
             if optimizer._swap.has_average:
                 optimizer.reset_average()
-        if not has_loaded:
+        if not has_loaded_best:
             self.evaluate()
         self._release()
-
-    def _show(self, evaluation: bool) -> None:
-        for swap in (optimizer._swap for optimizer in self._optimizers):
-            keep = "model" if self._has_loaded and swap.is_written() else "live"
-            swap.show(average=evaluation and swap.has_average, evaluation=evaluation, keep=keep)
-        self._is_training, self._has_loaded, self._shown = not evaluation, False, None
 
     def _release(self) -> None:
         while self._handles:
             self._handles.pop().remove()
-        self._optimizers, self._shown = [], None
+        self._model: torch.nn.Module | None = None
+        self._optimizers: list[FusedOptimizer] = []
         self._is_training = self._has_loaded = self._is_flat = False
 
-    def _forget(self, *_: Any) -> None:
-        self._shown = None
+    def _note_load(self, module: torch.nn.Module, *_: Any) -> None:
+        if any(param in own.state for own in self._optimizers for param in module.parameters(recurse=False)):
+            self._is_training, self._has_loaded = False, True
 
-    def _note_load(self, *_: Any) -> None:
-        self._is_training, self._has_loaded, self._shown = False, True, None
+    def _adopt_loaded(self) -> None:
+        for optimizer in self._optimizers:
+            if self._has_loaded and optimizer._swap.is_written():
+                optimizer._swap.adopt()
 
-    def _evaluation_weights(self) -> dict[torch.Tensor, Shown]:
-        """What `evaluate` would put in the parameters that still hold their training weights."""
-        if not self._is_training or self._is_flat:
-            return {}
-        if self._shown is None:
-            self._shown = {p: shown for own in self._optimizers for p, shown in own._swap.preview().items()}
-        return self._shown
+    def _preview(self, optimizer: FusedOptimizer) -> dict[torch.Tensor, Shown]:
+        return optimizer._swap.preview() if self._is_training and not self._is_flat else {}
 
-    def _save_module(self, module: torch.nn.Module, saved: dict[str, Any], prefix: str, _: Any) -> None:
-        shown = self._evaluation_weights()
-        for name, param in module.named_parameters(recurse=False, remove_duplicate=False):
-            if param in shown and saved.get(prefix + name, param) is not param:  # as with `keep_vars`
-                saved[prefix + name] = shown[param].weights
+    def _save_model(self, model: torch.nn.Module, saved: dict[str, Any], *_: Any) -> None:
+        weights = {
+            _memory(param): shown.weights.to(param)
+            for optimizer in self._optimizers
+            for param, shown in self._preview(optimizer).items()
+        }
+        for name, value in saved.items() if weights else ():
+            # With `keep_vars`, the caller wants the parameters themselves.
+            if isinstance(value, torch.Tensor) and not isinstance(value, torch.nn.Parameter):
+                saved[name] = weights.get(_memory(value), value)
 
     def _save_optimizer(self, optimizer: Any, saved: dict[str, Any]) -> None:
-        shown = self._evaluation_weights()
+        shown = self._preview(optimizer)
         for group, entry in zip(optimizer.param_groups, saved["param_groups"]):
             for param, key in zip(group["params"], entry["params"]):
                 if param in shown:
@@ -134,6 +145,12 @@ class Modes:
             if shown and optimizer._swap.has_modes:
                 entry["train_mode"] = False
         checkpoint.mark_swapped(saved)
+
+
+def _memory(tensor: torch.Tensor) -> Hashable:
+    """What a parameter shares with its entry in a `state_dict()`, whose name a wrapper may have changed."""
+    part = shards.local(tensor)
+    return (part.data_ptr(), part.device, tensor.shape, tensor.dtype) if private.is_plain(part) else None
 
 
 def _unwrapped(optimizer: Any) -> Any:

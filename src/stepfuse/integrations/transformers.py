@@ -23,7 +23,7 @@ class StepfuseCallback(TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         self._modes.begin(given["model"], [given["optimizer"]])
         is_sharded = any(map(fsdp.is_sharded, given["model"].parameters()))
-        if self._modes.averages and is_sharded and args.save_strategy != "no" and not args.save_only_model:
+        if self._modes.has_average and is_sharded and args.save_strategy != "no" and not args.save_only_model:
             raise ValueError(
                 "FSDP's checkpoints cannot hold the training weights beside a model of averages. Set "
                 "save_only_model=True, or drop the callback and save optimizer.averaged_state_dict(model)."
@@ -35,13 +35,12 @@ class StepfuseCallback(TrainerCallback):
         self._modes.train()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        self._modes.pause()
         if control.should_evaluate or control.should_save:
             self._modes.evaluate()
-        else:
-            self._modes.pause()
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         self._modes.evaluate()
 
     def on_train_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
-        self._modes.end(has_loaded=args.load_best_model_at_end and state.best_model_checkpoint is not None)
+        self._modes.end(args.load_best_model_at_end and state.best_model_checkpoint is not None)

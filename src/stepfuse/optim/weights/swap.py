@@ -195,7 +195,7 @@ class Swap:
         with self._optimizer._updater.turn:
             for member in self._members():
                 if waiting(member.state) is None and (shown := self._shown(member, True, self.has_modes)):
-                    found[member.param] = shown._replace(weights=shown.weights.to(member.param))
+                    found[member.param] = shown
         return found
 
     def give_back(self, incoming: dict[Tensor, dict[str, Any]]) -> None:
