@@ -22,6 +22,7 @@ KEYWORDS = {
     "state_dtype=int8": {"state_dtype": torch.int8},
     "max_tensor_norm": {"max_tensor_norm": 1e3},
     "in_backward": {"in_backward": True},
+    "grad_dtype": {"grad_dtype": "int8"},
     "lazy": {"lazy": True},
     "offload": {"offload": "cpu"},
 }

@@ -84,7 +84,7 @@ def test_gradients_may_move_within_a_bucket():
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
 def test_every_tail_equals_the_one_element_result(case, dtype):
     params = [torch.full((size,), 0.75, dtype=dtype) for size in (1, 7, 8, 9, 63, 64, 65, 4099)]
-    optimizer = case.ours(params)
+    optimizer = case.ours(params, stochastic_rounding=False)
     for value in (0.5, -1.25, 2.0):
         for param in params:
             param.grad = torch.full_like(param, value)
@@ -95,7 +95,9 @@ def test_every_tail_equals_the_one_element_result(case, dtype):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_a_16_bit_step_is_the_float32_step_rounded_once(dtype):
-    (narrow,), (wide,) = (trained(ADAMW.ours, [(999,)], 1, kind) for kind in (dtype, torch.float32))
+    (narrow,), (wide,) = (
+        trained(ADAMW.ours, [(999,)], 1, kind, stochastic_rounding=False) for kind in (dtype, torch.float32)
+    )
     assert_same(narrow, wide.to(dtype))
 
 
@@ -126,12 +128,15 @@ def test_complex_with_decay_amsgrad_and_a_conjugated_gradient():
 def test_mixed_dtypes_share_one_optimizer():
     dtypes = [torch.float32, torch.float64, torch.bfloat16, torch.complex64]
     params = [random((20,), 0, dtype) for dtype in dtypes]
-    optimizer = ADAMW.ours(params)
+    optimizer = ADAMW.ours(params, stochastic_rounding=False)  # its noise depends on the position
     for step in range(3):
         for param in params:
             set_grads([param], step)
         optimizer.step()
-    assert_same(params, [trained(ADAMW.ours, [(20,)], 3, dtype)[0].detach() for dtype in dtypes])
+    assert_same(
+        params,
+        [trained(ADAMW.ours, [(20,)], 3, dtype, stochastic_rounding=False)[0].detach() for dtype in dtypes],
+    )
 
 
 @pytest.mark.slow

@@ -184,7 +184,10 @@ def test_the_code_is_as_documented():
     values = np.random.default_rng(0).normal(size=(4, 128)).astype(np.float32) * [[1], [1e-9], [1e9], [1]]
     values[1], values[3, 70] = abs(values[1]), np.inf
     weights = np.zeros((4, 128), np.float32)
-    narrow, wide = sf.Stepper(remember, [weights], state_dtype="int8"), sf.Stepper(remember, [weights])
+    narrow, wide = (
+        sf.Stepper(remember, [weights], state_dtype="int8"),
+        sf.Stepper(remember, [weights], state_dtype=None),
+    )
     narrow.step([values])
     wide.load_state_dict(narrow.state_dict())
     found = decoded(narrow.state[0]["last_codes"], narrow.state[0]["last_scales"])
@@ -198,10 +201,11 @@ def test_the_code_is_as_documented():
 @pytest.mark.parametrize(
     ("name", "keywords", "count"),
     [
-        ("Adam", {}, 1),
-        ("RMSprop", {}, 1),
+        ("Adam", {"stochastic_rounding": False}, 1),
+        ("RMSprop", {"stochastic_rounding": False}, 1),
+        ("Adam", {}, 0),
         ("Adam", {"master_weights": True}, 0),
-        ("SGD", {"momentum": 0.9}, 0),
+        ("SGD", {"momentum": 0.9, "stochastic_rounding": False}, 0),
     ],
 )
 def test_dividing_by_float16_state_warns_once(name, keywords, count):
