@@ -63,7 +63,7 @@ class Modes:
         return any(optimizer._swap.has_average for optimizer in self._optimizers)
 
     def _attach(self) -> None:
-        """Hooks the model and the optimizers, once there are evaluation weights. An average may start late."""
+        """Adds the hooks once there are evaluation weights. An average may start in the middle of a run."""
         has_modes = any(optimizer._swap.has_modes for optimizer in self._optimizers)
         if self._handles or self._model is None or not (has_modes or self.has_average):
             return
