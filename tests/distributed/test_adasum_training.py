@@ -103,14 +103,16 @@ def test_follows_the_serial_run(kind, size, mode):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 def test_masters_and_the_average_follow_the_combined_update(dtype, offload):
     hypers = {"lr": 1e-3, "momentum": 0.9}  # steps of less than one bfloat16 spacing
-    options = {**hypers, "master_weights": True, "ema_decay": 0.7, "offload": offload}
+    options = {**hypers, "master_weights": True, "ema_decay": 0.7, "ema_warmup": False, "offload": offload}
     results = processes.run(3, train, sf.optim.SGD, options, "delta", dtype)
     assert_identical(results)
     assert_near(results[0], serial(torch.optim.SGD, hypers, "delta", 3, decay=0.7))
 
 
 def test_the_average_follows_combined_gradients():
-    results = processes.run(3, train, sf.optim.Adam, {"lr": 0.05, "ema_decay": 0.7}, "grad")
+    results = processes.run(
+        3, train, sf.optim.Adam, {"lr": 0.05, "ema_decay": 0.7, "ema_warmup": False}, "grad"
+    )
     assert_near(results[0], serial(torch.optim.Adam, {"lr": 0.05}, "grad", 3, decay=0.7))
 
 

@@ -192,9 +192,11 @@ def test_zero_saves_and_resumes(storage, size):
     assert_same(
         *((run["params"], run["optimizer"]["state"]) for run in (resumed, straight)), "AdamW", storage
     )
-    alone = sharding.optimizer_for("AdamW", storage, params := fresh(storage))
+    alone = sharding.optimizer_for("AdamW", storage, fresh(storage))
     alone.load_state_dict(resumed["optimizer"])
-    assert_same(snapshot(params, alone)[1], list(resumed["optimizer"]["state"].values()), "AdamW", storage)
+    torch.testing.assert_close(
+        alone.state_dict()["state"], resumed["optimizer"]["state"], rtol=0, atol=0, check_dtype=False
+    )
 
 
 def evaluated_on_the_average(wrap):

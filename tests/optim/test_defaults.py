@@ -79,6 +79,11 @@ def test_the_default_leaves_torchs_checkpoint_layout(dtype):
     }
 
 
+def test_came_keeps_float32_state_beside_16_bit_weights():
+    train(optimizer := sf.optim.CAME(params := parameters([(3, 4)], torch.bfloat16), lr=0.1), params, 1)
+    assert optimizer.state[params[0]]["exp_avg"].dtype == torch.float32
+
+
 def test_wider_weights_are_not_touched_by_the_rounding():
     assert_same(*(trained(sf.optim.AdamW, [(70,)], 3, stochastic_rounding=flag) for flag in (None, False)))
 

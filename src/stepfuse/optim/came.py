@@ -10,7 +10,6 @@ from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
 from stepfuse import rules
-from stepfuse.compiler.storage import Storage
 from stepfuse.optim.core.base import own_arguments
 from stepfuse.optim.core.published import PublishedOptimizer
 from stepfuse.optim.core.ranges import COMMON, EPSILON, Range, Ranges
@@ -62,7 +61,7 @@ class CAME(MatrixOptimizer, PublishedOptimizer):
     def _groups(self) -> list[Group]:
         groups = []
         for group in super()._groups():
-            is_plain = group.storage._replace(ema=False) == Storage() and not group.differentiable
+            is_plain = group.storage.state_dtype is None and not group.differentiable
             widened = group.storage._replace(state_dtype="float32") if is_plain else group.storage
             for is_narrow, part in group.parts([param.element_size() == 2 for param in group.params]).items():
                 groups.append(part._replace(storage=widened) if is_narrow else part)

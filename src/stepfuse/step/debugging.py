@@ -42,7 +42,8 @@ def _receive(param: Any, grad: Any, state: Any, *, has_group_norm: bool) -> Any:
 def _require_plain(step: Step, position: int, param: Any) -> None:
     group, found = step.groups[step.owners[position]], describe_floats(step.adapter, param, "A parameter")
     options = {
-        "a keyword for storage or for an average": group.storage != Storage(),
+        "a keyword for storage or for an average": group.storage._replace(stochastic_rounding=False)
+        != Storage(),
         "lazy=True": group.lazy,
         "differentiable=True": group.differentiable,
         "offload": step.options.offload,
