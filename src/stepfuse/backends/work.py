@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from enum import IntEnum
 from typing import Any, NamedTuple, Protocol
@@ -67,8 +67,8 @@ class Job(Protocol):
 class Direct(Protocol):
     """A program's launch on one dense tensor. It is only a list of arguments, so threads may share it."""
 
-    def run(self, addresses: Sequence[int], numbers: Sequence[float]) -> None:
-        """Runs all of the program, with a number for each of `Program.arguments`."""
+    def run(self, addresses: Sequence[int], numbers: Mapping[Any, float]) -> None:
+        """Runs all of the program, with its arguments by name."""
 
 
 class Threads(NamedTuple):

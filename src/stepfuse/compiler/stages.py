@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -20,6 +21,7 @@ class Lines(NamedTuple):
     stack: int = 0  # and with them, those that a reduction across lines runs along; 0 without one
 
 
+@functools.lru_cache(maxsize=4096)
 def lines_for(reduction: Node) -> Lines | None:
     """The lines that a reduction needs, or None if it runs over everything."""
     if reduction.is_scalar:

@@ -86,6 +86,14 @@ def _is_reduced(value: Node) -> bool:
     return not any(current.op in ("input", "index") for current in below)
 
 
+@functools.lru_cache(maxsize=4096)
+def _reduced_rank(value: Node, ranks: Ranks) -> int | None:
+    """An output's number of axes, or None if it has the common shape."""
+    if _keeps_axes(value):
+        return ranks.of(value)
+    return 0 if value.is_scalar and _is_reduced(value) else None
+
+
 class Signature(NamedTuple):
     """The shapes of one call's arrays, as tracing needs them."""
 
@@ -108,9 +116,8 @@ class Signature(NamedTuple):
 
     def output_shape(self, value: Node) -> Shape:
         """NumPy's shape for what is reduced along axes. Any other value is 0-d, or has the common shape."""
-        if _keeps_axes(value):
-            return shape_at(value.extent, self.shape)[len(self.shape) - self.ranks.of(value) :]
-        return () if value.is_scalar and _is_reduced(value) else self.shape
+        rank = _reduced_rank(value, self.ranks)
+        return self.shape if rank is None else shape_at(value.extent, self.shape)[len(self.shape) - rank :]
 
 
 class Formula:
@@ -136,6 +143,7 @@ class Formula:
         if any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in self._parameters.values()):
             raise TypeError(f"{self.name} takes *args or **kwargs. Name each argument.")
         self._positional = [name for name, p in self._parameters.items() if p.kind is not p.KEYWORD_ONLY]
+        self.arity = len(self._parameters)
         self._defaults = {name: p.default for name, p in self._parameters.items() if p.default is not p.empty}
         self._tracers: dict[tuple[tuple[str, Extent], ...], Tracer[Operator]] = {}
 
@@ -145,7 +153,7 @@ class Formula:
         if not kwargs and len(args) == len(values):  # the usual call, for which `inspect` is slow
             for name, default in self._defaults.items():
                 values.setdefault(name, default)
-            if len(values) == len(self._parameters):
+            if len(values) == self.arity:
                 return values
         given = self._signature.bind(*args, **kwargs)
         given.apply_defaults()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from operator import attrgetter
+from operator import attrgetter, is_not
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from stepfuse.nn import fused, unfused
 from stepfuse.nn.fused import Invocation, Numbers, TensorLaunch
 
 REQUIRES_GRAD = attrgetter("requires_grad")
+_NONES = itertools.repeat(None)
 
 # What a node is given beside its tensors. The launch is None unless it has been found already.
 Work = tuple[Invocation, Numbers, TensorLaunch | None]
@@ -58,8 +59,9 @@ class _Recorded(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, work: Work, *tensors: Tensor) -> tuple[Tensor, ...]:
-        call, outputs = work[0], _run(work, *tensors)
-        ctx.work, ctx.from_outputs = work, call.operator.saves_outputs
+        call, numbers, launch = work
+        outputs = _run(work, *tensors) if launch is None else launch.run(tensors, numbers)
+        ctx.work = call, numbers, call.operator.saves_outputs
         ctx.set_materialize_grads(False)
         if call.operator.saves_outputs:
             key = (True,) * len(outputs), ctx.needs_input_grad[1:], True
@@ -71,18 +73,21 @@ class _Recorded(torch.autograd.Function):
     @staticmethod
     @private.untraced_once_imported
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        (call, numbers, _), wanted = ctx.work, ctx.needs_input_grad[1:]
-        given = tuple([grad is not None for grad in grads])
-        if not any(given):
+        (call, numbers, from_outputs), wanted = ctx.work, ctx.needs_input_grad[1:]
+        given = tuple(map(is_not, grads, _NONES))
+        if True not in given:
             return (None,) * (1 + len(wanted))
-        key = given, wanted, ctx.from_outputs
+        key = given, wanted, from_outputs
         reverse, _ = call.derivatives.get(key) or _reverse(call, *key)
-        found = iter(apply(reverse, [*ctx.saved_tensors, *_dense(grads)], numbers))
-        return (None, *[next(found) if flag else None for flag in wanted])
+        found = apply(reverse, [*ctx.saved_tensors, *_dense(grads)], numbers)
+        if False not in wanted:
+            return (None, *found)
+        remaining = iter(found)
+        return (None, *[next(remaining) if flag else None for flag in wanted])
 
 
 def _remember(ctx: Any, work: Work, tensors: Sequence[Tensor]) -> None:
-    ctx.work, ctx.from_outputs = work, False
+    ctx.work = *work[:2], False
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(*tensors)
     ctx.save_for_forward(*tensors)

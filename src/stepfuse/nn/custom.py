@@ -25,9 +25,12 @@ def _call_pointwise(handle: str, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     the same code for each other.
     """
     function = _functions[handle]
-    if Expr in map(type, (*args, *kwargs.values())):
+    if Expr in map(type, (*args, *kwargs.values()) if kwargs else args):
         return function._function(*args, **kwargs)  # inside another formula, whose kernel it joins
-    return evaluate(function._formula, function._formula.bind(args, kwargs))
+    formula = function._formula
+    return evaluate(
+        formula, args if not kwargs and len(args) == formula.arity else formula.bind(args, kwargs)
+    )
 
 
 class PointwiseFunction:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import itertools
 import math
 import operator
 from collections.abc import Collection, Mapping, Sequence
@@ -15,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from stepfuse import backends
 from stepfuse.bridge.tensors import private
 from stepfuse.bridge.tensors.adapter import TORCH
 from stepfuse.bridge.tensors.fingerprints import digest
@@ -92,9 +92,7 @@ class _Site:
     """
 
     def __init__(self, formula: Formula, values: Mapping[str, Any], dtype: Dtypes, orders: Orders) -> None:
-        self.is_tensor = [isinstance(value, Tensor) for value in values.values()]
-        self.is_other = [not flag for flag in self.is_tensor]
-        tensors = dict(itertools.compress(values.items(), self.is_tensor))
+        tensors = {name: value for name, value in values.items() if isinstance(value, Tensor)}
         if not tensors:
             raise TypeError(f"{formula.name} was given no tensor. Pass at least one torch tensor.")
         for name, tensor in tensors.items():
@@ -127,7 +125,7 @@ class _Site:
 
     def invoke(self, values: Mapping[str, Any]) -> tuple[Invocation, Numbers]:
         """The operator that the arguments beside the tensors pick, and the numbers that it reads."""
-        others = {name: _wrapped(value) for name, value in itertools.compress(values.items(), self.is_other)}
+        others = {name: _wrapped(value) for name, value in values.items() if not isinstance(value, Tensor)}
         arguments, numbers = split(others, _read)
         operator = self._formula.trace(self._signature, arguments, numbers)
         if operator not in self._invocations:
@@ -136,21 +134,34 @@ class _Site:
 
 
 def _work(
-    formula: Formula, values: Mapping[str, Any], dtype: Dtypes, orders: Orders, into: Sequence[Tensor] = ()
+    formula: Formula,
+    items: list[Any],
+    names: tuple[str, ...] | None,
+    dtype: Dtypes,
+    orders: Orders,
+    into: Sequence[Tensor] = (),
 ) -> tuple[autograd.Work, list[Tensor]]:
-    """The work for these arguments, and their tensors. If the call is like the last, this is all it costs."""
-    items = list(values.values())
-    looks = digest([*items, *into])
-    key = (formula, looks, dtype, orders, torch.get_default_dtype(), *values)
+    """The work for some arguments, and their tensors. Without names, they go by position.
+
+    A call that is like the last one with such tensors costs a digest and a look-up.
+    """
+    looks = digest([*items, *into] if into else items)
+    key = formula, looks, names, dtype, orders, backends.forced(), torch.get_default_dtype()
     site = fused.calls.get(key)
+    last = None if site is None else site.last
+    if last is not None and not last[0]:
+        return last[1], items
+    tensors: list[Tensor] = []
+    others: list[Any] = []
+    for item in items:
+        (tensors if isinstance(item, Tensor) else others).append(item)
+    if last is not None and all(map(operator.is_, others, last[0])):
+        return last[1], tensors
+    values = formula.bind(items, {}) if names is None else dict(zip(names, items))
     if site is None:
         site = _Site(formula, values, dtype, orders)
         if looks and site.is_plain:
             fused.calls.put(key, site)
-    tensors = list(itertools.compress(items, site.is_tensor))
-    others, last = list(itertools.compress(items, site.is_other)), site.last
-    if last is not None and all(map(operator.is_, others, last[0])):
-        return last[1], tensors
     call, numbers = site.invoke(values)
     launch: TensorLaunch | None
     launch = last[1][2] if last is not None and last[1][0] is call else fused.launch_for(call, tensors, into)
@@ -161,31 +172,35 @@ def _work(
 
 @private.untraced_once_imported
 def _evaluate_intercepted(formula: Formula, values: Mapping[str, Any], dtype: Dtypes, orders: Orders) -> Any:
+    tensors = [value for value in values.values() if isinstance(value, Tensor)]
     if private.is_jit_tracing():  # sizes are tensors then, and must not be kept
-        site = _Site(formula, values, dtype, orders)
-        (call, numbers), tensors = (
-            site.invoke(values),
-            list(itertools.compress(values.values(), site.is_tensor)),
-        )
+        call, numbers = _Site(formula, values, dtype, orders).invoke(values)
     else:
-        (call, numbers, _), tensors = _work(formula, values, dtype, orders)
+        call, numbers, _ = _work(formula, list(values.values()), tuple(values), dtype, orders)[0]
     outputs = autograd.apply(call, tensors, numbers)
     return outputs if call.operator.is_tuple else outputs[0]
 
 
-def evaluate(formula: Formula, values: Mapping[str, Any], dtype: Dtypes = None, orders: Orders = None) -> Any:
+def evaluate(
+    formula: Formula, values: Mapping[str, Any] | tuple[Any, ...], dtype: Dtypes = None, orders: Orders = None
+) -> Any:
     """What the formula returns for these arguments, as one node of autograd's graph.
 
     Args:
+        values: By name, or a tuple of them all by position, which is quicker.
         dtype: Of all the outputs, or of each. The default is the tensors' promoted type.
         orders: For each output, its axes from slowest to fastest. The default is the order of the first
             input of its shape.
     """
     if is_dynamo_compiling() or private.is_intercepted():
-        return _evaluate_intercepted(formula, values, dtype, orders)
-    work, tensors = _work(formula, values, dtype, orders)
+        named = formula.bind(values, {}) if isinstance(values, tuple) else values
+        return _evaluate_intercepted(formula, named, dtype, orders)
+    if isinstance(values, tuple):
+        work, tensors = _work(formula, list(values), None, dtype, orders)
+    else:
+        work, tensors = _work(formula, list(values.values()), tuple(values), dtype, orders)
     call, numbers, launch = work
-    if torch.is_grad_enabled() and any(map(autograd.REQUIRES_GRAD, tensors)):
+    if any(map(autograd.REQUIRES_GRAD, tensors)) and torch.is_grad_enabled():
         outputs = autograd.record(work, *tensors)
     else:
         outputs = unfused.run(call, tensors, numbers) if launch is None else launch.run(tensors, numbers)
@@ -194,7 +209,7 @@ def evaluate(formula: Formula, values: Mapping[str, Any], dtype: Dtypes = None, 
 
 def fill(formula: Formula, values: Mapping[str, Any], into: Sequence[Tensor]) -> None:
     """Writes all a formula's outputs into tensors of their shapes, unseen by autograd. They may be inputs."""
-    (call, numbers, launch), tensors = _work(formula, values, None, None, into)
+    (call, numbers, launch), tensors = _work(formula, list(values.values()), tuple(values), None, None, into)
     if launch is not None and not private.has_dispatch_mode():
         launch.run([*tensors, *into], numbers)
         return

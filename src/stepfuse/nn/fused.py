@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -11,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from stepfuse import backends
 from stepfuse.bridge.tensors import private
 from stepfuse.bridge.tensors.adapter import TORCH
 from stepfuse.bridge.tensors.fingerprints import digest
@@ -101,7 +101,7 @@ class TensorLaunch:
         for make in self._makers:
             arrays.append(advise_huge(make(), TEMPORARY) if self._is_large else make())
         self._prepared.run(arrays, list(map(Tensor.data_ptr, arrays)), numbers)
-        return tuple(itertools.islice(arrays, len(tensors), None))
+        return tuple(arrays[len(tensors) :])
 
 
 def launch_for(
@@ -112,9 +112,10 @@ def launch_for(
         return None
     given = [*tensors, *into]
     looks = digest(given)
-    launch = calls.get((call, looks))
+    key = call, looks, backends.forced()
+    launch = calls.get(key)
     if launch is None and accepts(given):
         launch = TensorLaunch(call, tensors, into)
         if looks:
-            calls.put((call, looks), launch)
+            calls.put(key, launch)
     return launch

@@ -1,4 +1,4 @@
-"""A cache of bounded size, for jobs and for the plans that lead to them."""
+"""A cache of bounded size, for prepared launches."""
 
 from __future__ import annotations
 

@@ -152,7 +152,7 @@ class Prepared:
 
     def __init__(self, adapter: Adapter, work: Work) -> None:
         program, layout, self._places = program_and_layout(work)
-        self._adapter, self._names, device = adapter, program.arguments, work.lead.device
+        device = work.lead.device
         backend = backends.choose(device, adapter)
         constants = [size_along(size.axes, work.shape) for size in program.constants]
         self._direct = backends.direct(backend, program, layout, constants, self._places, adapter, device)
@@ -174,7 +174,7 @@ class Prepared:
             columns = self._columns()
             arrays, addresses = [*arrays, columns.array], [*addresses, columns.address]
         if self._direct is not None:
-            self._direct.run(addresses, list(map(numbers.__getitem__, self._names)))
+            self._direct.run(addresses, numbers)
             return
         places = [0, *self._places]
         given = ([arrays[place] for place in places], np.array(addresses, np.uint64)[places].view(np.int64))

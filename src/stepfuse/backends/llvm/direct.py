@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import array
+import ctypes
 import functools
 import math
-from collections.abc import Sequence
+import struct
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from stepfuse.backends import geometry
 from stepfuse.backends.llvm import driver, jit
@@ -14,44 +17,44 @@ from stepfuse.backends.llvm.driver import (
     ELEMENTS,
     FIRSTS,
     JOB_WORDS,
-    OPENMP,
     PARTIALS,
     RECORDS,
     TABLE,
     THREAD_LIMIT,
-    THREAD_NUMBER,
 )
 from stepfuse.backends.llvm.job import chunking, compiled
 from stepfuse.backends.llvm.native import Native, call, copy, peek, poke, stack
 from stepfuse.backends.table import Columns
-from stepfuse.backends.work import Layout, Library
+from stepfuse.backends.work import Layout, Library, Threads
 from stepfuse.compiler.program import Program
 from stepfuse.ir.dtypes import ITEMSIZE
 from stepfuse.ir.extents import shape_at
 
 # The words of a launch begin with these. The job's record follows, and then the tensor's row of the table.
 _RUN, _SWEEPS, _ROW_WORDS, _FIRST_ADDRESS, _SLOTS, _SCRATCH_SLOTS, _STACK_BYTES, _JOB = range(8)
+_GIVEN = 5
+_ALONE = tuple(Threads(1))
 _MOST_ON_STACK = 1 << 15  # bytes of scratch
 
 
-def _launch(words: int, addresses: int, numbers: int, scratch: int, threads: int) -> None:
+def _launch(given: int) -> None:
+    """`given` has the words, the scratch or 0 and the three of `Threads`; the numbers; and the addresses."""
+    words = peek(given, 0)
+    scratch = peek(given, 1)
     size = 8 * (JOB_WORDS + peek(words, _ROW_WORDS))
     job = stack(size)
     copy(job, words + 8 * _JOB, size)
     poke(job, TABLE, job + 8 * JOB_WORDS)
-    poke(job, ARGUMENTS, numbers)
+    slots = peek(words, _SLOTS)
+    poke(job, ARGUMENTS, given + 8 * _GIVEN)
+    copy(job + 8 * THREAD_LIMIT, given + 16, 24)
     if not scratch:
         scratch = stack(peek(words, _STACK_BYTES))
     poke(job, PARTIALS, scratch + peek(job, PARTIALS))
-    if threads:
-        poke(job, THREAD_LIMIT, peek(threads, 0))
-        poke(job, OPENMP, peek(threads, 1))
-        poke(job, THREAD_NUMBER, peek(threads, 2))
-    # The row has come with the place of each address, and the offset of each piece of scratch.
     cells = peek(job, TABLE) + 8 * peek(words, _FIRST_ADDRESS)
-    slots = peek(words, _SLOTS)
+    # The row has come with the place of each address, and the offset of each piece of scratch.
     for slot in range(slots):
-        poke(cells, slot, peek(addresses, peek(cells, slot)))
+        poke(cells, slot, peek(given, peek(cells, slot)))
     for slot in range(slots + 1, slots + 1 + peek(words, _SCRATCH_SLOTS)):
         poke(cells, slot, scratch + peek(cells, slot))
     call(peek(words, _RUN), job, 0, peek(words, _SWEEPS), 0, 1)
@@ -68,7 +71,7 @@ def _blank(program: Program) -> tuple[object, Columns, list[int]]:
     header = [jit.address_of(driver.ROUTINES[driver.run]), len(program.sweeps), len(row)]
     header += [columns.first_address, len(program.slots), len(program.scratch), 0]
     job = [0] * JOB_WORDS
-    job[driver.TASKS], job[driver.SWEEPS], job[THREAD_LIMIT] = 1, kernel.sweeps.ctypes.data, 1
+    job[driver.TASKS], job[driver.SWEEPS] = 1, kernel.sweeps.ctypes.data
     job[driver.SPAWN], job[driver.JOIN] = map(jit.process_symbol, ("pthread_create", "pthread_join"))
     return kernel, columns, header + job + row
 
@@ -85,7 +88,9 @@ class LlvmDirect:
         library: Library,
     ) -> None:
         self._kernel, columns, blank = _blank(program)
-        self._library, self._launch = library, ROUTINES[_launch]
+        self._library, self._names = library, program.arguments
+        self._launch = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(jit.address_of(ROUTINES[_launch]))
+        self._pack = struct.Struct(f"{_GIVEN}q{len(self._names)}d{max(places) + 1}q").pack
         self._words = words = array.array("q", blank)
         row = _JOB + JOB_WORDS
         records: list[int] = []
@@ -100,7 +105,8 @@ class LlvmDirect:
             elements += [0, math.prod(record[: geometry.WIDTH + 1])]
             records += record
             partials += needed
-        words[row + columns.first_address : row + columns.indices] = array.array("q", places)
+        for slot, place in zip(program.slots, places):
+            words[row + columns.address[slot]] = _GIVEN + len(self._names) + place
         words[row + columns.constants : row + columns.count] = array.array(
             "q", array.array("d", constants).tobytes()
         )
@@ -116,16 +122,9 @@ class LlvmDirect:
             words[_JOB + word] = self._sizes.buffer_info()[0] + 8 * offset
         self._address, self._is_large = words.buffer_info()[0], max(elements) > driver.CHUNK
 
-    def run(self, addresses: Sequence[int], numbers: Sequence[float]) -> None:
-        pointers, reals = array.array("q", addresses), array.array("d", numbers)
-        threads = array.array("q", self._library.threads() if self._is_large else ())
-        _memory, scratch = (
-            self._library.empty(self._heap_bytes, "int8", "cpu") if self._heap_bytes else (None, 0)
-        )
-        self._launch(
-            self._address,
-            pointers.buffer_info()[0],
-            reals.buffer_info()[0],
-            scratch,
-            threads.buffer_info()[0] if threads else 0,
-        )
+    def run(self, addresses: Sequence[int], numbers: Mapping[Any, float]) -> None:
+        threads, scratch = self._library.threads() if self._is_large else _ALONE, 0
+        if self._heap_bytes:
+            _memory, scratch = self._library.empty(self._heap_bytes, "int8", "cpu")
+        reals = map(numbers.__getitem__, self._names) if self._names else ()
+        self._launch(self._pack(self._address, scratch, *threads, *reals, *addresses))

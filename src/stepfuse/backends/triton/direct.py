@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from stepfuse.backends.geometry import row_major
 from stepfuse.backends.triton.launch import launcher
@@ -42,7 +42,7 @@ TILE = 2048  # elements, unless one row has more
 LONGEST_HELD = 16384  # a longer row does not fit in registers
 # A walked row takes all the threads that an instance can have. Few rows are then under way at once, and
 # the cache still holds each when it is read again.
-WALKED_TILE, _MOST_THREADS = 8192, 1024
+WALKED_TILE, _MOST_THREADS = 16384, 1024
 _SUMMING_THREADS = 1 << 16  # enough to keep a large GPU's memory busy. More would only leave more partials
 _SHORTEST_BLOCK, _SHORTEST_FOLD = 64, 16  # columns
 _MOST_ROWS = 1 << 30  # they are counted in 32 bits
@@ -260,7 +260,7 @@ class TritonDirect:
         library: Library,
         device: str,
     ) -> None:
-        self._library, self._device = library, device
+        self._library, self._device, self._names = library, device, program.arguments
         launches, lengths = planned
         count = len(program.arguments) + len(constants)
         self._constants = [*map(float, constants), *[0.0] * (padded(count) - count)]
@@ -275,8 +275,8 @@ class TritonDirect:
                 for source, instances, arrays, sizes in launches
             ]
 
-    def run(self, addresses: Sequence[int], numbers: Sequence[float]) -> None:
-        reals = [*map(float, numbers), *self._constants]
+    def run(self, addresses: Sequence[int], numbers: Mapping[Any, float]) -> None:
+        reals = [*map(float, map(numbers.__getitem__, self._names)), *self._constants]
         with self._library.queue(self._device) as queue:
             if self._bytes:  # the allocator gives freed memory only to later work on the same stream
                 _partials, start = self._library.empty(self._bytes, "int8", self._device)

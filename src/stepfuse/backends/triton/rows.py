@@ -14,12 +14,12 @@ from typing import NamedTuple
 
 from stepfuse import forks
 from stepfuse.backends.triton.addressing import Place, shifted
-from stepfuse.backends.triton.operators import Function, Source, combine, identity, literal, pointer
+from stepfuse.backends.triton.operators import Function, Source, identity, literal, pointer
 from stepfuse.compiler.operands import array_of
 from stepfuse.compiler.program import Program
 from stepfuse.ir.dtypes import ITEMSIZE
 from stepfuse.ir.extents import ELEMENT
-from stepfuse.ir.graph import COLUMN, REDUCTIONS, Node, Slot, walk
+from stepfuse.ir.graph import COLUMN, REDUCTIONS, Node, Slot, unspread, walk
 
 ROW = frozenset({-1})
 INDEX = Slot("<index>", "int64")  # stands for `index`, whose value is an offset in a contiguous array
@@ -34,6 +34,12 @@ def padded(numbers: int) -> int:
 
 def has_memory(slot: Slot) -> bool:
     return slot != INDEX and array_of(slot) != COLUMN
+
+
+def _read_by(current: Node) -> Slot | None:
+    """The operand that a node loads, or repeats."""
+    found = unspread(current)
+    return INDEX if found.op == "index" else found.attr if isinstance(found.attr, Slot) else None
 
 
 def sum_dtype(program: Program) -> str:
@@ -72,8 +78,7 @@ class Visit:
     @forks.cached_property
     def operands(self) -> tuple[Slot, ...]:
         nodes = walk([*self.terms, *self.results.values()], stop=self.sums.__contains__)
-        read = [INDEX if current.op == "index" else current.attr for current in nodes]
-        slots = [*read, *self.sums.values(), *self.stores, *self.results]
+        slots = [*map(_read_by, nodes), *self.sums.values(), *self.stores, *self.results]
         return tuple(dict.fromkeys(slot for slot in slots if isinstance(slot, Slot)))
 
 
@@ -122,10 +127,8 @@ class _Renderer:
         out.write("cell = tl.full([1, 1], 0, tl.int32)\nrows = row_size.to(tl.int32)")
         out.write("width = column_size" if tiling.is_long else "width = column_size.to(tl.int32)")
         self._split("tl.program_id(0)", tiling.outer)
-        block = self.indices.get("block")
-        self._aim_columns(
-            f"{block}.to(tl.int{64 if tiling.is_long else 32}) * {tiling.columns}" if block else "0"
-        )
+        block = f"{self.indices.get('block', 'zero')}.to(tl.int{64 if tiling.is_long else 32})"
+        self._aim_columns(f"{block} * {tiling.columns}", tiling.is_ragged)
         first = out.emit(f"{self.indices.get('part', 'zero')}.to(tl.int32) * {tiling.rows}")
         if visit.sums:
             self._across_rows(first)
@@ -144,12 +147,11 @@ class _Renderer:
             self.indices[axis], number = out.emit(f"{number} - {rest} * {size}"), rest
         self.indices.update(dict.fromkeys(axes[:1], number))
 
-    def _aim_columns(self, start: str) -> None:
+    def _aim_columns(self, start: str, is_ragged: bool) -> None:
         unit = self.tiling.unit
         self.indices["column"] = columns = self.out.emit(f"{start} + within")
         # Rounding changes nothing, but tells Triton that the mask is the same for a whole vector.
-        if self.tiling.is_ragged:
-            self.column_mask = self.out.emit(f"{columns} < width // {unit} * {unit}")
+        self.column_mask = self.out.emit(f"{columns} < width // {unit} * {unit}") if is_ragged else None
 
     def _across_rows(self, first: str) -> None:
         out, tiling, sums = self.out, self.tiling, self.visit.sums
@@ -188,18 +190,20 @@ class _Renderer:
         """Computes some values for each tile of a long row in turn."""
         out, roots = self.out, list(roots)
         self._compute(
-            current for current in walk(roots, stop=out.values.__contains__) if -1 in current.extent
+            current for current in walk(roots, stop=out.values.__contains__) if -1 in unspread(current).extent
         )
         known, start = (
             dict(out.values),
             out.emit(f"tl.full([], 0, tl.int{64 if self.tiling.is_long else 32})"),
         )
-        with out.block(f"while {start} < width"):
-            self._aim_columns(start)
-            self._compute(roots)
-            finish()
-            out.write(f"{start} += {self.tiling.columns}")
-        out.values = known
+        size = self.tiling.columns
+        for is_ragged in (False, True)[: 1 + self.tiling.is_ragged]:  # only the last tile needs a mask
+            with out.block(f"while {start} < width" if is_ragged else f"while {start} <= width - {size}"):
+                self._aim_columns(start, is_ragged)
+                self._compute(roots)
+                finish()
+                out.write(f"{start} += {size}")
+            out.values = dict(known)
 
     def _reduce_long(self, reductions: Sequence[Node]) -> None:
         totals = {reduction: self._blank(reduction, reduction.args[0]) for reduction in reductions}
@@ -229,7 +233,9 @@ class _Renderer:
         return out.emit(f"tl.where({mask}, {value}, {nothing})") if mask else value
 
     def _accumulate(self, reduction: Node, term: Node | Slot, total: str) -> None:
-        self.out.write(f"{total} = {combine(reduction, total, self._term(reduction, term))}")
+        value = self._term(reduction, term)
+        larger = f"tl.maximum({total}, {value}, tl.PropagateNan.ALL)"
+        self.out.write(f"{total} = {larger if reduction.op == 'max' else f'{total} + {value}'}")
 
     def _finish(self, reduction: Node, total: str, axes: Sequence[int]) -> None:
         out = self.out
@@ -244,8 +250,9 @@ class _Renderer:
 
     def _compute(self, roots: Iterable[Node]) -> None:
         out = self.out
+        needed = walk(roots, stop=lambda current: current in out.values or _read_by(current) is not None)
         # All loads come first, so that they are in flight together.
-        for current in sorted(walk(roots, stop=out.values.__contains__), key=lambda value: bool(value.args)):
+        for current in sorted(needed, key=lambda current: _read_by(current) is None):
             if current in out.values:
                 continue
             if current.op in REDUCTIONS:
@@ -261,15 +268,17 @@ class _Renderer:
             return literal(current.attr, real, "[]")
         if current.op in ("arg", "tensor_constant"):
             return f"number{(*program.arguments, *program.constants).index(current.attr)}"
+        if (slot := _read_by(current)) is not None:
+            value = self._load(slot)
+            value = value if current.is_scalar else f"tl.broadcast({value}, cell)[0]"
+            return (
+                f"{value}.to(tl.{real})" if current.kind == "real" else f"{value}.to(tl.int32).to(tl.uint32)"
+            )
         if current.op == "spread":
             value = self.out.values[current.args[0]]
             if current.kind == "bool":  # the interpreter cannot broadcast a scalar condition
                 return f"tl.broadcast({value}.to(tl.int32), cell)[0] != 0"
             return f"tl.broadcast({value}, cell)[0]" + f".to(tl.{real})" * (current.kind == "real")
-        if current.op in ("load", "load_bits", "index"):
-            value = self._load(INDEX if current.op == "index" else current.attr)
-            value = value if current.is_scalar else f"tl.broadcast({value}, cell)[0]"
-            return f"{value}.to(tl.{real})" if current.op == "load" else f"{value}.to(tl.int32).to(tl.uint32)"
         return self.out.operate(current, real)
 
     def _mask(self, of_rows: bool, of_columns: bool) -> str | None:
@@ -301,7 +310,7 @@ class _Renderer:
     def _load(self, slot: Slot) -> str:
         out, half = self.out, self.tiling.columns // 2
         if not has_memory(slot):
-            return self._place(slot).pointers
+            return f"{self._place(slot).pointers}.to(tl.int32)"
         if not (half and len(slot.shifts) == 1 and slot.shifts[0].swap):
             return out.emit(self._place(slot).load())
         # Neighbours change places in registers, so that memory is still read a vector at a time.

@@ -19,8 +19,8 @@ import numpy as np
 import torch
 
 from stepfuse import backends
-from stepfuse.backends.llvm.jit import address_of, process_symbol
-from stepfuse.backends.llvm.native import Native, call, copy, peek, peek32, poke, prefetch, stack
+from stepfuse.backends.llvm.jit import address_of
+from stepfuse.backends.llvm.native import Native, call, peek, peek32, poke, prefetch, stack
 from stepfuse.bridge.tensors import private, shards
 from stepfuse.runtime.adapter import ABSENT, IRREGULAR, fingerprint
 
@@ -28,8 +28,6 @@ _GETTERS = ("data_ptr", "storage_size", "storage_offset", "dtype", "device_index
 # The words of the record that the native loop is given; the getters come first.
 _DATA, _STORAGE_SIZE, _STORAGE_OFFSET, _DTYPE, _DEVICE_INDEX, _DIM, _SIZES, _STRIDES = range(8)
 _GET_ITEM, _IS_SUBTYPE, _NONE, _TENSOR, _TYPE_AT, _IMPL_AT, _KEYS_AT, _ODD_KEYS, _DENSE_KEY = range(8, 17)
-_GETENV, _STRLEN, _VARIABLE = range(17, 20)
-_BACKEND_VARIABLE = ctypes.create_string_buffer(b"STEPFUSE_BACKEND")
 _AHEAD = 6
 
 
@@ -90,7 +88,7 @@ def _scan(api: int, items: int, count: int, out: int) -> int:
 
 
 def _digest(api: int, items: int, count: int) -> int:
-    found = stack(16 * count + 8)
+    found = stack(16 * count)
     _scan(api, items, count, found)
     state = 0
     for index in range(count):
@@ -99,10 +97,6 @@ def _digest(api: int, items: int, count: int) -> int:
             return 0
         state = _mix(_mix(state, peek(item + peek(api, _TYPE_AT), 0)), peek(found, count + index))
         state = _mix(state, peek(found, index) & 15)
-    setting = call(peek(api, _GETENV), peek(api, _VARIABLE))
-    for index in range(call(peek(api, _STRLEN), setting) if setting else 0):
-        copy(found, setting + index, 1)
-        state = _mix(state, peek(found, 0) & 0xFF)
     return state | 1
 
 
@@ -110,8 +104,8 @@ ROUTINES = Native(_mix, _read, _impl, _scan, _digest, hold_gil=True)
 
 
 @functools.cache
-def _native_record() -> tuple[np.ndarray, int, Any] | None:
-    """The record that the native loop reads, its address, and the loop."""
+def _native_record() -> tuple[np.ndarray, int, Any, Any] | None:
+    """The record that the native loop reads, its address, and the two loops."""
     if sys.implementation.name != "cpython" or not getattr(sys, "_is_gil_enabled", lambda: True)():
         return None
     try:
@@ -122,9 +116,8 @@ def _native_record() -> tuple[np.ndarray, int, Any] | None:
     except (AttributeError, OSError, RuntimeError, StopIteration, TypeError):
         return None
     python = [address_of(ctypes.pythonapi.PyList_GetItem), address_of(ctypes.pythonapi.PyType_IsSubtype)]
-    setting = [process_symbol("getenv"), process_symbol("strlen"), ctypes.addressof(_BACKEND_VARIABLE)]
-    record = np.array([*getters, *python, id(None), id(torch.Tensor), *layout, *setting], np.int64)
-    return record, record.ctypes.data, scan
+    record = np.array([*getters, *python, id(None), id(torch.Tensor), *layout], np.int64)
+    return record, record.ctypes.data, scan, ROUTINES[_digest]
 
 
 _storage_numbers: WeakKeyDictionary[torch.UntypedStorage, int] = WeakKeyDictionary()
@@ -160,17 +153,14 @@ def is_native() -> bool:
 
 
 def digest(values: list[Any]) -> int:
-    """One hash of some objects' types, fingerprints and alignment, and of the choice of back end.
-
-    It is 0 if any of them is an irregular tensor.
-    """
+    """One hash of some objects' types, fingerprints and alignment, or 0 if any is an irregular tensor."""
     native = _native_record()
     if native is not None:
-        return ROUTINES[_digest](native[1], id(values), len(values))
+        return native[3](native[1], id(values), len(values))
     found = [_inspect(value) if isinstance(value, torch.Tensor) else (0, ABSENT) for value in values]
     if any(own == IRREGULAR for _, own in found):
         return 0
-    return fingerprint((backends.forced(), *map(type, values), *[(start & 15, own) for start, own in found]))
+    return fingerprint((*map(type, values), *[(start & 15, own) for start, own in found]))
 
 
 def take(values: list[Any]) -> tuple[np.ndarray, np.ndarray]:
