@@ -1,18 +1,25 @@
 """Compiles the kernels for GPUs that are not here, and reads their assembly."""
 
 import re
+from types import SimpleNamespace
 
 import pytest
+import torch
+from support.rows import CASES, inputs_for, results
 
 import stepfuse as sf
+from stepfuse import backends
 from stepfuse.explanation import recipe_for
 from stepfuse.ir.dtypes import ITEMSIZE
 from stepfuse.ir.graph import walk
+from stepfuse.lang.formula import Formula
+from stepfuse.nn.function import evaluate
 
 pytest.importorskip("triton")
 
 from triton.backends.compiler import GPUTarget
 
+from stepfuse.backends.triton import direct
 from stepfuse.backends.triton.compiler import compile_kernel
 from stepfuse.backends.triton.costs import cost_of
 from stepfuse.backends.triton.launch import carrier
@@ -131,3 +138,25 @@ def test_every_float64_function_is_in_the_device_library(target):
 @pytest.mark.parametrize("rule", sf.rules.__all__)
 def test_every_rule_compiles(rule, storage, target):
     check(rule, storage, target, mapped=storage in ("int8", "float64"))
+
+
+@pytest.mark.parametrize("target", ["sm_90", pytest.param("gfx942", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", ["normed rotary", "pairs", "labels"])
+def test_row_kernels_move_128_bits(name, target, monkeypatch):
+    planned = []
+
+    def plan(name, program, layout, *others):
+        planned.extend(direct.kernels(program, layout))
+        return SimpleNamespace(run=lambda *args: None)
+
+    monkeypatch.setattr(backends, "direct", plan)
+    function, _, shapes = CASES[name]
+    formula = Formula(function, quick=True)
+    inputs = inputs_for(shapes, 20_000 if name == "labels" else 64)
+    results(lambda *inputs: evaluate(formula, inputs), inputs, torch.bfloat16)
+    for source in planned:
+        asm = compile_kernel(source, TARGETS[target]).asm
+        if source.kind == "rows" and target == "sm_90":
+            assert re.search(WIDE_PTX.format("ld"), asm["ptx"])
+            assert asm["ptx"].count("ld.global.b16") <= 1  # the gradient of a row's loss
+    assert len(planned) >= 2

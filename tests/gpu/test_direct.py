@@ -1,10 +1,11 @@
 """Formulas on one tensor, as Triton's direct kernels: their results, and how often they launch and upload."""
 
 import collections
+import random
 
 import pytest
 import torch
-from support.gpu import assert_identical, assert_same_as_llvm, randn
+from support.gpu import assert_identical, assert_same_as_llvm, give_gradients, randn, snapshot, tensors
 from support.rows import CASES, inputs_for, results
 from torch.testing import assert_close
 
@@ -141,3 +142,80 @@ def test_the_same_numbers_give_the_same_bits(device, direct):
     ours, _, shapes = CASES["normed rotary"]
     function, inputs = compiled(ours, True), inputs_for(shapes, 8, device)
     assert_identical(results(function, inputs), results(function, inputs))
+
+
+def test_a_job_gives_the_same_bits_in_one_launch_or_two_and_uploads_no_rate(device, counts, monkeypatch):
+    from stepfuse.backends.triton import job
+
+    load, launches = job.launcher, []
+    monkeypatch.setattr(job, "launcher", lambda *args: lambda *given: launches.append(load(*args)(*given)))
+
+    def scenario(device):
+        params = tensors([(8200,), (3,), (2, 2), (5,), (1,), (4,)], 0, device=device)
+        optimizer = sf.optim.AdamW(
+            [{"params": [param], "lr": 0.1 * k + 0.1} for k, param in enumerate(params)]
+        )
+        give_gradients(params, 0)
+        for _ in range(2):
+            optimizer.step()
+        for group in (0, 5):  # only the first groups' numbers go with the launch
+            launches.clear()
+            counts.clear()
+            optimizer.param_groups[group]["lr"] = 0.05
+            optimizer.step()
+            seen.append((len(launches), counts["uploads"]))
+        return snapshot(optimizer)
+
+    seen = []
+    assert_same_as_llvm(scenario, device)
+    assert seen[:2] == [(1, 0), (1, 1)]
+    monkeypatch.setattr(job, "MOST_CHUNKS_IN_ONE", 3)
+    assert_same_as_llvm(scenario, device)
+    assert seen[4:6] == [(2, 0), (2, 1)]
+
+
+def random_formula(draw, ndim):
+    """Outputs of each kind: of elements, of rows, and summed along any run of axes."""
+    first = draw.randrange(ndim)
+    axes = tuple(range(first, draw.randrange(first, ndim) + 1))
+    shift, kinds = draw.randrange(-3, 4), draw.sample(range(7), 2)
+
+    def formula(a, b, c):
+        value = a * sf.tanh(b) + c
+        outputs = [
+            lambda: value,
+            lambda: sf.roll(value, shift) * sf.column(value),
+            lambda: value * sf.mean(value * a, axis=-1),
+            lambda: sf.max(value, axis=-1),
+            lambda: sf.exp(sf.mean(value, axis=axes)),
+            lambda: sf.norm(value),
+            lambda: sf.max(value, axis=axes),
+        ]
+        return tuple(outputs[kind]() for kind in kinds)
+
+    return formula
+
+
+def random_operand(draw, shape, seed, device):
+    """Some axes are broadcast, and the others lie in any order, perhaps with gaps or unaligned."""
+    shape = [size if seed == 0 or draw.random() < 0.6 else 1 for size in shape]
+    order = draw.sample(range(len(shape)), len(shape)) if draw.random() < 0.4 else range(len(shape))
+    gap = draw.choice([0, 0, 1])
+    x = randn([shape[axis] + gap for axis in order], seed, device=device)[(slice(gap, None),) * len(shape)]
+    return x.permute([list(order).index(axis) for axis in range(len(shape))])
+
+
+@pytest.mark.parametrize(
+    "seed", [0, 1, 2, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 80))]
+)
+def test_random_formulas_on_random_layouts(device, direct, seed):
+    def scenario(device):
+        draw = random.Random(seed)
+        shape = [*(draw.choice([1, 2, 3]) for _ in range(draw.randrange(4))), draw.choice([1, 5, 8, 130])]
+        function = compiled(random_formula(draw, len(shape)), quick=draw.random() < 0.5)
+        inputs = [random_operand(draw, shape, k, device).requires_grad_() for k in range(3)]
+        outputs = function(*inputs)
+        seeds = [randn(output.shape, 7, device=device) for output in outputs]
+        return outputs, torch.autograd.grad(outputs, inputs, seeds)
+
+    assert_same_as_llvm(scenario, device, 1e-3)

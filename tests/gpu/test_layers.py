@@ -8,7 +8,6 @@ from support.models import assert_alike, batch, gradients, outcome, tiny, twins
 from torch.nn import functional
 
 import stepfuse as sf
-from stepfuse.nn.layers import dropout
 
 ours = sf.nn.functional
 
@@ -51,19 +50,33 @@ def test_layers_follow_torch(device, name):
     torch.testing.assert_close(found, exact, rtol=1e-5, atol=1e-5)
 
 
-def test_dropout_draws_the_cpus_mask(device, monkeypatch):
+def test_dropout_makes_the_cpus_mask_from_the_same_seed(device, monkeypatch):
     def scenario(device):
-        torch.manual_seed(1)
         return both_ways(lambda f, x, y, w: f.dropout(x, 0.25), ours, device, torch.float32)
 
-    monkeypatch.setattr(dropout._DROPOUT, "forced", True)
+    monkeypatch.setattr(torch, "randint", lambda high, shape, device: torch.tensor(2**50 + 1, device=device))
     assert_same_as_llvm(scenario, device)
 
 
 @pytest.mark.gpu
-def test_torchs_kernels_are_the_default():
-    x = torch.randn(512, 512, device="cuda", requires_grad=True)
-    assert not is_compiled(ours.dropout(ours.softmax(ours.swiglu(ours.rms_norm(x, [512]), x), -1)))
+def test_our_kernels_are_the_default_and_a_graph_draws_new_masks():
+    x, weight = (torch.randn(shape, device="cuda", requires_grad=True) for shape in ((64, 512), (512,)))
+    assert all(map(is_compiled, (ours.rms_norm(x, [512], weight), ours.swiglu(x, x), ours.dropout(x))))
+
+    def step():
+        output = ours.dropout(ours.swiglu(ours.rms_norm(x, [512], weight), x))
+        return output.detach(), *torch.autograd.grad(output.sum(), (x, weight))
+
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda.synchronize()
+        step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        output, *_ = step()
+    graph.replay()
+    first = output.clone()
+    graph.replay()
+    both = (first != 0) & (output != 0)
+    assert 0.2 < both.float().mean() < 0.3 and torch.equal(first[both], output[both])
 
 
 @pytest.mark.gpu

@@ -10,6 +10,7 @@ from stepfuse.lang.formula import log_softmax
 from stepfuse.lang.functions import abs, clip, erf, exp, expm1, log1p, rsqrt, where
 from stepfuse.lang.random import rand
 from stepfuse.lang.reductions import mean, sum
+from stepfuse.lang.rows import column
 
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
@@ -100,15 +101,13 @@ def dropout(x: Expr, p: Value, seed: Value) -> Expr:
     return x * where(rand(seed) < p, 0.0, 1 / (1 - p))
 
 
-def expectation(x: Expr, column: Expr, target: Expr, hit: Expr, smoothing: Expr | None) -> Expr:
-    """Each row's sum under a label's distribution: `hit` at the target, and `smoothing` in every column."""
-    picked = hit * sum(where(column == target, x, 0.0), axis=-1)
-    return picked if smoothing is None else picked + sum(smoothing * x, axis=-1)
-
-
-def cross_entropy(x: Expr, column: Expr, target: Expr, hit: Expr, smoothing: Expr | None) -> Expr:
-    """Each row's loss. A negative target is ignored."""
-    return where(target < 0, 0.0, -expectation(log_softmax(x, axis=-1), column, target, hit, smoothing))
+def cross_entropy(x: Expr, target: Expr, hit: Expr, smoothing: Expr | None) -> Expr:
+    """Each row's loss, for a label of `hit` at the target and `smoothing` everywhere. -1 is ignored."""
+    logarithms = log_softmax(x, axis=-1)
+    expected = hit * sum(where(column(x) == target, logarithms, 0.0), axis=-1)
+    if smoothing is not None:
+        expected = expected + sum(smoothing * logarithms, axis=-1)
+    return where(target < 0, 0.0, -expected)
 
 
 def _reduced(loss: Expr, reduction: str) -> Expr:

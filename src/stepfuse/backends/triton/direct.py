@@ -114,7 +114,7 @@ def _axes(program: Program, layout: Layout, extents: Sequence[Extent], keeps_row
         if size == 1 and not is_kept:
             continue
         own = {slot: steps[place] if size > 1 else 0 for slot, steps in strides.items()}
-        lacked = tuple([place in extent for extent in extents])
+        lacked = tuple([size == 1 or place in extent for extent in extents])
         if (
             axes
             and not is_kept

@@ -7,10 +7,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from stepfuse.nn.layers import labels
-from stepfuse.nn.routing import Route, Scriptable, is_eager
+from stepfuse.nn.routing import LARGE_FOR_GPU, Route, Scriptable, is_eager
 from stepfuse.rules import layers
 
-_CROSS_ENTROPY = Route(layers.cross_entropy, float32=1_000_000, bfloat16=4_000_000, float16=4_000_000)
+_CROSS_ENTROPY = Route(
+    layers.cross_entropy, cuda=LARGE_FOR_GPU, float32=1_000_000, bfloat16=4_000_000, float16=4_000_000
+)
 
 
 def loss_dtype(logits_dtype: torch.dtype, device: torch.device) -> torch.dtype:
@@ -50,10 +52,7 @@ def cross_entropy(
         )
     wide = torch.promote_types(input.dtype, torch.float32)
     given = labels.read(target, input.shape[1], weight, ignore_index, label_smoothing, wide)
-    column = torch.arange(input.shape[1], dtype=wide, device=input.device)
-    losses = _CROSS_ENTROPY.run(
-        input, wide, column=column, target=given.target, hit=given.hit, smoothing=given.smoothing
-    )
+    losses = _CROSS_ENTROPY.run(input, wide, target=given.target, hit=given.hit, smoothing=given.smoothing)
     return given.reduced(losses.reshape(-1), reduction).to(loss_dtype(input.dtype, input.device))
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from stepfuse.nn.routing import Route, is_eager
+from stepfuse.nn.routing import Route, has_kernels, is_eager
 from stepfuse.rules import layers
 
 _DROPOUT = Route(layers.dropout, saves_outputs=True)
@@ -18,7 +18,7 @@ def draw_seed() -> int:
 
 
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
-    """Zeroes each element with probability `p`, and divides the rest by `1 - p`. It saves nothing.
+    """Zeroes each element with probability `p`, and divides the rest by `1 - p`. It saves no mask.
 
     The mask is a hash of each element's index and of one seed from torch's generator. It is not the mask that
     torch would have drawn.
@@ -29,7 +29,9 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool 
     """
     # Neither the size nor a dispatch mode has a say, since a recomputation must find the same mask.
     is_usual = training is True and isinstance(p, float) and 0 < p < 1
-    if not (is_usual and is_eager(input) and (input.is_cpu or _DROPOUT.forced)):
+    if not (is_usual and is_eager(input) and (input.is_cpu or has_kernels(input.device))):
         return functional.dropout(input, p, training, inplace)
-    result = _DROPOUT.run(input, p=p, seed=draw_seed())
+    # A GPU draws its own seed, so that each replay of a CUDA graph has a new mask.
+    seed = draw_seed() if input.is_cpu else torch.randint(1 << 52, (), device=input.device)
+    result = _DROPOUT.run(input, p=p, seed=seed)
     return input.copy_(result) if inplace else result

@@ -12,7 +12,7 @@ from stepfuse.lang.expr import Expr
 from stepfuse.nn.routing import Route, is_eager
 from stepfuse.rules import layers
 
-_GATED = Route(layers.gated, decisive=True, float32=1, bfloat16=1, float16=1)
+_GATED = Route(layers.gated, decisive=True, cuda=1, float32=1, bfloat16=1, float16=1)
 _GELUS = {"none": layers.gelu, "tanh": layers.gelu_tanh}
 
 

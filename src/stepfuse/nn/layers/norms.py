@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from stepfuse.nn.routing import Route, Scriptable, is_eager
+from stepfuse.nn.routing import LARGE_FOR_GPU, Route, Scriptable, is_eager
 from stepfuse.rules import layers
 
-_RMS_NORM = Route(layers.rms_norm, decisive=True, float32=1, bfloat16=1, float16=1, float64=1)
-_LAYER_NORM = Route(layers.layer_norm)
-_SOFTMAX = Route(layers.softmax, saves_outputs=True)
+_RMS_NORM = Route(layers.rms_norm, decisive=True, cuda=1, float32=1, bfloat16=1, float16=1, float64=1)
+_LAYER_NORM = Route(layers.layer_norm, cuda=LARGE_FOR_GPU)
+_SOFTMAX = Route(layers.softmax, saves_outputs=True, cuda=LARGE_FOR_GPU)
 
 
 def _are_usual(input: Tensor, normalized_shape: Sequence[int], *vectors: Tensor | None) -> bool:

@@ -9,14 +9,23 @@ from torch.nn import functional
 from stepfuse.backends.geometry import merged
 from stepfuse.nn import fused
 from stepfuse.nn.layers.labels import REDUCTIONS
-from stepfuse.nn.routing import Route
+from stepfuse.nn.routing import LARGE_FOR_GPU, Route
 from stepfuse.rules import layers
 
-_L1 = Route(layers.l1_loss, float32=500_000, bfloat16=500_000, float16=500_000, float64=500_000)
-_MSE = Route(layers.mse_loss, float32=2_000_000, bfloat16=500_000, float16=500_000, float64=1_000_000)
+_L1 = Route(
+    layers.l1_loss, cuda=LARGE_FOR_GPU, float32=500_000, bfloat16=500_000, float16=500_000, float64=500_000
+)
+_MSE = Route(
+    layers.mse_loss,
+    cuda=LARGE_FOR_GPU,
+    float32=2_000_000,
+    bfloat16=500_000,
+    float16=500_000,
+    float64=1_000_000,
+)
 # With no sum to fuse, torch's kernels for these two are as fast.
 _L1_ELEMENTS, _MSE_ELEMENTS = Route(layers.l1_loss), Route(layers.mse_loss)
-_BCE = Route(layers.bce_with_logits, float32=120_000, bfloat16=120_000, float16=120_000)
+_BCE = Route(layers.bce_with_logits, cuda=LARGE_FOR_GPU, float32=120_000, bfloat16=120_000, float16=120_000)
 
 
 # A broadcast weight is gathered one run at a time, which is slower than torch below this length.

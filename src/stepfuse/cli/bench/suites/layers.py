@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -11,16 +12,18 @@ from torch import Tensor
 
 from stepfuse import nn
 from stepfuse.cli.bench import columns
-from stepfuse.cli.bench.report import Table
+from stepfuse.cli.bench.report import Column, Table
 from stepfuse.cli.bench.settings import Settings
 from stepfuse.cli.bench.timing import Work, medians, progress
 from stepfuse.lang.expr import Expr
 from stepfuse.lang.functions import exp
+from stepfuse.lang.rows import rotate_half
 from stepfuse.nn.layers.attention import scaled_dot_product_attention
 
 Layer = Callable[..., Tensor]
 
 _LARGE, _SMALL = 4 << 20, 1024
+_QUEUED = 10
 _ACTIVATIONS = (
     *("ReLU", "SELU", "GELU", "SiLU", "Mish", "LogSigmoid"),
     *("Softshrink", "Hardshrink", "Hardsigmoid", "Hardswish"),
@@ -107,6 +110,67 @@ def _rows_table(settings: Settings) -> Table:
     return table
 
 
+def _rotary(x: Expr, cos: Expr, sin: Expr) -> Expr:
+    return x * cos + rotate_half(x) * sin
+
+
+def _torch_rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    first, second = x.chunk(2, dim=-1)
+    return x * cos + torch.cat([-second, first], dim=-1) * sin
+
+
+def _rotary_table(settings: Settings) -> Table:
+    title = f"Milliseconds, forward plus backward: rotary embedding with heads of 64, {settings.dtype}"
+    table = Table("layers_rotary", title, columns.PAIR)
+    like: dict[str, Any] = {"dtype": getattr(torch, settings.dtype), "device": settings.device}
+    layers: dict[str, Layer] = {"ours": nn.pointwise(_rotary), "torch": _torch_rotary}
+    for heads, tokens in ((9, settings.scaled(256)), (32, settings.scaled(2048))):
+        x, upstream = (torch.randn(4, tokens, heads, 64, **like).transpose(1, 2) for _ in range(2))
+        inputs = [x.requires_grad_(), *torch.randn(2, tokens, 64, **like)]
+        times = medians({key: _both_ways(layer, inputs, upstream) for key, layer in layers.items()}, settings)
+        name = f"4 × {tokens:,} tokens, {heads} heads"
+        table.add(name, columns.NO_SLOWER, **columns.pair(times["ours"], times["torch"]))
+    return table
+
+
+def _liger_table(settings: Settings) -> Table:
+    """Each sample queues several calls, as a model does, so that the device's time decides."""
+    tokens = settings.scaled(8192)
+    title = f"Milliseconds, forward plus backward: {tokens:,} tokens of Llama 3.2 1B, bfloat16"
+    table = Table(
+        "layers_liger", title, [columns.STEPFUSE, Column("liger_ms", "Liger-Kernel"), columns.RATIO]
+    )
+    if not (settings.on_gpu and importlib.util.find_spec("liger_kernel")):
+        table.skip("rms_norm, swiglu", "needs a GPU and liger-kernel")
+        return table
+    liger = importlib.import_module("liger_kernel.transformers.functional")
+    cases: dict[str, tuple[list[tuple[int, ...]], Layer, Layer]] = {
+        "rms_norm": (
+            [(tokens, 2048), (2048,)],
+            lambda x, weight: nn.functional.rms_norm(x, [2048], weight, 1e-6),
+            lambda x, weight: liger.liger_rms_norm(x, weight, 1e-6),
+        ),
+        "swiglu": ([(tokens, 8192)] * 2, nn.functional.swiglu, liger.liger_swiglu),
+    }
+
+    def queued(work: Work) -> None:
+        for _ in range(_QUEUED):
+            work()
+
+    for name, (shapes, ours, theirs) in cases.items():
+        works: dict[str, Work] = {}
+        for key, layer in {"ours": ours, "liger": theirs}.items():  # Liger-Kernel overwrites its inputs
+            upstream, *inputs = (
+                torch.randn(shape, dtype=torch.bfloat16, device=settings.device)
+                for shape in (shapes[0], *shapes)
+            )
+            works[key] = partial(queued, _both_ways(layer, [x.requires_grad_() for x in inputs], upstream))
+        times = medians(works, settings)
+        mine, peer = times["ours"] / _QUEUED, times["liger"] / _QUEUED
+        table.add(name, (1.05,), stepfuse_ms=mine, liger_ms=peer, ratio=mine / peer)
+    return table
+
+
 def _attention_table(settings: Settings) -> Table:
     title = f"Milliseconds, forward plus backward: attention with heads of 64, {settings.dtype}"
     table = Table("layers_attention", title, columns.PAIR)
@@ -131,5 +195,7 @@ def run(settings: Settings) -> list[Table]:
         _table("layers", settings.scaled(_LARGE), settings, _TARGETS),
         _table("layers_small", _SMALL, settings, {_SWIGLU: (2.0,)}),
         _rows_table(settings),
+        _rotary_table(settings),
         _attention_table(settings),
+        _liger_table(settings),
     ]
