@@ -34,12 +34,13 @@ from stepfuse.runtime.tasks import Task
 def test_the_eager_route_uses_no_address(name, pointer, monkeypatch):
     case = BY_NAME[name]
     expected = trained(case.ours, case.shapes, 3, max_grad_norm=1.0)
+    whole = torch.ones(6)
+    overlapping = sf.Stepper(sf.rules.sgd, [whole[:4], whole[2:]])  # tracing needs real addresses
     monkeypatch.setenv("STEPFUSE_BACKEND", "eager")
     monkeypatch.setattr(torch.Tensor, "data_ptr", pointer)
     assert_near(trained(case.ours, case.shapes, 3, max_grad_norm=1.0), expected)
-    whole = torch.ones(6)
     with pytest.raises(ValueError, match="share memory"):
-        sf.Stepper(sf.rules.sgd, [whole[:4], whole[2:]]).step([torch.ones(4)] * 2)
+        overlapping.step([torch.ones(4)] * 2)
 
 
 class Copies(TorchDispatchMode):
