@@ -97,3 +97,13 @@ def test_state_starts_when_it_would_in_a_compiled_run(first, end, monkeypatch):
         return stepper.params[0].item()
 
     assert both_ways(monkeypatch, run) == [end, end]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_sixteen_bit_weights_run_with_their_default_storage(dtype, monkeypatch):
+    def run():
+        params = parameters([(4, 6)], dtype)
+        optimizer = sf.optim.SGD(params, lr=0.1, momentum=0.5)
+        return train(optimizer, params, 2), optimizer.state[params[0]]["momentum_buffer"]
+
+    torch.testing.assert_close(*both_ways(monkeypatch, run), rtol=0.03, atol=0.03)

@@ -41,9 +41,9 @@ def _receive(param: Any, grad: Any, state: Any, *, has_group_norm: bool) -> Any:
 
 def _require_plain(step: Step, position: int, param: Any) -> None:
     group, found = step.groups[step.owners[position]], describe_floats(step.adapter, param, "A parameter")
+    storage = group.storage._replace(stochastic_rounding=False)  # the default, which is ignored here
     options = {
-        "a keyword for storage or for an average": group.storage._replace(stochastic_rounding=False)
-        != Storage(),
+        "a keyword for storage or for an average": storage != Storage(),
         "lazy=True": group.lazy,
         "differentiable=True": group.differentiable,
         "offload": step.options.offload,
@@ -167,7 +167,9 @@ class _Member:
                     StateSpec(name, self.extent(name), self.spec(name).scalar, shape=self.shape_of(name))
                 ] = value
         for spec, value in values.items():
-            form = state_format(spec, dtype, compute_dtype(self.group.scalar_dtype or dtype), Storage())
+            form = state_format(
+                spec, dtype, compute_dtype(self.group.scalar_dtype or dtype), self.group.storage
+            )
             self.new.allocate(form, form.slots[0]).array[...] = functions.unwrapped(value)
         self.param.array[...] = functions.unwrapped(functions.array(self.result))
         self.step.adapter.mark_written([self.step.params[self.position]])

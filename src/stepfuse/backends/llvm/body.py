@@ -6,9 +6,11 @@ import math
 
 from stepfuse.backends.llvm.instructions import TYPES, Function, Register, item_of, literal
 from stepfuse.compiler.stages import Sweep, direction
+from stepfuse.ir.extents import ELEMENT
 from stepfuse.ir.graph import Node, Slot
 
 LANES = 16  # the same on every processor, so that reductions are too; LLVM splits vectors to fit
+_BYTES_AHEAD = 8192
 
 
 class Body:
@@ -17,8 +19,8 @@ class Body:
     `pointers` holds two words for each operand and each reduction: its place, and its step between lines.
     """
 
-    def __init__(self, sweep: Sweep, out: Function) -> None:
-        self.sweep, self.out = sweep, out
+    def __init__(self, sweep: Sweep, out: Function, prefetches: bool = False) -> None:
+        self.sweep, self.out, self._prefetches = sweep, out, prefetches and sweep.lines is not None
         self.ramp = Register(f"<{', '.join(f'i32 {lane}' for lane in range(LANES))}>", "i32", LANES)
         # Each reduction is numbered after the operands. Those of two kinds gather in registers.
         self.reductions = dict(enumerate(sweep.reductions.values(), len(sweep.operands)))
@@ -72,6 +74,8 @@ class Body:
         for current in sweep.body:
             if current not in out.values:
                 out.values[current] = self._element(current)
+        if self._prefetches:
+            self._prefetch()
         for slot, source in sweep.array_stores.items():
             self._store(slot, source)
         for k, reduction in self.reductions.items():
@@ -89,6 +93,21 @@ class Body:
         out.lines += [f"  %later = add {self.index}, {literal(LANES, 'i32', LANES).name}"]
         out.lines += [f"  %next = add i64 %i, {LANES}", "  %more = icmp slt i64 %next, %count"]
         out.lines += ["  br i1 %more, label %loop, label %line_end", "line_end:"]
+
+    def _prefetch(self) -> None:
+        """Asks early for later lines. The processor's own prefetcher falls behind where passes take turns.
+
+        Lines that come one at a time, as a sparse gradient's rows do, have no neighbours worth fetching.
+        """
+        out = self.out
+        ahead = out.emit(
+            f"select {out.emit('icmp ugt i64 %lines, 1', 'i1')}, i64 {_BYTES_AHEAD}, i64 0", "i64"
+        )
+        out.declarations.add("declare void @llvm.prefetch.p0(ptr, i32, i32, i32)")
+        for slot in self.sweep.reads:
+            if slot.extent == ELEMENT:
+                place = out.place(self._place(slot).name, "i8", ahead.name)
+                out.lines.append(f"  call void @llvm.prefetch.p0({place}, i32 0, i32 3, i32 1)")
 
     def _end_line(self) -> None:
         out = self.out

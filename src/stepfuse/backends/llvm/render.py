@@ -60,7 +60,7 @@ def render(program: Program, lowered: Sequence[Sweep]) -> str:
     for index, (sweep, first_column) in enumerate(zip(lowered, own_columns(program, lowered))):
         scalars, elements = Function(declarations, "double"), Function(declarations, TYPES[sweep.real])
         _prepare(program, sweep, first_column, scalars)
-        (BlockBody if sweep.blocked else Body)(sweep, elements).render()
+        (BlockBody if sweep.blocked else Body)(sweep, elements, prefetches=not program.quick).render()
         body = f"body{index}(ptr %pointers, ptr %uniforms, i64 %first, i64 %count, i64 %lines, i64 %width)"
         for signature, function in ((f"prepare{index}(ptr %row, ptr %arguments)", scalars), (body, elements)):
             lines += [
