@@ -122,6 +122,44 @@ def test_stepping_in_backward_with_accumulation(tmp_path, keywords):
 def test_the_trainers_own_clipping_is_refused_in_backward(tmp_path):
     with pytest.raises(RuntimeError, match="grad_dtype"):
         trained(tmp_path, sf.optim.AdamW, {"in_backward": True})
+    trainer = make_trainer(tmp_path, sf.optim.AdamW, {"in_backward": True}, callbacks=[StepfuseCallback()])
+    with pytest.raises(RuntimeError, match=r"max_grad_norm=1\.0.*grad_dtype"):
+        trainer.train()
+    assert_same_weights(trainer.model.state_dict(), tiny_gpt2(torch.float32).state_dict())
+
+
+def test_the_trainer_clips_and_logs_taken_gradients(tmp_path):
+    arguments = {"gradient_accumulation_steps": 2, "max_steps": 3, "logging_steps": 1}
+    ordinary, held, coded = (
+        trained(tmp_path, sf.optim.AdamW, {"eps": 1e-2, **keywords}, **arguments)
+        for keywords in ({}, {"in_backward": True, "offload": "cpu"}, {"grad_dtype": "int8"})
+    )
+    assert_same_weights(held.model.state_dict(), ordinary.model.state_dict())
+    torch.testing.assert_close(coded.model.state_dict(), ordinary.model.state_dict(), rtol=0, atol=RATE / 20)
+    norms = [[entry["grad_norm"] for entry in own.state.log_history[:3]] for own in (coded, ordinary)]
+    assert norms[0] == pytest.approx(norms[1], rel=0.005) and min(norms[1]) > 1
+
+
+def test_a_run_in_backward_resumes_exactly_after_sigterm(tmp_path):
+    def make(**arguments):
+        arguments = {"max_steps": 4, "max_grad_norm": 0, "callbacks": [StepfuseCallback()], **arguments}
+        trainer = make_trainer(tmp_path, sf.optim.AdamW, {"in_backward": True}, **arguments)
+        for module in trainer.model.modules():
+            module.p = 0.0  # the checkpoint's generator has drawn that batch's dropout already
+        return trainer
+
+    def signal_arrives(*_):
+        manager.is_checkpoint_requested |= stopped.state.global_step == 2
+
+    stopped = make(enable_jit_checkpoint=True)
+    manager = next(own.jit_manager for own in stopped.callback_handler.callbacks if hasattr(own, "jit_manager"))
+    stopped.model.register_forward_pre_hook(signal_arrives)
+    stopped.train()
+    resumed = make()
+    resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
+    whole = make()
+    whole.train()
+    assert_same_weights(resumed.model.state_dict(), whole.model.state_dict())
 
 
 EVALUATED = {"average": ("AdamW", {"ema_decay": 0.7}), "schedule-free": ("AdamWScheduleFree", {})}

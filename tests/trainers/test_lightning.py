@@ -126,6 +126,17 @@ def test_stepping_in_backward_with_accumulation(tmp_path):
         fit(tmp_path, Regression(sf.optim.AdamW, in_backward=True), gradient_clip_val=0.5)
 
 
+@pytest.mark.parametrize("algorithm", ["norm", "value"])
+def test_lightning_clips_taken_gradients(tmp_path, algorithm):
+    options = {"accumulate_grad_batches": 2, "gradient_clip_val": 0.05, "gradient_clip_algorithm": algorithm}
+    ordinary, held, coded = (
+        weights(tmp_path, Regression(sf.optim.AdamW, **keywords), **options)
+        for keywords in ({}, {"in_backward": True, "offload": "cpu"}, {"grad_dtype": "int8"})
+    )
+    assert_same(held, ordinary)
+    torch.testing.assert_close(coded, ordinary, rtol=0, atol=2e-3)
+
+
 class Validated(Regression):
     def val_dataloader(self):
         return torch.utils.data.DataLoader(torch.ones(1, 6))

@@ -6,8 +6,11 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from stepfuse.integrations import fsdp
+from stepfuse.integrations import accumulation, fsdp
 from stepfuse.integrations.modes import Modes
+from stepfuse.optim.gradients.spent import Spender
+
+_IS_AHEAD = "stepfuse_is_ahead"
 
 
 class StepfuseCallback(TrainerCallback):
@@ -19,6 +22,7 @@ class StepfuseCallback(TrainerCallback):
 
     def __init__(self) -> None:
         self._modes = Modes()
+        self._spenders: list[Spender] = []
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         self._modes.begin(given["model"], [given["optimizer"]])
@@ -28,11 +32,26 @@ class StepfuseCallback(TrainerCallback):
                 "FSDP's checkpoints cannot hold the training weights beside a model of averages. Set "
                 "save_only_model=True, or drop the callback and save optimizer.averaged_state_dict(model)."
             )
+        consumers = [optimizer._consumer for optimizer in self._modes._optimizers]
+        self._spenders = [consumer for consumer in consumers if isinstance(consumer, Spender)]
+        if self._spenders and args.max_grad_norm:
+            raise accumulation.refusal(f"max_grad_norm={args.max_grad_norm}")
+        for spender in self._spenders:
+            spender.discards = _IS_AHEAD in state.stateful_callbacks
         if args.eval_on_start:
             self._modes.evaluate()
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         self._modes.train()
+        # On SIGTERM the Trainer saves between backward and step(), and takes that batch again when it resumes.
+        # With in_backward the saved weights have had its gradients already.
+        if self._spenders:
+            state.stateful_callbacks[_IS_AHEAD] = {}
+
+    def on_optimizer_step(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        state.stateful_callbacks.pop(_IS_AHEAD, None)
+        for spender in self._spenders:
+            spender.discards = False
 
     def on_step_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         self._modes.pause()

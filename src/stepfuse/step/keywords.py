@@ -284,6 +284,8 @@ def restorable(saved: Mapping[str, Any], chosen: Mapping[str, Any]) -> dict[str,
     overruled = set(chosen)
     if any(map(chosen.get, _ALTERNATIVES)):
         overruled.update(_ALTERNATIVES)
+    if chosen.get("in_backward"):
+        overruled.add("grad_dtype")
     return {name: value for name, value in saved.items() if name not in overruled and KEYWORDS[name].saved}
 
 

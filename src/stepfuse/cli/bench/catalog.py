@@ -60,6 +60,7 @@ SUITES = {
     "dense": Suite("each optimizer against torch's and against the memory limit", _is_dense),
     "mixed": Suite("clipping, masters, rounding and 8-bit state: time, and bytes per parameter"),
     "memory": Suite("peak memory in backward, with low-bit state and on disk, and their cost in time"),
+    "peaks": Suite("peak memory of SmolLM2-135M, or with --shapes llama1b of the 1B Llama, beside peers'"),
     "small": Suite("1,000 tensors of 256 elements", _is_dense),
     "changes": Suite("steps after a tensor moves or a branch flips, and tensors stepped one at a time"),
     "startup": Suite("compile time, time to the first step, and what a warm step allocates", _is_dense),

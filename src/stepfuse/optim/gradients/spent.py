@@ -185,6 +185,7 @@ class Spender(GradientConsumer):
 
     Attributes:
         applied: The gradients that this step has applied, by their parameters' ids.
+        discards: Whether gradients are dropped, since the weights have had this batch's already.
     """
 
     kind, stand_in = SpentGradient, SpentStandIn
@@ -194,7 +195,7 @@ class Spender(GradientConsumer):
         super().__init__(optimizer)
         self.applied: dict[int, SpentGradient] = {}
         self._begun_with: dict[str, Any] | None = None
-        self._has_stepped = self._keeps_gradients = self._may_be_replicated = False
+        self.discards = self._has_stepped = self._keeps_gradients = self._may_be_replicated = False
 
     @property
     def has_spent(self) -> bool:
@@ -215,7 +216,9 @@ class Spender(GradientConsumer):
     def wants(self, param: Tensor) -> bool:
         if id(param) in self.applied:  # its stand-in has been dropped or zeroed, unseen
             self.before("zero_grad()")
-        return not self._keeps_gradients
+        if self.discards:
+            param.grad = None
+        return not (self._keeps_gradients or self.discards)
 
     def queued(self, gradient: SpentGradient) -> None:
         gradient.plain, gradient.waiting = None, gradient.plain
@@ -333,15 +336,16 @@ class Spender(GradientConsumer):
         """Tells the optimizer what its `count` gradients came to."""
         first, *others = self._norms.values() or [TORCH.zeros((0,), "float64", "cpu")]
         norms, options = sum((own.to(first.device) for own in others), first), optimizer._step_options()
-        ranks = () if options.norm_group is None else (options.norm_group,)
-        norm = TORCH.all_reduce(norms.square().sum(), "sum", ranks).sqrt()
+        norm = torch.linalg.vector_norm(norms)
+        if options.norm_group is not None:
+            norm = TORCH.all_reduce(norm.square(), "sum", (options.norm_group,)).sqrt()
         if (scale := options.loss_scale) is not None:
             norm = norm / (TORCH.number("loss_scale", scale)[0] if hasattr(scale, "shape") else float(scale))
-        skipped = len(norms) - (norms < math.inf).sum()
-        statistics = GradientStatistics(norm, skipped > 0, str(norm.device), norms.expand(2, -1))
+        finite = (norms < math.inf).sum()
+        statistics = GradientStatistics(norm, finite < len(norms), str(norm.device), norms.expand(2, -1))
         optimizer._updater.skips.add(statistics, has_scaler=False)
         # The groups' counts stand still only if every tensor has.
-        optimizer._updater.statistics = statistics._replace(skip=skipped >= max(count, 1))
+        optimizer._updater.statistics = statistics._replace(skip=finite <= len(norms) - max(count, 1))
 
     def _close(self, optimizer: FusedOptimizer) -> None:
         optimizer._updater.abandon()

@@ -18,17 +18,17 @@ from stepfuse.cli.bench.settings import Settings
 from stepfuse.cli.bench.timing import Work, medians, progress
 
 _WIDTH, _LAYERS = 2048, 48  # 201M parameters
-_ROUNDED: dict[str, Any] = {"stochastic_rounding": True}
+_INT8, _INT4 = {"state_dtype": "int8"}, {"state_dtype": "int4"}
+_CODED = {"grad_dtype": "int8", "max_grad_norm": 1.0}
 _MASTERS = {"master_weights": True, "max_grad_norm": 1.0}
-_ON_DISK: dict[str, Any] = {
-    "offload": "disk",
-    "offload_dir": ".",
-}  # the temporary directory is often in memory
+_ON_DISK: dict[str, Any] = {"offload": "disk", "offload_dir": "."}  # /tmp is often in memory
 _PEAKS: dict[str, tuple[dict[str, Any], tuple[float, ...]]] = {
     "masters, clipping": (_MASTERS, ()),
-    "stochastic, int8": ({**_ROUNDED, "state_dtype": "int8"}, ()),
-    "stochastic, int8, in backward": ({**_ROUNDED, "state_dtype": "int8", "in_backward": True}, (4.6,)),
-    "stochastic, int4, in backward": ({**_ROUNDED, "state_dtype": "int4", "in_backward": True}, (3.6,)),
+    "stochastic, int8": (_INT8, ()),
+    "stochastic, int8, int8 gradients, clipping": ({**_INT8, **_CODED}, (5.5,)),
+    "stochastic, int4, int8 gradients, clipping": ({**_INT4, **_CODED}, (4.5,)),
+    "stochastic, int8, in backward": ({**_INT8, "in_backward": True}, (4.6,)),
+    "stochastic, int4, in backward": ({**_INT4, "in_backward": True}, (3.6,)),
     "masters, clipping, on disk, in backward": ({**_MASTERS, **_ON_DISK, "in_backward": True}, (2.8,)),
 }
 _ROWS = ((768,), (257,), (53,), (8,), (1,), (1, 3, 3))  # the shapes after their first axis
@@ -63,7 +63,7 @@ def _peak(settings: Settings, keywords: dict[str, Any], save: str = "", load: st
     if load:
         optimizer.load_state_dict(torch.load(load, map_location="cpu"))
     for _ in range(3):
-        _step(model, optimizer, passes=2 if "offload" in keywords else 1)
+        _step(model, optimizer, passes=2 if "max_grad_norm" in keywords else 1)
     if save:
         torch.save(optimizer.state_dict(), save)
     return (peak_bytes(settings) - start) / workload.elements(list(model.parameters()))
@@ -71,7 +71,7 @@ def _peak(settings: Settings, keywords: dict[str, Any], save: str = "", load: st
 
 def _peaks(settings: Settings) -> list[Table]:
     title = "Growth of the peak memory in a new process, for AdamW on 201M bfloat16 parameters"
-    note = "It includes the compiler and the libraries that the first step loads."
+    note = "It includes the compiler and the libraries that the first step loads. Clipped steps have two passes."
     table = Table("peak", title, [Column("bytes_per_parameter", "bytes a parameter", ".2f")], [note])
     for name, (keywords, targets) in _PEAKS.items():
         progress(f"  {name}")
@@ -93,7 +93,7 @@ def _low_bit(settings: Settings) -> Table:
         params = workload.parameters(
             narrow, [(settings.scaled((1 << 22) // torch.Size(row).numel()), *row)] * 8
         )
-        works = {own: optim.AdamW(params, **_ROUNDED, state_dtype=own).step for own in ("int8", "int4")}
+        works = {own: optim.AdamW(params, state_dtype=own).step for own in ("int8", "int4")}
         times = medians({**works, "torch": torch.optim.AdamW(params, fused=True).step}, settings)
         for own, target in (("int8", 1.1), ("int4", 1.5)):
             targets = (target if row == (768,) else 2 * target,)
@@ -131,12 +131,14 @@ def _costs(settings: Settings) -> Table:
         ratio = times["with"] / times["without"]
         table.add(name, (target,), with_ms=times["with"], without_ms=times["without"], ratio=ratio)
 
-    def training(in_backward: bool) -> Work:
-        model = _network(settings, torch.float32, layers=8)
-        optimizer = optim.AdamW(model.parameters(), in_backward=in_backward)
-        return lambda: _step(model, optimizer, tokens=128)
+    def training(dtype: torch.dtype, passes: int, **keywords: Any) -> Work:
+        model = _network(settings, dtype, layers=8)
+        optimizer = optim.AdamW(model.parameters(), **keywords)
+        return lambda: _step(model, optimizer, 8192 if settings.on_gpu else 128, passes)
 
-    add("a whole step in backward", 1.03, training(True), training(False))
+    add("a whole step in backward", 1.03, *(training(torch.float32, 1, in_backward=f) for f in (True, False)))
+    coded, plain = (training(torch.bfloat16, 2, **_INT8, **{**_CODED, "grad_dtype": d}) for d in ("int8", None))
+    add("a clipped step of two passes with int8 gradients", 1.05, coded, plain)
     params = workload.parameters(dataclasses.replace(settings, dtype="bfloat16"))
     with tempfile.TemporaryFile(dir=".", buffering=0) as file:
         on_disk = optim.AdamW(params, master_weights=True, **_ON_DISK).step
