@@ -12,6 +12,7 @@ import stepfuse as sf
 from stepfuse.bridge.tensors.adapter import TORCH
 from stepfuse.optim.linalg.newton_schulz import orthogonalized
 from stepfuse.runtime import batches
+from stepfuse.runtime.cache import Cache
 
 BLOCK = [(8,), (8,), (8, 24), (24,), (8, 8), (8,), (8,), (8,), (8, 32), (32,), (32, 8), (8,)]
 MIXED = [(50, 8), (16, 8), *BLOCK * 6, (8,), (8,)]  # 76 tensors, as DistilGPT2 has
@@ -41,6 +42,44 @@ def python_calls(work):
     finally:
         sys.setprofile(None)
     return calls
+
+
+def warm_backward(keywords):
+    """A backward pass with 76 small gradients, its step and `zero_grad`."""
+    params = parameters([(64, 64), (64,)] * 38)
+    optimizer = sf.optim.AdamW(params, **keywords)
+    total = torch.stack([(2 * param).sum() for param in params]).sum()
+
+    def work():
+        total.backward(retain_graph=True)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    work(), work()
+    return work
+
+
+def test_python_calls_in_backward():
+    assert python_calls(warm_backward({"in_backward": True})).total() <= 1500
+
+
+@pytest.mark.parametrize("keywords", [{"in_backward": True}, {"grad_dtype": "int8"}], ids=list)
+def test_launches_in_backward(keywords, monkeypatch):
+    """Kernels are counted, and not run. Operators count too, but for backward's own."""
+    own, kernels = operators(warm_backward({})), []
+    monkeypatch.setenv("STEPFUSE_BACKEND", "triton")
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    monkeypatch.setattr("stepfuse.backends.triton.job.launcher", lambda *_: lambda *_: kernels.append(1))
+    monkeypatch.setattr("stepfuse.optim.gradients.launches._prepared", Cache(9))
+    try:
+        work = warm_backward(keywords)
+        kernels.clear()
+        counts = operators(work) - own
+    finally:
+        batches.shared_jobs.cache_clear()
+    del counts["new_empty"]
+    print(len(kernels), counts)
+    assert 0 < len(kernels) + counts.total() <= 12
 
 
 class Operators(TorchDispatchMode):

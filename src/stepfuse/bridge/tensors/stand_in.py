@@ -6,7 +6,7 @@ right answer or an error, and we need not know who they are.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -50,6 +50,9 @@ class Gradient:
     def become(self, plain: Tensor) -> None:
         """Gives up what is kept, for an ordinary tensor."""
         self.plain = plain
+
+    def wait(self) -> None:
+        """Notes that the gradient has joined a bucket."""
 
     def read(self) -> Tensor:
         """A copy of the values."""
@@ -133,10 +136,10 @@ class StandIn(Tensor):
         return repr(self.gradient.values())
 
 
-def gradient_of(grad: Any) -> Any:
-    """What a `.grad`, or this rank's part of it, stands for. None if it is no stand-in."""
-    part = grad if isinstance(grad, StandIn) else shards.local(grad)
-    return part.gradient if isinstance(part, StandIn) else None
+def gradients_of(grads: Iterable[Any]) -> list[Any]:
+    """What each `.grad`, or this rank's part of it, stands for. None for one that is no stand-in."""
+    parts = [grad if isinstance(grad, StandIn) else shards.local(grad) for grad in grads]
+    return [part.gradient if isinstance(part, StandIn) else None for part in parts]
 
 
 def _is_kept(value: Any) -> bool:

@@ -13,6 +13,7 @@ from stepfuse.compat.base import Named, PortedOptimizer, named
 from stepfuse.compat.paddle import arguments, gradients
 from stepfuse.compat.paddle.scheduler import LRScheduler, require_state
 from stepfuse.optim.core import graph, ranges
+from stepfuse.optim.gradients.spent import Spender
 from stepfuse.step.request import Group
 
 _SCHEDULER_KEY = "LR_Scheduler"
@@ -179,7 +180,7 @@ class Optimizer(PortedOptimizer):
         if torch.compiler.is_compiling() and not graph.is_traceable(self):
             return self._minimize_untraced(loss)  # shards and tables get their gradients outside the graph
         params = [param for param in self._parameters() if not gradients.is_frozen(param)]
-        is_consumed = self._consumer is not None and self._consumer.has_spent
+        is_consumed = isinstance(self._consumer, Spender) and self._consumer.has_spent
         differentiates = not is_consumed and gradients.compute_if_missing(loss, params)
         try:
             self.step()

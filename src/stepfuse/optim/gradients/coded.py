@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from stepfuse import forks
-from stepfuse.bridge.tensors import private, shards
+from stepfuse.bridge.tensors import private
 from stepfuse.bridge.tensors.adapter import TORCH
-from stepfuse.bridge.tensors.stand_in import Gradient, gradient_of
+from stepfuse.bridge.tensors.stand_in import Gradient, StandIn, gradients_of
 from stepfuse.compiler.gradient_code import GradientCode, decoding, encoding
 from stepfuse.interrupts import uninterrupted
 from stepfuse.ir.dtypes import FLOATS, dtype_name
@@ -146,7 +146,7 @@ class Coder(GradientConsumer):
 
     def step(self, optimizer: FusedOptimizer, groups: list[Group], params: list[Tensor], grads: Any) -> None:
         # Ranks must run the same programs, though only some may have made a view of their shard.
-        sharded = map(gradient_of, filter(shards.is_distributed, grads))
+        sharded = gradients_of([grad for grad in grads if not isinstance(grad, StandIn)])
         self.encode([own for own in sharded if type(own) is CodedGradient and own.plain is not None])
         super().step(optimizer, groups, params, grads)
 

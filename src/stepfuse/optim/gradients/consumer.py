@@ -7,6 +7,7 @@ and the last one when backward ends. By then autograd has let go of them, and DD
 from __future__ import annotations
 
 import functools
+import threading
 import weakref
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -15,10 +16,9 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import torch
 from torch import Tensor
 
-from stepfuse import forks
 from stepfuse.bridge.tensors import pages, private, private_sharded, shards
 from stepfuse.bridge.tensors.adapter import TORCH
-from stepfuse.bridge.tensors.stand_in import Gradient, StandIn, gradient_of
+from stepfuse.bridge.tensors.stand_in import Gradient, StandIn, gradients_of
 from stepfuse.lang.rule_graph import Trace
 from stepfuse.step.request import Group, TracedGroup
 
@@ -90,35 +90,27 @@ class GradientConsumer:
     def __init__(self, optimizer: FusedOptimizer) -> None:
         self.optimizer = weakref.ref(optimizer)  # a dropped optimizer must stop at once
         self.accumulating = False
-        self._lock = forks.Lock()  # autograd has a thread for each device
-        self._claimed: set[int] = set()  # the parameters' ids
+        self._lock = threading.RLock()  # autograd has a thread for each device
+        self._claimed: dict[int, weakref.ref[_Hook]] = {}  # by the parameters' ids
         self._heap = pages.HeapLimit()
         self._passes: set[int] = set()  # the backward passes that have not ended
-        self._bucket: dict[Gradient, Tensor] = {}
+        self._bucket: dict[Gradient, Tensor] = {}  # with their parameters
         self._filled = self._total = 0  # bytes
         self._stream: torch.Stream | None = None
         self._storage: int | None = None  # of the bucket's last gradient
 
-    @property
-    def has_spent(self) -> bool:
-        """Whether backward has spent a gradient since the last step."""
-        return False
-
     def claim(self, params: Sequence[Tensor]) -> None:
         """Hooks the parameters that are new to this optimizer. Until then, gradients wait for `step()`."""
         for param in params:
-            hook = _hooks.get(id(param))
-            if (
-                id(param) in self._claimed and hook and hook.consumer and hook.consumer()
-            ):  # it, or a newer one
+            hook = self._claimed[id(param)]() if id(param) in self._claimed else None
+            if hook and hook.consumer and hook.consumer():  # this one, or a newer optimizer's
                 continue
             if not (param.requires_grad and param.is_leaf) or TORCH.table(param) is not None:
                 continue
-            if hook is None:
+            if (hook := _hooks.get(id(param))) is None:
                 hook = _hooks[id(param)] = _Hook(param)
                 param.register_post_accumulate_grad_hook(hook)
-            hook.consumer = weakref.ref(self)
-            self._claimed.add(id(param))
+            hook.consumer, self._claimed[id(param)] = weakref.ref(self), weakref.ref(hook)
             self._total += param.numel() * param.element_size()
 
     def restore_hook(self, param: Tensor) -> bool:
@@ -153,7 +145,7 @@ class GradientConsumer:
             self._stream, self._storage = stream, storage
             self._filled += param.numel() * param.element_size()  # of all ranks, so that they agree
             self._bucket[gradient] = param
-            self.queued(gradient)
+            gradient.wait()
 
     def adopt(self, param: Tensor) -> Any:
         """Puts a stand-in in place of a dense gradient, and returns what it stands for."""
@@ -187,7 +179,8 @@ class GradientConsumer:
         if optimizer is None or not self._bucket:
             return
         with optimizer._updater.turn, TORCH.recording(False):
-            bucket = [(param, own) for own, param in self._bucket.items() if gradient_of(param.grad) is own]
+            found = gradients_of([param.grad for param in self._bucket.values()])  # some may have been dropped
+            bucket = [(param, own) for (own, param), now in zip(self._bucket.items(), found) if own is now]
             filled, self._filled, self._bucket = self._filled, 0, {}
             if stream is None:
                 self.consume(optimizer, bucket)
@@ -205,7 +198,7 @@ class GradientConsumer:
         optimizer._check_gradients(params, grads)
         grads, options = list(grads), optimizer._step_options()
         beside: list[dict[str, Tensor]] = [{}] * len(grads)
-        for position, gradient in enumerate(map(gradient_of, grads)):
+        for position, gradient in enumerate(gradients_of(grads)):
             if type(gradient) is self.kind and gradient.plain is None:
                 grads[position], beside[position] = gradient.arrays(on_host=bool(options.offload))
             elif grads[position] is not None:
@@ -220,9 +213,6 @@ class GradientConsumer:
 
     def consume(self, optimizer: FusedOptimizer, bucket: Bucket) -> None:
         raise NotImplementedError
-
-    def queued(self, gradient: Any) -> None:
-        """Called when a gradient has joined the bucket."""
 
     def begin_pass(self) -> None:
         """Called at the first gradient of a backward pass."""

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from stepfuse import backends
 from stepfuse.bridge.tensors.adapter import TORCH
 from stepfuse.compiler.program import Program
 from stepfuse.runtime.adapter import IRREGULAR
@@ -26,7 +27,7 @@ def run(work: Sequence[tuple[Program, Mapping[str, Tensor]]], numbers: Mapping[s
     """Runs each program on its arrays, which are named as its slots. A "param" says how they are sharded."""
     values = [array for _, arrays in work for array in arrays.values()]
     addresses, fingerprints = TORCH.fingerprints(values)
-    key = (*[program for program, _ in work], fingerprints.tobytes())
+    key = (backends.forced(), *[program for program, _ in work], fingerprints.tobytes())
     launch = _prepared.take(key)
     if launch is None:
         launch = Launch(TORCH, [(program, _task(arrays)) for program, arrays in work], lasting=True)

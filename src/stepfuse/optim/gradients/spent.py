@@ -19,7 +19,7 @@ from torch import Tensor
 
 from stepfuse.bridge.tensors import private, shards
 from stepfuse.bridge.tensors.adapter import TORCH
-from stepfuse.bridge.tensors.stand_in import Gradient, StandIn, gradient_of
+from stepfuse.bridge.tensors.stand_in import Gradient, StandIn, gradients_of
 from stepfuse.compiler.gradient_code import measuring
 from stepfuse.integrations import accumulation
 from stepfuse.ir.dtypes import compute_dtype, dtype_name
@@ -115,6 +115,9 @@ class SpentGradient(Gradient):
     def become(self, plain: Tensor) -> None:
         self.plain, self.waiting, self.measured = plain, None, None
 
+    def wait(self) -> None:
+        self.plain, self.waiting = None, self.plain
+
     def read(self) -> Tensor:
         if not self.is_zero:
             raise _spent_error()
@@ -134,9 +137,7 @@ class SpentGradient(Gradient):
 
     def norm(self) -> Tensor:
         if self.waiting is not None:
-            return torch.linalg.vector_norm(
-                self.waiting, dtype=torch.promote_types(self.dtype, torch.float32)
-            )
+            return self.waiting.to(torch.promote_types(self.dtype, torch.float32)).norm()
         # Each rank gives an equal share, so that a DTensor's norm comes to the whole.
         return torch.zeros(()) if self.measured is None else self.measured / math.sqrt(self.parts)
 
@@ -167,11 +168,9 @@ class SpentStandIn(StandIn):
         if op is not torch.ops.aten._to_copy.default or args[0].gradient.plain is not None:
             return super().__torch_dispatch__(op, types, args, kwargs)
         # `model.cpu()` converts the gradients too, and a log may take a norm in float32.
-        own, converted = args[0].gradient, copy.copy(args[0].gradient)
-        converted.dtype, converted.device = (
-            kwargs.get("dtype") or own.dtype,
-            kwargs.get("device") or own.device,
-        )
+        converted = copy.copy(args[0].gradient)
+        converted.dtype = kwargs.get("dtype") or converted.dtype
+        converted.device = kwargs.get("device") or converted.device
         return cls(converted)
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -199,18 +198,15 @@ class Spender(GradientConsumer):
 
     @property
     def has_spent(self) -> bool:
+        """Whether backward has spent a gradient since the last step."""
         return bool(self.applied or self._bucket)
 
     def begin_pass(self) -> None:
         optimizer: Any = self.optimizer()
         self._keeps_gradients = self.accumulating or accumulation.is_accumulating(optimizer)
         # DDP shows itself only by reading a gradient, which may be a pass late. So the first step waits.
-        if (
-            not self._has_stepped
-            and dist.is_available()
-            and dist.is_initialized()
-            and dist.get_world_size() > 1
-        ):
+        has_peers = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+        if has_peers and not self._has_stepped:
             self._may_be_replicated = not any(map(shards.is_distributed, graph.parameters(optimizer)))
 
     def wants(self, param: Tensor) -> bool:
@@ -219,9 +215,6 @@ class Spender(GradientConsumer):
         if self.discards:
             param.grad = None
         return not (self._keeps_gradients or self.discards)
-
-    def queued(self, gradient: SpentGradient) -> None:
-        gradient.plain, gradient.waiting = None, gradient.plain
 
     def flush(self) -> None:
         if not self._may_be_replicated:
@@ -298,7 +291,7 @@ class Spender(GradientConsumer):
             elif (now := _settings(groups, options)) != (then := self._begun_with):
                 name = next(name for name in {**now, **then} if now.get(name) != then.get(name))
                 raise _too_late(f"The {name} changed")
-            left = [(param, grad) for param, grad in zip(params, grads) if self._is_left(param, grad)]
+            left = self._left(params, grads)
             if [param for param, _ in left if self.restore_hook(param)]:
                 raise RuntimeError(
                     "torch.utils.swap_tensors took the hooks of in_backward=True off the parameters, so this "
@@ -320,17 +313,19 @@ class Spender(GradientConsumer):
         self._has_stepped = True
         self.claim(params)
 
-    def _is_left(self, param: Tensor, grad: Any) -> bool:
-        """Whether a gradient has waited for `step()`. One that an earlier step spent is not there."""
-        own, applied = gradient_of(grad), self.applied.get(id(param))
-        if applied is None:
+    def _left(self, params: list[Tensor], grads: list[Any]) -> list[tuple[Tensor, Any]]:
+        """The gradients that have waited for `step()`. One that an earlier step spent is not among them."""
+        left = []
+        for param, grad, own in zip(params, grads, gradients_of(grads)):
             is_spent = type(own) is SpentGradient and own.consumer is self and own.measured is not None
-            return grad is not None and not is_spent
-        if own is not applied or applied.measured is None:
-            if grad is not None and own is not applied:
+            if id(param) not in self.applied:
+                if grad is not None and not is_spent:
+                    left.append((param, grad))
+            elif grad is not None and own is not self.applied[id(param)]:
                 raise self.second_gradient(id(param))
-            self._require_reason("A gradient was dropped")
-        return False
+            elif not is_spent:
+                self._require_reason("A gradient was dropped")
+        return left
 
     def _record(self, optimizer: FusedOptimizer, count: int) -> None:
         """Tells the optimizer what its `count` gradients came to."""
@@ -348,7 +343,8 @@ class Spender(GradientConsumer):
         optimizer._updater.statistics = statistics._replace(skip=finite <= len(norms) - max(count, 1))
 
     def _close(self, optimizer: FusedOptimizer) -> None:
-        optimizer._updater.abandon()
+        if self._begun_with is not None:
+            optimizer._updater.abandon()
         self.applied, self._begun_with = {}, None
 
     def _require_reason(self, what: str) -> None:
