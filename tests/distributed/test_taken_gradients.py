@@ -38,7 +38,9 @@ def sharded(name, keywords, limit, options):
         with optimizer.accumulating():
             loss(model, 5 + step).backward()
         loss(model, step).backward()
-        assert not keywords or all(own.plain is None for own in gradients_of(p.grad for p in model.parameters()))
+        assert not keywords or all(
+            own.plain is None for own in gradients_of(p.grad for p in model.parameters())
+        )
         norms.append(float(nn.utils.clip_grad_norm_(model.parameters(), limit).full_tensor()))
         if dist.get_rank() == 0 and "in_backward" not in keywords:  # as a log might
             model[0].weight.grad.to_local().flatten()

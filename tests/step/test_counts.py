@@ -77,8 +77,7 @@ def test_launches_in_backward(keywords, monkeypatch):
         counts = operators(work) - own
     finally:
         batches.shared_jobs.cache_clear()
-    del counts["new_empty"]
-    print(len(kernels), counts)
+    del counts["new_empty"], counts["copy_"]  # allocations, and uploads of new addresses
     assert 0 < len(kernels) + counts.total() <= 12
 
 

@@ -152,7 +152,9 @@ def test_a_run_in_backward_resumes_exactly_after_sigterm(tmp_path):
         manager.is_checkpoint_requested |= stopped.state.global_step == 2
 
     stopped = make(enable_jit_checkpoint=True)
-    manager = next(own.jit_manager for own in stopped.callback_handler.callbacks if hasattr(own, "jit_manager"))
+    manager = next(
+        own.jit_manager for own in stopped.callback_handler.callbacks if hasattr(own, "jit_manager")
+    )
     stopped.model.register_forward_pre_hook(signal_arrives)
     stopped.train()
     resumed = make()

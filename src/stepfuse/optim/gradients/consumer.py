@@ -179,7 +179,9 @@ class GradientConsumer:
         if optimizer is None or not self._bucket:
             return
         with optimizer._updater.turn, TORCH.recording(False):
-            found = gradients_of([param.grad for param in self._bucket.values()])  # some may have been dropped
+            found = gradients_of(
+                [param.grad for param in self._bucket.values()]
+            )  # some may have been dropped
             bucket = [(param, own) for (own, param), now in zip(self._bucket.items(), found) if own is now]
             filled, self._filled, self._bucket = self._filled, 0, {}
             if stream is None:

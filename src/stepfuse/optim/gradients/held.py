@@ -91,12 +91,9 @@ class Holder(GradientConsumer):
 
     def _array_for(self, param: Tensor, grad: Tensor, directory: str | None) -> Tensor:
         """The parameter's last array, unless someone has kept the gradient that is in it."""
-        held = self._arrays.get(id(param))
-        if (
-            held is None
-            or (held.shape, held.dtype) != (grad.shape, grad.dtype)
-            or private.users_of(held.untyped_storage()) > 1
-        ):
+        held: Any = self._arrays.get(id(param))
+        is_free = held is not None and private.users_of(held.untyped_storage()) == 1
+        if not is_free or (held.shape, held.dtype) != (grad.shape, grad.dtype):
             self._arrays[id(param)] = pages.zeroed(torch.empty_like(grad, device="cpu"), directory)
         return self._arrays[id(param)]
 

@@ -71,7 +71,9 @@ def _peak(settings: Settings, keywords: dict[str, Any], save: str = "", load: st
 
 def _peaks(settings: Settings) -> list[Table]:
     title = "Growth of the peak memory in a new process, for AdamW on 201M bfloat16 parameters"
-    note = "It includes the compiler and the libraries that the first step loads. Clipped steps have two passes."
+    note = (
+        "It includes the compiler and the libraries that the first step loads. Clipped steps have two passes."
+    )
     table = Table("peak", title, [Column("bytes_per_parameter", "bytes a parameter", ".2f")], [note])
     for name, (keywords, targets) in _PEAKS.items():
         progress(f"  {name}")
@@ -137,7 +139,9 @@ def _costs(settings: Settings) -> Table:
         return lambda: _step(model, optimizer, 8192 if settings.on_gpu else 128, passes)
 
     add("a whole step in backward", 1.03, *(training(torch.float32, 1, in_backward=f) for f in (True, False)))
-    coded, plain = (training(torch.bfloat16, 2, **_INT8, **{**_CODED, "grad_dtype": d}) for d in ("int8", None))
+    coded, plain = (
+        training(torch.bfloat16, 2, **_INT8, **{**_CODED, "grad_dtype": d}) for d in ("int8", None)
+    )
     add("a clipped step of two passes with int8 gradients", 1.05, coded, plain)
     params = workload.parameters(dataclasses.replace(settings, dtype="bfloat16"))
     with tempfile.TemporaryFile(dir=".", buffering=0) as file:
