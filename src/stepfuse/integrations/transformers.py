@@ -43,7 +43,7 @@ class StepfuseCallback(TrainerCallback):
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         self._modes.train()
-        # On SIGTERM the Trainer saves between backward and step(), and takes that batch again when it resumes.
+        # On SIGTERM the Trainer saves between backward and step(), and a resumed run repeats that batch.
         # With in_backward the saved weights have had its gradients already.
         if self._spenders:
             state.stateful_callbacks[_IS_AHEAD] = {}
