@@ -2,6 +2,7 @@
 
     pip install transformers
     python examples/train_llama_3b.py                                   # 3.2B parameters, under 12 GB
+    python examples/train_llama_3b.py --size 1b --clip 1.0 --passes 2   # an ordinary loop, on 8-bit gradients
     python examples/train_llama_3b.py --size 1b --optimizer torch       # or bitsandbytes, to compare
 
 Nothing is downloaded.
@@ -39,7 +40,7 @@ def build(size: str, device: str) -> torch.nn.Module:
         return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
 
 
-def make_optimizer(name: str, model: torch.nn.Module) -> torch.optim.Optimizer:
+def make_optimizer(name: str, model: torch.nn.Module, needs_gradients: bool) -> torch.optim.Optimizer:
     if name == "torch":  # with bfloat16 state, its leanest form
         return torch.optim.AdamW(model.parameters(), RATE, fused=True)
     if name == "bitsandbytes":
@@ -47,9 +48,9 @@ def make_optimizer(name: str, model: torch.nn.Module) -> torch.optim.Optimizer:
 
         return bitsandbytes.optim.AdamW8bit(model.parameters(), RATE)
     sf.nn.fuse(model)
-    return sf.optim.AdamW(
-        model.parameters(), RATE, in_backward=True, state_dtype="int4", stochastic_rounding=True
-    )
+    if needs_gradients:
+        return sf.optim.AdamW(model.parameters(), RATE, state_dtype="int4", grad_dtype="int8")
+    return sf.optim.AdamW(model.parameters(), RATE, state_dtype="int4", in_backward=True)
 
 
 def peak_gigabytes(device: str) -> float:
@@ -66,18 +67,23 @@ def main() -> None:
     parser.add_argument("--optimizer", choices=["stepfuse", "torch", "bitsandbytes"], default="stepfuse")
     parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--tokens", type=int, default=32)
+    parser.add_argument("--passes", type=int, default=1, help="backward passes to add up in each step")
+    parser.add_argument("--clip", type=float, help="a limit for the gradients' global norm")
     parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
 
     torch.manual_seed(0)
     model = build(options.size, options.device)
-    optimizer = make_optimizer(options.optimizer, model)
+    optimizer = make_optimizer(options.optimizer, model, options.passes > 1 or options.clip is not None)
     tokens = torch.randint(model.config.vocab_size, (1, options.tokens), device=options.device)
     print(f"{model.num_parameters() / 1e9:.2f}B parameters")
     for step in range(options.steps):
         start = time.perf_counter()
-        loss = model(tokens, labels=tokens).loss
-        loss.backward()
+        for _ in range(options.passes):
+            loss = model(tokens, labels=tokens).loss
+            (loss / options.passes).backward()
+        if options.clip is not None:
+            torch.nn.utils.clip_grad_norm_(model.parameters(), options.clip)
         optimizer.step()
         optimizer.zero_grad()
         value, seconds = loss.item(), time.perf_counter() - start

@@ -9,6 +9,7 @@ from support.rows import CASES, inputs_for, results
 
 import stepfuse as sf
 from stepfuse import backends
+from stepfuse.compiler.gradient_code import GradientCode, encoding
 from stepfuse.explanation import recipe_for
 from stepfuse.ir.dtypes import ITEMSIZE
 from stepfuse.ir.graph import walk
@@ -105,6 +106,14 @@ def test_low_bit_adamw_takes_few_instructions_and_registers(state_dtype):
     assert sum("STG.E.128" in line for line in cost.main_loop) == 1
     assert 30 < len(cost.main_loop) / 8 <= 110 and cost.registers <= 80
     assert not re.search(r"\b(LDL|STL|CALL)\b", " ".join(cost.main_loop))
+
+
+def test_adding_to_a_gradients_codes_takes_few_instructions():
+    """It moves four bytes an element, in the time of about 40 instructions."""
+    (source,) = sources(encoding(GradientCode(), "bfloat16", adds=True), 1, False)
+    cost = cost_of(source)
+    assert sum("STG.E.64" in line for line in cost.main_loop) == 1  # eight codes
+    assert len(cost.main_loop) / 8 <= 45 and cost.registers <= 64
 
 
 @pytest.mark.parametrize("target", TARGETS)

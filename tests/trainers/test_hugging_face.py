@@ -135,7 +135,9 @@ def test_the_trainer_clips_and_logs_taken_gradients(tmp_path):
         for keywords in ({}, {"in_backward": True, "offload": "cpu"}, {"grad_dtype": "int8"})
     )
     assert_same_weights(held.model.state_dict(), ordinary.model.state_dict())
-    torch.testing.assert_close(coded.model.state_dict(), ordinary.model.state_dict(), rtol=0, atol=RATE / 20)
+    models = (tiny_gpt2(torch.float32), coded.model, ordinary.model)
+    start, found, expected = (torch.nn.utils.parameters_to_vector(own.parameters()) for own in models)
+    assert (found - expected).norm() < 0.02 * (expected - start).norm()
     norms = [[entry["grad_norm"] for entry in own.state.log_history[:3]] for own in (coded, ordinary)]
     assert norms[0] == pytest.approx(norms[1], rel=0.005) and min(norms[1]) > 1
 
