@@ -67,9 +67,11 @@ def serial(kind, options, mode, size, decay=None):
     optimizers = [kind(params, **options) for params in replicas]
     weights = [param.detach().clone() for param in replicas[0]]
     averages = [weight.clone() for weight in weights]
+    counts = [0] * len(weights)  # of each average's updates, which start with the first gradient
     for step in range(4):
         grads = [gradients(rank, step, torch.float64) for rank in range(size)]
         moved = [any(grad is not None for grad in column) for column in zip(*grads)]
+        counts = [count + bool(count or moves) for count, moves in zip(counts, moved)]
         if mode == "grad":
             filled = [
                 [torch.zeros_like(w) if g is None else g for g, w in zip(own, weights)] for own in grads
@@ -79,10 +81,10 @@ def serial(kind, options, mode, size, decay=None):
             for param, weight, grad in zip(params, weights, own):
                 param.data, param.grad = weight.clone(), grad
             optimizer.step()
-        for weight, average, column in zip(weights, averages, zip(*replicas)):
+        for weight, average, count, column in zip(weights, averages, counts, zip(*replicas)):
             weight += oracle([param.detach() - weight for param in column])
             if decay is not None:
-                average.lerp_(weight, 1 - decay)
+                average.lerp_(weight, 1 - min(decay, count / (9 + count)))
     return weights, averages if decay is not None else []
 
 
@@ -103,16 +105,14 @@ def test_follows_the_serial_run(kind, size, mode):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 def test_masters_and_the_average_follow_the_combined_update(dtype, offload):
     hypers = {"lr": 1e-3, "momentum": 0.9}  # steps of less than one bfloat16 spacing
-    options = {**hypers, "master_weights": True, "ema_decay": 0.7, "ema_warmup": False, "offload": offload}
+    options = {**hypers, "master_weights": True, "ema_decay": 0.7, "offload": offload}
     results = processes.run(3, train, sf.optim.SGD, options, "delta", dtype)
     assert_identical(results)
     assert_near(results[0], serial(torch.optim.SGD, hypers, "delta", 3, decay=0.7))
 
 
 def test_the_average_follows_combined_gradients():
-    results = processes.run(
-        3, train, sf.optim.Adam, {"lr": 0.05, "ema_decay": 0.7, "ema_warmup": False}, "grad"
-    )
+    results = processes.run(3, train, sf.optim.Adam, {"lr": 0.05, "ema_decay": 0.7}, "grad")
     assert_near(results[0], serial(torch.optim.Adam, {"lr": 0.05}, "grad", 3, decay=0.7))
 
 

@@ -1,6 +1,7 @@
 """ZeRO, which tells the optimizer inside it neither its process group nor of a load."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -26,7 +27,8 @@ def spans_its_own_group():
         zero = ZeroRedundancyOptimizer(params, kind, process_group=group, **keywords)
         torch.testing.assert_close(train(zero, params, 4), train(kind(alone, **keywords), alone, 4))
 
-    zero = ZeroRedundancyOptimizer(params, sf.optim.SGD, process_group=group, skip_nonfinite=True)
+    skipping = functools.partial(sf.optim.SGD, skip_nonfinite=True)
+    zero = ZeroRedundancyOptimizer(params, skipping, process_group=group)
     params[0].grad[0, 0] = torch.inf
     zero.step()
     assert zero.skipped

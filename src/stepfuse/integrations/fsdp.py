@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import weakref
 from collections.abc import Iterable
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from stepfuse.bridge.tensors import private_sharded, shards
+from stepfuse.bridge.tensors import private, private_sharded, shards
 
 
 def is_sharded(param: torch.Tensor) -> bool:
@@ -38,16 +39,18 @@ class GatheredCopies:
             return
         self._awaited = set(map(id, filter(is_sharded, params))) - self._met
         if self._awaited and self._unhook is None:
-            meet = weakref.WeakMethod(self._meet)
-            handle = register_module_forward_pre_hook(lambda module, _: meet()(module))  # type: ignore[misc]
-            self._unhook = weakref.finalize(self, handle.remove)
+            hook = functools.partial(_before_forward, weakref.proxy(self))
+            self._unhook = weakref.finalize(self, register_module_forward_pre_hook(hook).remove)
 
-    def _meet(self, model: torch.nn.Module) -> None:
-        if torch.compiler.is_compiling() or model in self._modules:
+    @private.untraced
+    def meet(self, model: torch.nn.Module) -> None:
+        """Notes one of FSDP's modules, and those inside it."""
+        if model in self._modules:
             return
-        self._modules.update(model.modules())
+        found = list(filter(_is_wrapper, model.modules()))
+        self._modules.update(found)
         if self._is_stale:
-            _reshard(model.modules())
+            _reshard(found)
         self._met.update(map(id, model.parameters()))
         if self._awaited <= self._met and self._unhook is not None:
             self._unhook()
@@ -60,10 +63,19 @@ class GatheredCopies:
         _reshard(self._modules)
 
 
+def _is_wrapper(module: torch.nn.Module) -> bool:
+    fsdp = torch.distributed.fsdp
+    return isinstance(module, (fsdp.FSDPModule, fsdp.FullyShardedDataParallel))
+
+
+def _before_forward(copies: GatheredCopies, module: torch.nn.Module, args: Any) -> None:
+    if _is_wrapper(module):
+        copies.meet(module)
+
+
 def _reshard(modules: Iterable[torch.nn.Module]) -> None:
     for module in modules:
-        fsdp = sys.modules["torch.distributed.fsdp"]
-        if isinstance(module, fsdp.FSDPModule):
+        if isinstance(module, torch.distributed.fsdp.FSDPModule):
             module.reshard()
-        elif isinstance(module, fsdp.FullyShardedDataParallel):
+        else:
             private_sharded.reshard_fsdp1(module)

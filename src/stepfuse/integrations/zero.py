@@ -19,10 +19,9 @@ from stepfuse.optim.saving import keywords
 from stepfuse.step.keywords import PER_GROUP, KeywordAttributes
 
 
-def expect(optimizer: Any) -> None:
-    """Starts to watch for ZeRO if it may have made this optimizer, whose groups then repeat its keywords."""
-    is_repeated = all(name in group for group in optimizer.param_groups for name in optimizer._chosen)
-    if is_repeated and "torch.distributed.optim" in sys.modules and dist.is_initialized():
+def expect() -> None:
+    """Starts to watch for ZeRO, if it could be what is making an optimizer."""
+    if "torch.distributed.optim" in sys.modules and dist.is_initialized():
         _watch()
 
 

@@ -77,7 +77,7 @@ class FusedOptimizer(KeywordAttributes, wrappers.Wrappable):
         release(graph.parameters(self))  # from an older optimizer, which a scheduler may keep alive
         self._claim_gradients()
         wrappers.extend_holders(type(self))
-        zero.expect(self)
+        zero.expect()
 
     def _restart(self) -> None:
         """Makes all that a pickle leaves out."""
@@ -86,7 +86,7 @@ class FusedOptimizer(KeywordAttributes, wrappers.Wrappable):
         self._copies = KeywordCopies(groups)
         self._updater = Updater(TORCH)
         self._proxy = weakref.proxy(self)  # a step that backward has begun must not keep us alive
-        self._swap = Swap(self)
+        self._swap = Swap(self._proxy)
         self._fed: dict[str, dict[int, Any]] = {}  # the next step's inputs, by the parameters' ids
         self._checked: list[int] = []  # the ids of the last step's parameters
         self._handle = graph.register(self)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -62,7 +61,7 @@ class Swap:
     """
 
     def __init__(self, optimizer: FusedOptimizer) -> None:
-        self._optimizer: FusedOptimizer = weakref.proxy(optimizer)
+        self._optimizer = optimizer  # a weak proxy
         self.has_modes = optimizer._rule._evaluation is not None
         self.gathered = GatheredCopies()
         self.holds_average, self.is_whole = False, True
