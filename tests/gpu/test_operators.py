@@ -131,6 +131,7 @@ def test_kernels_read_arguments_and_skip_by_themselves(device, dtype):
 
 
 def test_more_chunks_than_a_fold_takes_at_once(device, monkeypatch):
+    monkeypatch.setattr("stepfuse.backends.direct", lambda *args: None)  # so that a job runs it
     size = 1025 * 8192 + 5
     if device == "cpu":  # a thousand chunks would take the interpreter too long
         monkeypatch.setattr("stepfuse.backends.triton.render._PARTIALS_AT_ONCE", 2)

@@ -82,9 +82,9 @@ def load(source: Source) -> Launcher:
     """Compiles a kernel for the current device, and loads it there."""
     kernel = compile_kernel(source, triton.runtime.driver.active.get_current_target())
     run = kernel.run  # loads it now, so that a failure comes before anything is written
-    handles = (kernel.function, kernel.packed_metadata, None, None, None)  # the last three are for profilers
 
     def launch(instances: int, stream: int, arguments: tuple[float, ...]) -> None:
-        run(instances, 1, 1, stream, *handles, *arguments)
+        # Three arguments for Triton's profiler are left out.
+        run(instances, 1, 1, stream, kernel.function, kernel.packed_metadata, None, None, None, *arguments)
 
     return launch
