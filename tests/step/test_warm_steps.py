@@ -248,3 +248,15 @@ def test_the_average_follows_a_weight_that_has_no_gradient(keywords):
     taken = 16 if keywords.get("skip_nonfinite") else 21
     assert_near(optimizer.state[resting]["sf_ema"], torch.full((3,), 1 - 0.9**taken))
     assert resting._version == version and optimizer.state[resting]["momentum_buffer"].tolist() == [-1] * 3
+
+
+def test_plans_for_ever_new_sets_of_gradients_are_bounded():
+    params, generator = [torch.zeros(2) for _ in range(8)], python_random.Random(0)
+    optimizer, counts = sf.optim.SGD(params, lr=1.0), torch.zeros(8)
+    for _ in range(120):
+        for position, param in enumerate(params):
+            param.grad = torch.ones(2) if generator.random() < 0.6 else None
+            counts[position] += param.grad is not None
+        optimizer.step()
+    assert_same(-torch.stack(params)[:, 0], counts)
+    assert len(optimizer._updater._planner._plans) < 25

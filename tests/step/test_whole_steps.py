@@ -12,7 +12,10 @@ import torch
 
 import stepfuse as sf
 from stepfuse import interrupts
+from stepfuse.bridge.tensors.adapter import TORCH
 from stepfuse.interrupts import uninterrupted
+from stepfuse.step.request import Group, StepOptions
+from stepfuse.step.updater import Updater
 
 
 @pytest.fixture
@@ -195,3 +198,15 @@ def test_an_open_autocast_block_sees_the_new_weights():
         assert (torch.eye(2) @ weight == 1).all()
         sf.optim.SGD([weight], lr=0.5).step()
         assert (torch.eye(2) @ weight == 0.5).all()
+
+
+def test_a_later_bucket_does_not_hide_one_that_was_torn():
+    failing, params = [True], weights()
+    rule = failing_rule(lambda array: failing[0] and array.dtype == torch.float64)
+    grads, states, updater = [param.grad for param in params], [{}, {}], Updater(TORCH)
+    updater.begin([Group(rule, params, {})], states, states.__setitem__, StepOptions())
+    with pytest.raises(MemoryError):
+        updater.apply([0, 1], grads)
+    failing[0] = False
+    with pytest.raises(RuntimeError, match="raised halfway"):
+        updater.apply([1], grads[1:])

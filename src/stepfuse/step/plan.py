@@ -8,7 +8,7 @@ one parameter through the full checks again.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -130,30 +130,43 @@ class Planner:
             return bind(step, position, grads[index], fed[index] if fed else {}, copy_gradient)
 
         with step.adapter.recording(step.is_differentiable):
-            transient: dict[int, Binding] = {}
             if plan is None:
-                located = []
-                for index, places in enumerate(_places(named)):
-                    own = fingerprints[list(places.values())].tolist()
-                    description = (step.settings, step.choice(positions[index]), *places, *own)
-                    known, binding = self._bindings.get(positions[index], (None, None))
-                    if binding is None or known != description:
-                        binding = bound(index)
-                        if not _is_lasting(binding, places, addresses, fingerprints):
-                            transient[index] = binding
-                            continue
-                        binding.drop_arrays()
-                        self._bindings[positions[index]] = description, binding
-                    located.append((binding, places))
-                plan = Plan(step, located)
-                plan.left_out = list(transient)
+                plan, transient = self._new_plan(step, positions, named, addresses, fingerprints, bound)
                 self._keep(key, plan, step, positions)
-            transient = transient or {index: bound(index) for index in plan.left_out}
+            else:
+                transient = {index: bound(index) for index in plan.left_out}
             whole, (values, addresses) = _extended(step, plan, arrays, transient, displaces=False)
             if endangered := whole.footprint.endangered(addresses):
                 transient.update({i: bound(i, copy_gradient=True) for i in map(positions.index, endangered)})
                 return _extended(step, plan, arrays, transient, displaces=True)
             return whole, (values, addresses)
+
+    def _new_plan(
+        self,
+        step: Step,
+        positions: Sequence[int],
+        named: Sequence[Mapping[str, Any]],
+        addresses: np.ndarray,
+        fingerprints: np.ndarray,
+        bound: Callable[[int], Binding],
+    ) -> tuple[Plan, dict[int, Binding]]:
+        """A plan to keep, and the bindings that it leaves out. Only what has changed is checked again."""
+        located, transient = [], {}
+        for index, (position, places) in enumerate(zip(positions, _places(named))):
+            own = fingerprints[list(places.values())].tolist()
+            description = (step.settings, step.choice(position), *places, *own)
+            known, binding = self._bindings.get(position, (None, None))
+            if binding is None or known != description:
+                binding = bound(index)
+                if not _is_lasting(binding, places, addresses, fingerprints):
+                    transient[index] = binding
+                    continue
+                binding.drop_arrays()
+                self._bindings[position] = description, binding
+            located.append((binding, places))
+        plan = Plan(step, located)
+        plan.left_out = list(transient)
+        return plan, transient
 
     def _for_choices(self, key: Hashable, plan: Plan, step: Step, positions: Sequence[int]) -> Plan | None:
         """The plan for the branches that the rule takes now, if there is one."""

@@ -281,6 +281,7 @@ class Step:
         self.options = StepOptions()
         self.settings: Hashable = None
         self.revision = 0
+        self.is_captured = False  # in a CUDA graph
         self.close()
 
     def open(self, groups: Sequence[Group], states: States, save: SaveState, options: StepOptions) -> None:

@@ -61,6 +61,7 @@ class Sums:
     def __init__(self, adapter: Adapter) -> None:
         self._adapter = adapter
         self._kept = _KeptNumbers(adapter)
+        self._captured: list[Any] = []  # what CUDA graphs read, which must outlive its plan
 
     def add_up(
         self, step: Step, plan: Plan, names: tuple[Total, ...], terms: Terms, device: str
@@ -77,8 +78,10 @@ class Sums:
         places = plan.term_places.get((names, device))
         if places is None:
             places = adapter.convert(_places(names, terms, len(step.params)), "int64", device)
-            if not adapter.capturing():  # only a replay would fill it
+            if not step.is_captured:  # only a replay would fill it
                 plan.term_places[names, device] = places
+        elif step.is_captured:
+            self._captured.append(places)
         matrix = adapter.xp.concatenate(vectors).take(places)
         vector, elements = self._kept[names, len(names), device]
         adapter.xp.sum(matrix, 1, out=vector)

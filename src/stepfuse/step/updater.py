@@ -80,23 +80,25 @@ class Updater:
     def apply(self, positions: Sequence[int], grads: list[Any], beside: Beside | None = None) -> None:
         """Updates some parameters, each at most once in a step. Sums over the step span just these."""
         adapter, step = self._adapter, self._step
+        if self.is_torn:  # by an earlier part of this step
+            self.require_whole("An update")
         if self._is_debugging:
             compiled = Updater(adapter, may_debug=False)
             with adapter.recording(False):
                 debugging.apply(compiled, step, positions, grads, beside)
             self.statistics = compiled.statistics
             return
-        capturing = adapter.capturing()
-        if capturing:
+        step.is_captured = adapter.capturing()
+        if step.is_captured:
             capture.require_dense(adapter, grads, step.options)
         plan, arrays = self._planner.plan(step, positions, grads, beside)
-        if capturing:
+        if step.is_captured:
             capture.require_warm(plan, step)
         if plan.needs_library:
             with adapter.recording(step.is_differentiable):
-                self._run(plan, arrays, capturing)
+                self._run(plan, arrays)
         else:
-            self._run(plan, arrays, capturing)
+            self._run(plan, arrays)
         self._applied.update(positions)
 
     def end(self) -> None:
@@ -138,7 +140,7 @@ class Updater:
         held = [p for p in sorted(set(range(len(step.params))).difference(busy)) if AVERAGE in step.states[p]]
         return [position for position in held if step.groups[step.owners[position]].storage.ema]
 
-    def _run(self, plan: Plan, arrays: Arrays, capturing: bool) -> None:
+    def _run(self, plan: Plan, arrays: Arrays) -> None:
         """Takes the sums over the step, and then updates the parameters unless the step is skipped."""
         step, numbers = self._step, self._step.group_numbers
         shared = shared_work(step, plan) if plan.sums or step.options.norm_group is not None else None
@@ -149,7 +151,8 @@ class Updater:
                 # On a device the kernels skip by themselves. The host waits only if it has work to hold back.
                 waits = step.options.offload or plan.calls or (shared and shared.is_new)
                 waits = waits or any(binding.needs_host for binding in plan.transient)
-                if (waits or (self.statistics.device == "cpu" and not capturing)) and self.statistics.skip:
+                waits = waits or (self.statistics.device == "cpu" and not step.is_captured)
+                if waits and self.statistics.skip:
                     return
         if shared is not None:
             numbers = shared.add_up(self._sums, plan, arrays, numbers)
