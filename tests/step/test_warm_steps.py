@@ -108,7 +108,7 @@ def test_tensors_of_one_layout_keep_their_own_constants():
 
 def test_a_groups_storage_may_change_while_its_state_does_not():
     param = torch.ones(4000, dtype=torch.bfloat16)
-    optimizer = sf.optim.Lion([param], lr=2**-10, state_dtype=torch.float32)
+    optimizer = sf.optim.Lion([param], lr=2**-10, state_dtype=torch.float32, stochastic_rounding=False)
     param.grad = torch.ones_like(param)
     for _ in range(3):
         optimizer.step()
@@ -238,7 +238,7 @@ def test_applying_one_parameter_at_a_time_gives_the_steps_bits():
 @pytest.mark.parametrize("keywords", [{}, {"skip_nonfinite": True}, {"offload": "cpu"}], ids=list)
 def test_the_average_follows_a_weight_that_has_no_gradient(keywords):
     resting, busy = params = [torch.zeros(3), torch.zeros(3)]
-    optimizer = sf.optim.SGD(params, lr=1.0, momentum=1e-9, ema_decay=0.9, **keywords)
+    optimizer = sf.optim.SGD(params, lr=1.0, momentum=1e-9, ema_decay=0.9, ema_warmup=False, **keywords)
     resting.grad = -torch.ones(3)
     optimizer.step()
     resting.grad, version = None, resting._version
