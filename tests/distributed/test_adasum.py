@@ -10,7 +10,7 @@ from support.adasum import assert_identical, drawn, oracle
 
 import stepfuse as sf
 from stepfuse.distributed import AdaSum
-from stepfuse.distributed.adasum import buckets, halving
+from stepfuse.distributed.adasum import buckets
 
 SHAPES = [(1,), (), (7,), (4, 0), (33, 5), (2,), (70001,), (3, 4, 5)]
 WORLDS = [2, 3, 4, 5, *(pytest.param(size, marks=pytest.mark.slow) for size in (6, 7, 8, 11))]
@@ -107,7 +107,7 @@ def test_a_subgroup_counts_its_own_ranks():
 @pytest.mark.parametrize("length", [1, 5, 1000])
 def test_schedules_agree_and_send_at_most_twice_the_vector(length):
     for size in range(1, 41):
-        schedules = [halving.levels(rank, size, length) for rank in range(size)]
+        schedules = [buckets.levels(rank, size, length) for rank in range(size)]
         sent = {(r, peer, span) for r, own in enumerate(schedules) for lv in own for peer, span in lv.sends}
         taken = {
             (peer, r, span) for r, own in enumerate(schedules) for lv in own for peer, span in lv.receives

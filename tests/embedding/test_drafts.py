@@ -11,7 +11,7 @@ from support import processes
 
 from stepfuse.distributed import ShardedEmbedding
 from stepfuse.nn import HashEmbedding
-from stepfuse.nn.embedding import drafts
+from stepfuse.nn.embedding import files
 
 
 def save(folder, name, sharded):
@@ -45,7 +45,7 @@ def test_the_next_save_removes_a_killed_ones_files(sharded, tmp_path):
 @pytest.mark.parametrize("sharded", [False, True])
 def test_a_living_writers_draft_and_other_hidden_files_stay(sharded, tmp_path):
     (tmp_path / ".notes.partial").touch()
-    with drafts.draft_in(tmp_path) as draft:
+    with files.draft_in(tmp_path) as draft:
         draft.write_bytes(b"half")
         save(tmp_path, "table", sharded)
         assert draft.read_bytes() == b"half"

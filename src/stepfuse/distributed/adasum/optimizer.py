@@ -14,9 +14,8 @@ import torch.distributed as dist
 
 from stepfuse.bridge.tensors import private, shards
 from stepfuse.bridge.tensors.adapter import TORCH
-from stepfuse.distributed.adasum import deltas, gradients, rank_agreement
+from stepfuse.distributed.adasum import modes, rank_agreement
 from stepfuse.distributed.adasum.buckets import Bucket, fuse
-from stepfuse.distributed.adasum.overflow import Detector
 from stepfuse.distributed.groups import get_world_size
 from stepfuse.integrations.wrappers import Wrappable
 from stepfuse.interrupts import uninterrupted
@@ -24,6 +23,7 @@ from stepfuse.optim.core.base import FusedOptimizer
 from stepfuse.runtime.gradients import describe_floats
 from stepfuse.step.keywords import NAMES
 from stepfuse.step.totals import GradientStatistics
+from stepfuse.step.updater import Updater
 
 _MODES = ("delta", "grad")
 
@@ -109,7 +109,7 @@ class AdaSum(Wrappable):
     _model: Any  # the group, and the parameters' layouts, as they were last checked
     _layout: list[int] | None  # the positions that the buckets cover
     _buckets: list[Bucket]
-    _deltas: deltas.Deltas | None
+    _deltas: modes.Deltas | None
 
     def __init__(
         self, optimizer: torch.optim.Optimizer, mode: str = "delta", group: dist.ProcessGroup | None = None
@@ -124,7 +124,8 @@ class AdaSum(Wrappable):
         return {name: vars(self)[name] for name in ("optimizer", "mode", "group", "_joined")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, skipped=False, _layout=None, _deltas=None, _model=None, _detector=Detector())
+        vars(self).update(state, skipped=False, _layout=None, _deltas=None, _model=None)
+        self._reader = Updater(TORCH)  # looks for overflow
         self._optimizer_step_pre_hooks = OrderedDict()
         self._optimizer_step_post_hooks = OrderedDict()
         self._patch_step_function()
@@ -194,7 +195,7 @@ class AdaSum(Wrappable):
             self._layout, self._deltas, self._buckets = None, None, []  # frees the old weights first
             adds = self.mode == "delta"
             self._buckets = fuse({p: params[p] for p in layout if params[p].numel()}, self._model[0], adds)
-            self._deltas = deltas.Deltas(self._buckets) if adds else None
+            self._deltas = modes.Deltas(self._buckets) if adds else None
             self._layout = layout
         return self._buckets
 
@@ -209,11 +210,10 @@ class AdaSum(Wrappable):
         scale, found_inf = vars(self).get("grad_scale"), bool(vars(self).get("found_inf", False))
         scale = 1.0 if scale is None else float(scale)
         combines_gradients, combines_deltas = (size > 1 and self.mode == mode for mode in ("grad", "delta"))
-        now = deltas.clock(inner) if combines_deltas else 0
+        now = modes.clock(inner) if combines_deltas else 0
         grads = [param.grad for param in params]
-        agreed = rank_agreement.reach(
-            grads, found_inf or self._detector.overflows(params), scale, now, group, size
-        )
+        overflowed = found_inf or rank_agreement.overflows(self._reader, params)
+        agreed = rank_agreement.reach(grads, overflowed, scale, now, group, size)
         self.skipped = agreed.overflow
         if agreed.overflow:
             if isinstance(inner, FusedOptimizer):
@@ -222,7 +222,7 @@ class AdaSum(Wrappable):
             return loss
         buckets = self._buckets_for(params, agreed.forms) if size > 1 else []
         if combines_gradients:
-            gradients.combine(buckets, params, agreed.forms, agreed.scale / scale, group)
+            modes.combine_gradients(buckets, params, agreed.forms, agreed.scale / scale, group)
             scale = agreed.scale
         unread = [loss]
 
@@ -232,7 +232,7 @@ class AdaSum(Wrappable):
                 return unread.pop()
             again = closure()
             if combines_gradients:
-                gradients.combine(buckets, params, agreed.forms, 1.0, group)
+                modes.combine_gradients(buckets, params, agreed.forms, 1.0, group)
             return again
 
         combining = self._deltas.combining(inner, agreed.clock) if self._deltas else contextlib.nullcontext()

@@ -10,6 +10,9 @@ import torch
 import torch.distributed as dist
 
 from stepfuse.bridge.tensors import shards
+from stepfuse.rules.adasum import keep
+from stepfuse.step.request import Group, StepOptions
+from stepfuse.step.updater import Updater
 
 # A gradient's form is its number of sparse dimensions, or one of these. The largest over all ranks counts.
 ABSENT = -1
@@ -34,6 +37,15 @@ def _largest(values: Sequence[float], group: Any, size: int) -> list[float]:
 
 def _form(grad: torch.Tensor | None) -> int:
     return ABSENT if grad is None else DENSE if grad.layout is torch.strided else grad.sparse_dim()
+
+
+def overflows(updater: Updater, params: Sequence[torch.Tensor]) -> bool:
+    """Whether a gradient on this rank holds an inf or a NaN. They are read in a step that changes nothing."""
+    grads = [param.grad for param in params]
+    states: list[dict[str, Any]] = [{} for _ in params]
+    options = StepOptions(skip_nonfinite=True)
+    updater.step([Group(keep, params, {})], grads, states, states.__setitem__, options)
+    return bool(updater.statistics.skip)
 
 
 def reach(

@@ -111,7 +111,7 @@ class Peers:
         return [value for value, _ in outcomes]
 
 
-class Route:
+class KeyRoute:
     """One call's keys, each sent once to its owner.
 
     Attributes:
@@ -150,7 +150,7 @@ class Fetch(torch.autograd.Function):
     """From the rows that others asked this rank for, to the rows that it asked for."""
 
     @staticmethod
-    def forward(ctx: Any, owned: torch.Tensor, route: Route) -> torch.Tensor:
+    def forward(ctx: Any, owned: torch.Tensor, route: KeyRoute) -> torch.Tensor:
         ctx.route = route
         return route.from_owners(owned).index_select(0, route.places.to(owned.device))
 

@@ -15,15 +15,80 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from stepfuse.bridge.tensors import private
-from stepfuse.distributed.embedding.directory import load_directory, save_directory
-from stepfuse.distributed.embedding.exchange import Fetch, Peers, Route
-from stepfuse.distributed.embedding.hook import ShardedHook
-from stepfuse.distributed.embedding.shards import recut_table
+from stepfuse.distributed.embedding.checkpoints import (
+    State,
+    by_rows,
+    load_directory,
+    recut_state,
+    recut_table,
+    save_directory,
+)
+from stepfuse.distributed.embedding.exchange import Fetch, KeyRoute, Peers
 from stepfuse.nn.embedding import HashEmbedding, exports, snapshot
 from stepfuse.nn.embedding.arguments import flat_keys, flat_rows
-from stepfuse.nn.embedding.module import locked
-from stepfuse.nn.embedding.settings import Settings
+from stepfuse.nn.embedding.hook import TableHook
+from stepfuse.nn.embedding.settings import TableSettings
 from stepfuse.nn.embedding.store import Store
+from stepfuse.nn.embedding.table import locked
+
+
+class ShardedHook(TableHook):
+    """What optimizers find on the weight. It implements `step.tables.HashedTable` across the ranks."""
+
+    def __init__(self, store: Store, peers: Peers) -> None:
+        super().__init__(store)
+        self._peers = peers
+
+    @property
+    def groups(self) -> tuple[Any, ...]:
+        return () if self._peers.alone else (self._peers.group or dist.group.WORLD,)
+
+    def _to_owners(self, keys: np.ndarray, rows: torch.Tensor) -> tuple[np.ndarray, torch.Tensor]:
+        """Averages over the ranks, as backward does. Repeats stay apart, since MindSpore decays each."""
+        peers, store = self._peers, self.store()
+        if store is None or peers.alone:
+            return keys, rows
+        owners = peers.owners(keys)
+        order = np.argsort(owners, kind="stable")
+        sent = np.bincount(owners, minlength=peers.size).tolist()
+        call = f"a step on (keys, values) of the table with seed {store.initializer.seed}"
+        received = peers.announce(f"{call} and rows of {rows.shape[1]}", sent)
+        # The type follows the weight, since a rank with no keys may have given any.
+        wide = rows[store.beside(order)].to(torch.promote_types(store.weight.dtype, torch.float32))
+        own_keys = peers.all_to_all(torch.from_numpy(keys[order]), sent, received).numpy()
+        return own_keys, peers.all_to_all(wide / peers.size, sent, received)
+
+    def gather(self, state: Mapping[str, Any]) -> State:
+        """The weight's optimizer state on all ranks, in a form that any one of them can save."""
+        store, rows = self.store(), by_rows(state)
+        if store is None:
+            raise RuntimeError(
+                "The optimizer's ShardedEmbedding has been deleted. Keep it until after saving."
+            )
+
+        def own() -> tuple[torch.Tensor, torch.Tensor, State]:
+            keys, generations = map(torch.from_numpy, (store.index.keys, store.index.generations))
+            return keys.clone(), generations.clone(), {k: v.to("cpu", copy=True) for k, v in rows.items()}
+
+        shards = tuple(self._peers.gather("optimizer.state_dict()", lambda: store.run(own)))
+        scalars = {name: value for name, value in state.items() if name not in rows}
+        return {**scalars, "shards": shards} if rows else scalars
+
+    def scatter(self, saved: Mapping[str, Any]) -> State:
+        """This rank's part of what `gather` gave, at any world size."""
+        state = dict(saved)
+        shards = state.pop("shards", None)
+        if shards is None:
+            if by_rows(state) and self._peers.size > 1:
+                raise ValueError(
+                    "The checkpoint holds a HashEmbedding's optimizer state, whose rows name no keys, so it "
+                    f"cannot be cut for {self._peers.size} ranks. Load it for a ShardedEmbedding in one "
+                    "process, and save it from there."
+                )
+            return state
+        if len(shards) == self._peers.size:
+            return {**state, **shards[self._peers.rank][2]}
+        return {**state, **recut_state(self._peers, shards)}
 
 
 class ShardedEmbedding(HashEmbedding):
@@ -51,7 +116,7 @@ class ShardedEmbedding(HashEmbedding):
         super().__init__(embedding_dim, **options)
         self._peers, store = Peers(group), self._store
         self._last_lookup = store.clock
-        settings = (self.embedding_dim, self.weight.dtype, Settings.of(store))
+        settings = (self.embedding_dim, self.weight.dtype, TableSettings.of(store))
         seeds = self._peers.gather(f"ShardedEmbedding{settings}", lambda: store.initializer.seed)
         store.initializer = replace(store.initializer, seed=seeds[0])
         self._connect(self._new_hook())
@@ -85,7 +150,7 @@ class ShardedEmbedding(HashEmbedding):
         # A step that only some ranks took has parted the replicas of the model beside the table.
         stepped, self._last_lookup = self._store.clock != self._last_lookup, self._store.clock
         call = f"a lookup (inserting: {insert}, with gradient: {tracked}, after a step: {stepped})"
-        route = Route(self._peers, f"{call} on {self._label}", keys, repeats)
+        route = KeyRoute(self._peers, f"{call} on {self._label}", keys, repeats)
         return Fetch.apply(super()._lookup(route.keys, insert, route.repeats), route)
 
     @property
@@ -99,13 +164,13 @@ class ShardedEmbedding(HashEmbedding):
         """Inserts or overwrites rows. Where ranks give the same key, the last rank's row counts."""
         flat, shape = flat_keys(keys)
         rows = flat_rows("values", values, shape, self.weight)
-        route = Route(self._peers, f"put() on {self._label}", flat)
+        route = KeyRoute(self._peers, f"put() on {self._label}", flat)
         super().put(route.keys, route.to_owners(route.last_of(rows)))
 
     @private.untraced
     def erase(self, keys: Any) -> None:
         """Forgets the keys that any rank gives."""
-        super().erase(Route(self._peers, f"erase() on {self._label}", flat_keys(keys)[0]).keys)
+        super().erase(KeyRoute(self._peers, f"erase() on {self._label}", flat_keys(keys)[0]).keys)
 
     def global_len(self) -> int:
         """The number of rows on all ranks. All call it together."""
@@ -123,7 +188,7 @@ class ShardedEmbedding(HashEmbedding):
 
         return tuple(self._peers.gather("state_dict()", own))
 
-    def _saved(self, store: Store, keep_vars: bool) -> dict[str, Any]:
+    def _saved(self, keep_vars: bool) -> dict[str, Any]:
         weight = self.weight if keep_vars else self.weight.new_empty(0, self.embedding_dim)
         return {"weight": weight, "_extra_state": self.get_extra_state()}
 

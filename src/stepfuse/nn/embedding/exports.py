@@ -14,11 +14,11 @@ from dataclasses import asdict, dataclass
 import numpy as np
 import torch
 
-from stepfuse.nn.embedding import edits, files, routines, settings
+from stepfuse.nn.embedding import files, routines, settings
 from stepfuse.nn.embedding.arguments import FLOATS
 from stepfuse.nn.embedding.change import Change
 from stepfuse.nn.embedding.index import NONE, run
-from stepfuse.nn.embedding.settings import Settings
+from stepfuse.nn.embedding.settings import TableSettings
 from stepfuse.nn.embedding.store import Store
 
 _KIND = "table export"
@@ -34,7 +34,7 @@ class Export:
     erased: np.ndarray
     seed: int
     base: int
-    settings: Settings | None  # format 1 has none
+    settings: TableSettings | None  # format 1 has none
 
 
 def _id(checksum: str) -> int:
@@ -62,7 +62,7 @@ def collect(store: Store, incremental: bool) -> tuple[Export, np.ndarray]:
         erased = np.concatenate([erased, *store.erased])
         erased = np.unique(erased[store.index.find(erased) < 0])
     keys, rows = store.index.keys[slots], store.rows(slots).cpu()
-    return Export(keys, rows, erased, store.initializer.seed, base, Settings.of(store)), digests
+    return Export(keys, rows, erased, store.initializer.seed, base, TableSettings.of(store)), digests
 
 
 def confirm(store: Store, export: Export, digests: np.ndarray, checksum: str) -> None:
@@ -96,7 +96,7 @@ def read(path: str | os.PathLike[str], store: Store) -> tuple[Export, int]:
             f"{path} has rows of shape {tuple(values.shape[1:])}, and this table has embedding_dim={width}. "
             "Import it into a table of its own width."
         )
-    saved = None if facts["stepfuse_format"] == "1" else Settings(**json.loads(facts["settings"]))
+    saved = None if facts["stepfuse_format"] == "1" else TableSettings(**json.loads(facts["settings"]))
     export = Export(keys.numpy(), values, erased.numpy(), int(facts["seed"]), int(facts["base"]), saved)
     if export.base not in (0, store.export_id):
         raise ValueError(
@@ -115,7 +115,7 @@ def apply(store: Store, export: Export, export_id: int) -> None:
     else:
         leaving = np.setdiff1d(store.index.slots(), store.index.find(export.keys))
     change = Change()
-    slots = edits.write(change, store, export.keys, rows, leaving)
+    slots = store.write(change, export.keys, rows, leaving)
     change.put(store.index.column("digests", np.int64), slots, _digests(store, rows, np.arange(len(rows))))
     # The file's erasures are part of the base, so the next export need not repeat them.
     change.set(store, export_id=export_id, erased=list(store.erased) if export.base else [])

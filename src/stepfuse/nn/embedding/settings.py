@@ -19,7 +19,7 @@ WORDS = 5
 
 
 @dataclass(frozen=True)
-class Settings:
+class TableSettings:
     """A table's keywords as plain values, apart from the seed, which format 1 holds too."""
 
     initializer: str | float
@@ -34,7 +34,7 @@ class Settings:
             whole_number("evict_after", self.evict_after, 1)
 
     @classmethod
-    def of(cls, store: Store) -> Settings:
+    def of(cls, store: Store) -> TableSettings:
         start = store.initializer.start
         if callable(start):
             start = FUNCTION
@@ -51,7 +51,7 @@ class Settings:
         return [_KINDS.index(kind), *floats, self.admit_after, self.evict_after or 0]
 
     @classmethod
-    def from_words(cls, words: np.ndarray) -> Settings:
+    def from_words(cls, words: np.ndarray) -> TableSettings:
         kind, _, _, admit_after, evict_after = words.tolist()
         number, std = words[1:3].view(np.float64).tolist()
         if not 0 <= kind < len(_KINDS):
@@ -61,9 +61,9 @@ class Settings:
         )
 
 
-def check(store: Store, saved: Settings | None) -> None:
+def check(store: Store, saved: TableSettings | None) -> None:
     """Refuses saved settings that this table cannot take on, and warns if it will lose an initializer."""
-    ours = Settings.of(store)
+    ours = TableSettings.of(store)
     if saved is None or ours.initializer == FUNCTION:
         return
     if saved.initializer == FUNCTION:
@@ -81,10 +81,10 @@ def check(store: Store, saved: Settings | None) -> None:
 
 
 def restore(
-    change: Change, store: Store, seed: int, saved: Settings | None, clock: int, untimed: list[KeyIndex]
+    change: Change, store: Store, seed: int, saved: TableSettings | None, clock: int, untimed: list[KeyIndex]
 ) -> None:
     """Takes on checked settings. `untimed` are the indexes that have not recorded their keys' last use."""
-    saved = saved or Settings.of(store)
+    saved = saved or TableSettings.of(store)
     initializer = replace(store.initializer, seed=seed)
     if not callable(initializer.start):
         initializer = Initializer(saved.initializer, saved.std, seed)

@@ -13,7 +13,7 @@ from stepfuse.nn.embedding import settings
 from stepfuse.nn.embedding.arguments import FLOATS
 from stepfuse.nn.embedding.change import Change
 from stepfuse.nn.embedding.index import NONE, KeyIndex
-from stepfuse.nn.embedding.settings import Settings
+from stepfuse.nn.embedding.settings import TableSettings
 from stepfuse.nn.embedding.store import Store
 
 FORMAT = 2
@@ -37,7 +37,7 @@ def take(store: Store) -> dict[str, torch.Tensor]:
     index, waiting, places = store.index, store.waiting, store.waiting.slots()
     header = [FORMAT, store.initializer.seed, store.clock, index.free, store.export_id]
     arrays = {
-        "header": np.array([*header, *Settings.of(store).words()], np.int64),
+        "header": np.array([*header, *TableSettings.of(store).words()], np.int64),
         "keys": index.keys,
         "generations": index.generations,
         **index.columns,
@@ -64,7 +64,7 @@ class Snapshot:
     seed: int
     clock: int
     export_id: int
-    settings: Settings | None  # format 1 has none
+    settings: TableSettings | None  # format 1 has none
 
     def install(self, change: Change, store: Store, weight: torch.Tensor) -> None:
         """Replaces the store's contents. Its gradient goes too, since that names the old slots."""
@@ -98,7 +98,7 @@ def _parse(tensors: Mapping[str, Any]) -> Snapshot:
     if len(header) != _HEADER_WORDS[int(header[0])]:
         raise ValueError(f"its header has length {len(header)}")
     version, seed, clock, free, export_id = header[:5].tolist()
-    saved = None if version == 1 else Settings.from_words(header[5:])
+    saved = None if version == 1 else TableSettings.from_words(header[5:])
     index = KeyIndex(arrays["keys"], arrays["generations"], free)
     if not 0 < index.capacity == len(tensors["weight"]):
         raise ValueError(f"it has {len(tensors['weight'])} rows for {index.capacity} slots")

@@ -13,8 +13,9 @@ import torch
 
 from stepfuse.bridge.tensors import private
 from stepfuse.bridge.tensors.adapter import TORCH
+from stepfuse.nn.embedding import gradient
 from stepfuse.nn.embedding.change import Change
-from stepfuse.nn.embedding.index import KeyIndex
+from stepfuse.nn.embedding.index import NONE, KeyIndex
 from stepfuse.nn.embedding.initializer import Initializer
 
 T = TypeVar("T")
@@ -22,7 +23,7 @@ _UNSAVED = ("hook", "generations", "sent", "_locks", "_unfinished", "_shape")
 
 
 class Store:
-    """It is read inside `run`, and changed by `commit`.
+    """It is read and edited inside `run`, and every edit ends in `commit`.
 
     Attributes:
         chosen: Which of `admit_after` and `evict_after` the constructor was given. No file replaces those.
@@ -139,3 +140,118 @@ class Store:
         rows = self.rows(np.maximum(slots, 0))
         rows[self.beside(absent)] = self.initializer.rows(distinct, self.weight)[self.beside(which)]
         return rows
+
+    # Edits. Those that take a `Change` add their writes to it, and the rest commit.
+
+    def _grow(self, extra: int) -> None:
+        """Makes room for more keys. It replaces the arrays, so it comes before other writes are planned."""
+        weight, index = self.weight, self.index.with_room_for(extra)
+        if index is self.index:
+            return
+        grown = weight.new_empty(index.capacity, weight.shape[1])
+        grown[: len(weight)] = weight
+        grown[len(weight) :] = 0
+        change = Change()
+        change.set(weight, data=grown, grad=gradient.lengthened(weight.grad, grown))
+        change.set(self, index=index)
+        change.call(self.adopt, weight)
+        self.commit(change)
+
+    def _publish(self, slots: np.ndarray) -> None:
+        self.generations[self.beside(slots)] = self.beside(self.index.generations[slots])
+
+    def _exchange(self, change: Change, leaving: np.ndarray, keys: np.ndarray) -> np.ndarray:
+        """Frees distinct slots, and returns slots for distinct new keys, whose rows the caller writes."""
+        if not (len(leaving) or len(keys)):
+            return NONE
+        index = self.index
+        slots = index.exchange(change, leaving, keys)
+        gradient.discard(change, self.weight, self.beside(leaving), self.beside(slots))
+        if not self.generations.is_cpu:
+            change.call(self._publish, np.concatenate([leaving, slots]))
+        if len(leaving):
+            change.put(self.weight.data, self.beside(leaving), 0)
+            change.set(self, departures=self.departures + 1)
+        if "digests" in index.columns:
+            exported = leaving[index.columns["digests"][leaving] != 0]
+            if len(exported):  # an append that is safe to repeat
+                change.put(self.erased, slice(len(self.erased), None), [index.keys[exported]])
+        return slots
+
+    def touch(self, change: Change, slots: np.ndarray) -> None:
+        """Puts off the eviction of these slots' keys."""
+        if self.evict_after is not None:
+            self.index.touch(change, slots[slots >= 0], self.clock)
+
+    def visit(self, keys: np.ndarray, repeats: np.ndarray | None) -> np.ndarray:
+        """The keys' slots or -1, after admitting those now seen often enough. Each counts `repeats` times."""
+        change, slots = Change(), self.index.find(keys)
+        absent = np.flatnonzero(slots < 0)
+        if len(absent):
+            distinct, which = np.unique(keys[absent], return_inverse=True)
+            sightings = np.bincount(which, None if repeats is None else repeats[absent]).astype(np.int64)
+            slots[absent] = self._admit(change, distinct, sightings)[which]
+        self.touch(change, slots)
+        self.commit(change)
+        return slots
+
+    def _admit(self, change: Change, keys: np.ndarray, sightings: np.ndarray) -> np.ndarray:
+        places = self.waiting.find(keys)
+        known = places >= 0
+        sightings[known] += self.waiting.column("sightings", np.int32)[places[known]]
+        ready = sightings >= self.admit_after
+        rows = self.initializer.rows(keys[ready], self.weight)
+        admitted, first_seen = places[ready & known], ~ready & ~known
+        self._grow(len(rows))
+        waiting = self.waiting = self.waiting.with_room_for(int(first_seen.sum()) - len(admitted))
+
+        slots = np.full(len(keys), -1, np.int64)
+        slots[ready] = self._exchange(change, NONE, keys[ready])
+        change.put(self.weight.data, self.beside(slots[ready]), rows)
+        places[first_seen] = waiting.exchange(change, admitted, keys[first_seen])
+        change.put(waiting.column("sightings", np.int32), places[~ready], sightings[~ready])
+        if self.evict_after is not None:
+            waiting.touch(change, places[~ready], self.clock)
+        return slots
+
+    def write(
+        self, change: Change, keys: np.ndarray, rows: torch.Tensor, leaving: np.ndarray = NONE
+    ) -> np.ndarray:
+        """Inserts or overwrites distinct keys, in place of other keys' slots, and returns their slots.
+
+        The table may grow, so `change` must still be empty.
+        """
+        slots = self.index.find(keys)
+        absent = slots < 0
+        self._grow(int(absent.sum()) - len(leaving))
+        slots[absent] = self._exchange(change, leaving, keys[absent])
+        change.put(self.weight.data, self.beside(slots), rows)
+        self.waiting.exchange(change, self.waiting.slots_of(keys[absent]), NONE)
+        self.touch(change, slots)
+        return slots
+
+    def put(self, keys: np.ndarray, rows: torch.Tensor) -> None:
+        """Inserts or overwrites. Of a repeated key's rows, the last counts."""
+        distinct, from_end = np.unique(keys[::-1], return_index=True)
+        change = Change()
+        # Indexing copies the rows, which may be a view of the weight.
+        self.write(change, distinct, rows[self.beside(len(keys) - 1 - from_end)])
+        self.commit(change)
+
+    def erase(self, keys: np.ndarray) -> None:
+        change = Change()
+        self._exchange(change, self.index.slots_of(keys), NONE)
+        self.waiting.exchange(change, self.waiting.slots_of(keys), NONE)
+        self.commit(change)
+
+    def count_step(self, slots: np.ndarray) -> None:
+        """Advances the clock for a step that used these slots, and evicts the keys that are now too old."""
+        use = Change()
+        self.touch(use, slots)
+        self.commit(use)
+        change, clock, limit = Change(), self.clock + 1, self.evict_after
+        change.set(self, clock=clock)
+        if limit is not None:
+            self._exchange(change, self.index.idle(change, clock, limit), NONE)
+            self.waiting.exchange(change, self.waiting.idle(change, clock, limit), NONE)
+        self.commit(change)

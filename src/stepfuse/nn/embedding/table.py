@@ -1,36 +1,59 @@
-"""The table that users see."""
+"""The table that users see: a torch module round a store."""
 
 from __future__ import annotations
 
 import functools
 import os
-from typing import Any, cast
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, TypeVar, cast
 
 import numpy as np
 import torch
+from torch.nn.parallel import DistributedDataParallel
 
 from stepfuse.bridge.tensors import private
-from stepfuse.nn.embedding import bags, edits, exports, lookup
+from stepfuse.nn.embedding import exports, lookup, sharing, snapshot
 from stepfuse.nn.embedding.arguments import FLOATS, flat_keys, flat_rows, whole_number
-from stepfuse.nn.embedding.hook import TableHook
+from stepfuse.nn.embedding.change import Change
+from stepfuse.nn.embedding.hook import TableHook, watch_optimizers
 from stepfuse.nn.embedding.index import MIN_CAPACITY
 from stepfuse.nn.embedding.initializer import Initializer, Start
-from stepfuse.nn.embedding.module import Method, TableModule, locked
 from stepfuse.nn.embedding.store import Store
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def locked(method: Method) -> Method:
+    """Runs a table's method inside its store's `run`."""
+
+    @functools.wraps(method)
+    def wrapper(table: HashEmbedding, *arguments: Any, **keywords: Any) -> Any:
+        def call() -> Any:
+            if table.weight is not table._store.weight:
+                raise RuntimeError(
+                    "The table's weight was replaced, so its rows no longer match their keys. Change rows "
+                    "with put() or load_state_dict(), share the whole module to tie weights, and keep it out "
+                    "of FSDP."
+                )
+            return method(table, *arguments, **keywords)
+
+        return table._store.run(call)
+
+    return cast(Method, wrapper)
 
 
 def _noting_choices(constructor: Method) -> Method:
     """Records which keywords were given, since even a default value outlasts a load if it was asked for."""
 
     @functools.wraps(constructor)
-    def wrapper(table: TableModule, *arguments: Any, **keywords: Any) -> None:
+    def wrapper(table: HashEmbedding, *arguments: Any, **keywords: Any) -> None:
         constructor(table, *arguments, **keywords)
         table._store.chosen = tuple(name for name in ("admit_after", "evict_after") if name in keywords)
 
     return cast(Method, wrapper)
 
 
-class HashEmbedding(TableModule):
+class HashEmbedding(torch.nn.Module):
     """An embedding with a row of its own for any int64 key: `table(keys)[..., :] = row[keys[...]]`.
 
     In training mode a new key gets a row. Any element-wise stepfuse optimizer updates the rows that a step
@@ -55,6 +78,8 @@ class HashEmbedding(TableModule):
         3
     """
 
+    weight: torch.nn.Parameter
+    _saved_names: ClassVar[tuple[str, ...]] = snapshot.NAMES
     __iter__ = None  # or Python would iterate for ever with table[0], table[1], ...
 
     @_noting_choices
@@ -109,7 +134,7 @@ class HashEmbedding(TableModule):
         Keys are inserted and counted as in any lookup.
 
         Args:
-            keys: A vector that `offsets` cuts into bags, or a matrix with a bag in each row.
+            keys: A vector that `offsets` cuts into or a matrix with a bag in each row.
             offsets: Where each bag starts. The first is 0.
             mode: `"sum"`, `"mean"` or `"max"`.
             per_sample_weights: A factor for each key, with `mode="sum"`. It may require a gradient.
@@ -121,12 +146,12 @@ class HashEmbedding(TableModule):
             [[2.0, 2.0], [1.0, 1.0]]
         """
         flat, shape = flat_keys(keys)
-        starts = bags.starts(offsets, shape, include_last_offset)
-        weights = bags.checked_weights(per_sample_weights, mode, shape, self.weight)
+        starts = lookup.bag_starts(offsets, shape, include_last_offset)
+        weights = lookup.checked_weights(per_sample_weights, mode, shape, self.weight)
         self._refuse_ddp()
-        distinct = bags.Distinct(flat)
+        distinct = lookup.Distinct(flat)
         rows = self._lookup(distinct.keys, self.training, distinct.repeats)
-        return bags.pooled(rows, distinct, starts, mode, weights)
+        return lookup.pooled(rows, distinct, starts, mode, weights)
 
     def _lookup(self, keys: np.ndarray, insert: bool, repeats: np.ndarray | None = None) -> torch.Tensor:
         return lookup.Lookup.apply(self._checked_weight(), self._store, keys, insert, repeats)
@@ -147,13 +172,13 @@ class HashEmbedding(TableModule):
     def put(self, keys: Any, values: Any) -> None:
         """Inserts or overwrites rows, in either mode and past `admit_after`. A key's last row counts."""
         flat, shape = flat_keys(keys)
-        edits.put(self._store, flat, flat_rows("values", values, shape, self.weight))
+        self._store.put(flat, flat_rows("values", values, shape, self.weight))
 
     @private.untraced
     @locked
     def erase(self, keys: Any) -> None:
         """Forgets keys, with their gradients and optimizer state. Unknown keys are ignored."""
-        edits.erase(self._store, flat_keys(keys)[0])
+        self._store.erase(flat_keys(keys)[0])
 
     def __getitem__(self, keys: Any) -> torch.Tensor:
         return self.get(keys)
@@ -227,3 +252,89 @@ class HashEmbedding(TableModule):
         defaults = {"initializer": "normal", "std": 1.0, "admit_after": 1, "evict_after": None}
         shown = [f"{k}={v!r}" for k, v in self._settings().items() if defaults.get(k, v) != v]
         return ", ".join([str(self.embedding_dim), *shown])
+
+    # What torch asks of a module: copies, conversion and checkpoints
+
+    def _connect(self, hook: TableHook) -> None:
+        """Makes the table known to optimizers and to multiprocessing."""
+        self._store.hook = hook
+        self._store.adopt(self._store.weight)
+        watch_optimizers()
+        sharing.register()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if self._store.hook is None:  # a shallow copy has it already
+            self._connect(self._new_hook())
+
+    def _new_hook(self) -> TableHook:
+        return TableHook(self._store)
+
+    def _refuse_ddp(self) -> None:
+        wrapper = DistributedDataParallel._get_active_ddp_module()
+        if wrapper is not None and any(p is self.weight for p in wrapper._module_parameters):
+            raise RuntimeError(
+                f"This {type(self).__name__} is inside DistributedDataParallel, which would mix up rows: a "
+                "slot holds a different key on each rank. Use a ShardedEmbedding or a frozen table, and call "
+                "ShardedEmbedding.exclude_from_ddp(model) before wrapping."
+            )
+
+    @locked
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        sharing.refuse_shared_memory(fn, self.weight)
+        try:
+            super()._apply(fn, recurse)
+            self._store.adopt(self.weight)
+        except BaseException:  # the weight may have been converted already
+            self._store.adopt(self.weight)
+            raise
+        return self
+
+    def _saved(self, keep_vars: bool) -> dict[str, Any]:
+        # A view of the weight would go on changing, and its slots would pass to keys that the copy lacks.
+        weight = self.weight if keep_vars else self.weight.detach().clone()
+        return {"weight": weight, **snapshot.take(self._store)}
+
+    def _checked(self, saved: Mapping[str, Any]) -> snapshot.Snapshot:
+        return snapshot.check(saved, self._store)
+
+    @locked
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        destination.update({prefix + name: value for name, value in self._saved(keep_vars).items()})
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        for hook in self._load_state_dict_pre_hooks.values():
+            hook(state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
+        given = {name.removeprefix(prefix): v for name, v in state_dict.items() if name.startswith(prefix)}
+        known = (*self._saved_names, *self._modules)
+        unexpected_keys.extend(prefix + name for name in given if name.split(".")[0] not in known)
+        if not all(name in given for name in self._saved_names):
+            # Rows without their keys mean nothing, so all of it loads or none.
+            missing_keys.extend(prefix + name for name in self._saved_names)
+            return
+        if error := self._load(given, bool(local_metadata.get("assign_to_params_buffers"))):
+            error_msgs.append(f"{prefix}weight: {error}")
+
+    @locked
+    def _load(self, saved: Mapping[str, Any], assign: bool) -> str | None:
+        """Loads a checkpoint, or says what is wrong with it."""
+        try:
+            checked = self._checked(saved)
+        except ValueError as error:
+            return str(error)
+        change, weight = Change(), self.weight
+        if assign:
+            weight = torch.nn.Parameter(checked.weight.detach()[:0], weight.requires_grad)
+            change.put(self._parameters, "weight", weight)
+        checked.install(change, self._store, weight)
+        self._store.commit(change)
+        return None

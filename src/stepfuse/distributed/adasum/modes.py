@@ -1,17 +1,24 @@
-"""AdaSum's "delta" mode: each rank steps alone, and the changes to the weights are combined."""
+"""AdaSum's two modes.
+
+In "grad", every `.grad` becomes the combination of all ranks'. In "delta", each rank steps alone, and the
+changes to the weights are combined.
+"""
 
 from __future__ import annotations
 
 import contextlib
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
+from stepfuse.bridge.tensors import shards
 from stepfuse.bridge.tensors.adapter import TORCH
 from stepfuse.compiler.recipe import assignment
 from stepfuse.compiler.storage import Format, param_format
 from stepfuse.distributed.adasum.buckets import Bucket
+from stepfuse.distributed.adasum.rank_agreement import DENSE
 from stepfuse.ir.dtypes import SIXTEEN_BIT, dtype_name
 from stepfuse.lang.state import WEIGHT_KEYS
 from stepfuse.optim.core.base import FusedOptimizer
@@ -24,8 +31,55 @@ from stepfuse.step.updater import Updater
 
 Tensors = Sequence[torch.Tensor]
 
-# The state that stands for the weights, and so must be the same on every rank. The rest stays local.
 _PLAIN = Keywords(stochastic_rounding=False)
+
+
+def _named_rows(param: torch.Tensor, dims: int, group: Any) -> torch.Tensor:
+    """Which rows any rank's sparse gradient names. A lazy optimizer updates those, even if they are zero."""
+    named = torch.zeros(param.shape[:dims], dtype=torch.int32, device=param.device)
+    if param.grad is not None:
+        named[tuple(param.grad.to_sparse_coo()._indices())] = 1
+    return shards.all_reduce(named, "sum", (group,)) > 0
+
+
+def _new_gradient(param: torch.Tensor, combined: torch.Tensor, form: int, group: Any) -> torch.Tensor:
+    dtype = getattr(param, "grad_dtype", param.dtype) or combined.dtype
+    if form == DENSE:
+        return torch.empty_like(param, dtype=dtype).copy_(combined)
+    named = _named_rows(param, form, group)
+    return torch.sparse_coo_tensor(
+        named.nonzero().T, combined[named].to(dtype), param.shape, check_invariants=False, is_coalesced=True
+    )
+
+
+def _is_writable(grad: torch.Tensor | None) -> bool:
+    """Whether a gradient is dense, and is no broadcast of fewer elements."""
+    return grad is not None and grad.layout is torch.strided and 0 not in grad.stride()
+
+
+@torch.no_grad()
+def combine_gradients(
+    buckets: Sequence[Bucket], params: Sequence[torch.Tensor], forms: Sequence[int], factor: float, group: Any
+) -> None:
+    """Combines the gradients, each multiplied by `factor`. One that is None counts as zero."""
+    grads: list[Any] = [param.grad for param in params]
+    addresses = [grad.data_ptr() if _is_writable(grad) else None for grad in grads]
+    users = Counter(addresses)
+    for bucket in buckets:
+        for position, part in zip(bucket.positions, bucket.parts):
+            grad = grads[position]
+            if grad is None:
+                part.zero_()
+            else:
+                part.copy_(grad if grad.layout is torch.strided else grad.to_dense())
+        if factor != 1:
+            bucket.vector.mul_(factor)
+        bucket.combine()
+        for position, part in zip(bucket.positions, bucket.parts):
+            if addresses[position] is not None and users[addresses[position]] == 1:
+                grads[position].copy_(part)
+            else:
+                params[position].grad = _new_gradient(params[position], part, forms[position], group)
 
 
 def _keywords(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> Keywords:
@@ -70,6 +124,7 @@ class _Weights:
             for group in optimizer.param_groups
         ]
         self.owned: list[tuple[Group, torch.Tensor]] = [(g, p) for g in self.groups for p in g.params]
+        # The state that stands for the weights, and so must be the same on every rank. The rest stays local.
         self._names = WEIGHT_KEYS if isinstance(optimizer, FusedOptimizer) else ()
 
     def state(self, position: int) -> dict[str, Any]:
