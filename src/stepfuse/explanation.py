@@ -7,6 +7,7 @@ from typing import Any
 from stepfuse.backends.llvm.job import source
 from stepfuse.bridge.arrays import NUMPY
 from stepfuse.compiler import printing
+from stepfuse.compiler.gradient_code import GradientCode
 from stepfuse.compiler.recipe import Dtypes, Recipe, recipe
 from stepfuse.ir import extents
 from stepfuse.ir.dtypes import FLOATS, dtype_name
@@ -27,12 +28,10 @@ def recipe_for(rule: Rule, dtype: Any, options: dict[str, Any]) -> Recipe:
         raise ValueError(f"ndim={ndim!r} is not a number of axes. Give an int from 0 up.")
     group = keywords.group(rule, (), rule._complete(hypers))._replace(inputs=dict.fromkeys(rule._inputs, ()))
     trace, inputs = TracedGroup(NUMPY, group).trace(ndim), tuple((key, name) for key in rule._inputs)
-    return recipe(
-        trace,
-        keywords.storage,
-        keywords.step_options.handling_in(group),
-        Dtypes(name, name, "float32", inputs),
-    )
+    dtypes = Dtypes(name, name, "float32", inputs)
+    if keywords.grad_dtype is not None:
+        dtypes = dtypes._replace(grad="int8", code=GradientCode())
+    return recipe(trace, keywords.storage, keywords.step_options.handling_in(group), dtypes)
 
 
 def explain(rule: Rule, /, *, dtype: Any = "float32", code: bool = True, **options: Any) -> str:

@@ -33,7 +33,7 @@ from typing import NamedTuple
 
 from stepfuse.compiler.quantize import LARGEST, SMALLEST, block_max, larger, likely, smaller
 from stepfuse.ir.graph import const
-from stepfuse.lang.bits import bits, even_noise, from_bits, step_key, uniform
+from stepfuse.lang.bits import bits, even_noise, from_bits, step_key
 from stepfuse.lang.expr import Expr, apply
 from stepfuse.lang.functions import abs, where
 
@@ -43,7 +43,8 @@ _SPACING_SHIFT = 9
 _OCTAVE = 1 << 23
 _LEAST_SPACING, _MOST_SPACING = 1 << 12, 2 * _OCTAVE - (1 << 12)
 _WIDEST = 28 * _OCTAVE
-_HIGHEST_TOP, _LEAST_SCALE, _ONE = 0x7F000000, 0x0D000000, 0x3F800000  # 2**127, 2**-101 and 1, as bits
+_HIGHEST_TOP, _ONE = 0x7F000000, 0x3F800000  # 2**127 and 1, as bits
+_LEAST_SCALE, _MOST_SCALE = 0x0D800000, 0x71800000  # 2**-100 and 2**100
 _ROUNDER = 1.5 * 2**23  # adding this leaves the nearest integer in the low bits of a float32
 
 
@@ -117,8 +118,8 @@ def _leaning_noise(octaves: Expr) -> Expr:
     On a fine grid it leans down, just enough to leave no bias in the root, which is what steps are divided
     by. On the coarsest it hardly leans, since a level that is too low there makes a step far too large.
     """
-    lean, noise = smaller(octaves * (math.log(2) / 4), 0.5 * (2.1 - octaves)), uniform(even_noise())
-    return noise + lean * (noise * noise - noise)
+    lean, noise = smaller(octaves * (math.log(2) / 4), 0.5 * (2.1 - octaves)), even_noise()
+    return noise * (lean * noise + (1 - lean))
 
 
 def encode_divisor(x: Expr) -> Coded:
@@ -143,13 +144,12 @@ def encode_divisor(x: Expr) -> Coded:
 
 
 def encode_moment(x: Expr, divisor: Expr) -> Coded:
-    """The code for `x` over the root of a divisor, rounded without bias. It is zero unless both are finite.
+    """The code for `x` over the root of a divisor, rounded without bias. It is zero unless the divisor is finite.
 
     The divisor is taken before it is rounded, so that its rounding leaves the quotient as it is.
     """
     word, least, _ = _span(divisor)
     ratio = x / _unit(larger(word, least))
     ratio = where(_is_usual(divisor), ratio, where(_is_finite(divisor), ratio, 0.0))
-    ratio = where(abs(ratio) < 2.0**100, ratio, 0.0)
-    scale = from_bits(larger(block_max(bits(abs(ratio))), _LEAST_SCALE) | _RELATIVE)
-    return Coded(bits(ratio * (7 / scale) + (uniform(even_noise()) - 0.5) + _ROUNDER), scale)
+    scale = from_bits(smaller(larger(block_max(bits(abs(ratio))), _LEAST_SCALE), _MOST_SCALE) | _RELATIVE)
+    return Coded(bits(ratio * (7 / scale) + (even_noise() - 0.5) + _ROUNDER), scale)

@@ -116,9 +116,9 @@ def emulated_half_bits(x: Expr) -> Expr:
 
 
 def even_noise() -> Expr:
-    """16 bits per element that cover their range evenly over the steps, as multiples of the golden ratio do.
+    """A real in (0, 1) per element, which covers that range evenly over the steps: it adds the golden ratio.
 
     The errors of successive roundings then cancel, where those of independent noise would add up.
     """
     start = mix(apply("to_word", leaf("tensor_constant", "position"))) + origin() * _PLASTIC
-    return (leaf("index") * _PLASTIC + (start + apply("to_word", Expr(STEP)) * GOLDEN)) >> 16
+    return uniform((leaf("index") * _PLASTIC + (start + apply("to_word", Expr(STEP)) * GOLDEN)) >> 16)

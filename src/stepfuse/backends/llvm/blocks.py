@@ -15,11 +15,13 @@ from stepfuse.backends.llvm.body import LANES, Body
 from stepfuse.backends.llvm.instructions import TYPES, Register, item_of, literal
 from stepfuse.compiler.lowering import speculated
 from stepfuse.compiler.stages import Sweep
+from stepfuse.ir.dtypes import ITEMSIZE
 from stepfuse.ir.graph import BLOCK, Node, Slot, walk
 
-_TILE_BLOCKS = 8
+_TILE_BLOCKS = LANES  # so that one vector holds a value for each
 _TILE = _TILE_BLOCKS * BLOCK
 _HALF = BLOCK // 2
+_CACHE_LINE = 64  # bytes
 
 
 def _phases(sweep: Sweep, guards: Sequence[Node], loads: Mapping[Node, Node]) -> list[list[Node]]:
@@ -54,7 +56,7 @@ class BlockBody(Body):
     def render(self) -> None:
         out = self.out
         self._begin()
-        self.peaks: dict[Node, Register] = {}
+        self.gathered: dict[Node | Slot, Register] = {}  # each block's maximum or scale, on the stack
         self.known: dict[Node, Register] = {}  # in the phase that is being rendered
         self.totals = {k: self._stack(self._identity(k).item, LANES) for k in self.whole}
         for k, place in self.totals.items():
@@ -128,8 +130,7 @@ class BlockBody(Body):
         self.has_padding = not guards
         self.for_blocks = {value for values in phases[::2] for value in values}
         stored = [*(value.args[0] for value in sweep.reductions.values()), *sweep.array_stores.values()]
-        holds = self._stack("i1", 1)
-        out.store(literal(1, "i1"), holds)
+        holds = literal(1, "i1")
         for number, values in enumerate(phases):
             is_last = number == len(phases) - 1
             # The next phase's maxima are taken in this one.
@@ -138,33 +139,44 @@ class BlockBody(Body):
             later = {arg for user in users for arg in user.args}
             keep = [] if is_last else [value for value in values if value in later or value in stored]
             if is_last and guards:
-                out.lines += [
-                    f"  br {out.load(holds, 'i1')}, label %as_expected, label %in_full",
-                    "as_expected:",
-                ]
-            with self._loop_to(self.blocks.name) as self.block:
-                if number % 2:
-                    peaks = [] if is_last else [v for v in phases[number + 1] if v.op == "block_max"]
-                    self._element_phase(values, keep, peaks, is_last)
-                    continue
-                self.offset, self.known = self.block, {}
-                self._compute(values, keep, 0)
+                out.lines += [f"  br {holds}, label %as_expected, label %in_full", "as_expected:"]
+            self.in_block_phase = number % 2 == 0
+            if self.in_block_phase:
+                self._block_phase(values, keep)
                 for guard in filter(values.__contains__, guards):
-                    out.store(out.binary("and", out.load(holds, "i1"), self.known[guard]), holds)
+                    holds = out.binary("and", holds, self._holds_for_all(self.known[guard]))
+                continue
+            peaks = [] if is_last else [value for value in phases[number + 1] if value.op == "block_max"]
+            with self._loop_to(self.blocks.name) as self.block:
+                self._element_phase(values, keep, peaks, is_last)
 
-    def _value(self, value: Node, lanes: int) -> Register:
-        """A value in this phase, wherever it was computed."""
+    def _block_phase(self, values: Sequence[Node], keep: Sequence[Node]) -> None:
+        """Computes values for all the tile's blocks at once. Lanes beyond its last block hold anything."""
         out = self.out
+        for slot in (self.loads[value].attr for value in values if value in self.loads):
+            item = TYPES[slot.dtype]
+            self.gathered[slot] = self._stack(item, _TILE_BLOCKS)
+            with self._loop_to(self.blocks.name) as block:
+                scale = out.load(out.place(self.places[slot].name, item, block.name), item)
+                out.store(scale, out.place(self.gathered[slot].name, item, block.name))
+        self.offset, self.known = literal(0, "i64"), {}
+        self._compute(values, keep)
+
+    def _holds_for_all(self, guard: Register) -> Register:
+        out = self.out
+        is_beyond = out.binary("icmp sge", self.ramp, out.splat(out.cast("trunc", self.blocks, "i32"), LANES))
+        flags = out.select(is_beyond, is_beyond, guard)
+        return out.emit(f"icmp eq {out.emit(f'bitcast {flags} to i{LANES}', f'i{LANES}')}, -1", "i1")
+
+    def _value(self, value: Node) -> Register:
+        """A value in this phase, wherever it was computed."""
         if value not in self.known:
-            item = item_of(value, out.real)
             if value not in self.kept:
-                found = out.values[value]
-                self.known[value] = found if lanes else out.emit(f"extractelement {found}, i32 0", item)
-            elif value in self.for_blocks:
-                found = self._recall(value, self.block, 0)
-                self.known[value] = out.splat(found, lanes) if lanes else found
+                self.known[value] = self.out.values[value]
+            elif value in self.for_blocks and not self.in_block_phase:
+                self.known[value] = self.out.splat(self._recall(value, self.block, 0), LANES)
             else:
-                self.known[value] = self._recall(value, self.offset, lanes)
+                self.known[value] = self._recall(value, self.offset, LANES)
         return self.known[value]
 
     def _recall(self, value: Node, offset: Register, lanes: int) -> Register:
@@ -172,32 +184,27 @@ class BlockBody(Body):
         found = out.load(out.place(self.kept[value].name, item, offset.name), item, lanes)
         return out.binary("icmp slt", found, literal(0, "i32", lanes)) if value.kind == "bool" else found
 
-    def _compute(self, values: Sequence[Node], keep: Sequence[Node], lanes: int) -> None:
+    def _compute(self, values: Sequence[Node], keep: Sequence[Node]) -> None:
         out = self.out
         for value in values:
             load = self.loads.get(value)
             if load is not None:
-                found = out.typed(load, out.load(self._place(load.attr), TYPES[load.attr.dtype], lanes))
+                place = self.gathered[load.attr] if self.in_block_phase else self._place(load.attr)
+                found = out.typed(load, out.load(place, TYPES[load.attr.dtype], LANES))
             elif value.op == "index":
-                ramp = out.binary("add", self.ramp, literal(int(self.within.name), "i32", lanes))
+                ramp = out.binary("add", self.ramp, literal(int(self.within.name), "i32", LANES))
                 found = out.binary("add", self.block_index, ramp)
             elif value.op == "block_max":
-                found = out.intrinsic(
-                    "vector.reduce.umax", out.load(self._peak(value), "i32", LANES), reduces=True
-                )
+                found = out.load(self.gathered[value], "i32", LANES)
             else:
-                found = out.operate(value, [self._value(arg, lanes) for arg in value.args])
+                found = out.operate(value, [self._value(arg) for arg in value.args])
             self.known[value] = found
         for value in keep:
             found = self.known[value]
             found = out.cast("sext", found, "i32") if value.kind == "bool" else found
             if value not in self.kept:
-                self.kept[value] = self._stack(found.item, _TILE if lanes else _TILE_BLOCKS)
+                self.kept[value] = self._stack(found.item, _TILE_BLOCKS if self.in_block_phase else _TILE)
             out.store(found, out.place(self.kept[value].name, found.item, self.offset.name))
-
-    def _peak(self, value: Node) -> Register:
-        """Where a block's maximum waits, still spread over the lanes of a vector."""
-        return self.out.place(self.peaks[value].name, f"[{LANES} x i32]", self.block.name)
 
     def _place(self, slot: Slot) -> Register:
         if slot.is_packed:
@@ -210,11 +217,12 @@ class BlockBody(Body):
     ) -> None:
         out, sweep = self.out, self.current
         stores = sweep.array_stores if is_last else {}
-        self.peaks = {value: self._stack("i32", _TILE_BLOCKS * LANES) for value in peaks}
         self.unpacked = {slot: self._stack("i8", BLOCK) for slot in sweep.operands if slot.is_packed}
         for load in (self.loads[value] for value in values if value in self.loads):
             if load.attr.is_packed:
                 self._unpack(load.attr)
+        if is_last:
+            self._prefetch()
         largest = dict.fromkeys(peaks, literal(0, "i32", LANES))
         first, self.known = self._int(f"mul {self.block}, {BLOCK}"), {}
         self.block_index = out.splat(
@@ -223,25 +231,38 @@ class BlockBody(Body):
         for start in range(0, BLOCK, LANES):
             self.within, self.offset = literal(start, "i64"), self._int(f"add {first}, {start}")
             self.known = {value: found for value, found in self.known.items() if value in self.for_blocks}
-            self._compute(values, keep, LANES)
+            self._compute(values, keep)
             mask = literal(-1, "i32", LANES)
             if self.has_padding:
                 mask = out.load(out.place(self.masks.name, "i32", start), "i32", LANES)
             for value in peaks:
-                words = out.binary("and", self._value(value.args[0], LANES), mask)
+                words = out.binary("and", self._value(value.args[0]), mask)
                 largest[value] = out.intrinsic("umax", largest[value], words)
             if is_last:
                 self._store_all(mask)
         for value in peaks:
-            out.store(largest[value], self._peak(value))
+            self.gathered[value] = self._stack("i32", _TILE_BLOCKS)
+            peak = out.intrinsic("vector.reduce.umax", largest[value], reduces=True)
+            out.store(peak, out.place(self.gathered[value].name, "i32", self.block.name))
         for slot in stores:
             if slot.is_packed:
                 self._pack(slot)
 
+    def _prefetch(self) -> None:
+        """Asks for this block of the next tile. Reading each array in bursts defeats the processor's guess."""
+        out = self.out
+        out.declarations.add("declare void @llvm.prefetch.p0(ptr, i32, i32, i32)")
+        for slot in self.sweep.reads:
+            size = (slot.per_block or BLOCK) * ITEMSIZE[slot.dtype]
+            block = out.place(self.places[slot].name, f"[{size} x i8]", self.block.name)
+            for start in range(0, size, _CACHE_LINE):
+                line = out.place(block.name, "i8", _TILE_BLOCKS * size + start)
+                out.lines.append(f"  call void @llvm.prefetch.p0({line}, i32 0, i32 3, i32 1)")
+
     def _store_all(self, mask: Register) -> None:
         out, sweep = self.out, self.current
         for slot, source in sweep.array_stores.items():
-            value = self._value(source, LANES)
+            value = self._value(source)
             if slot.per_block == 1:
                 value = out.emit(f"extractelement {value}, i32 0", value.item)
             elif slot.is_packed:
@@ -250,7 +271,7 @@ class BlockBody(Body):
             out.store(narrowed, self._place(slot))
         for (k, place), reduction in zip(self.totals.items(), sweep.reductions.values()):
             total = out.load(place, self._identity(k).item, LANES)
-            more = self._accumulate(reduction, self._value(reduction.args[0], LANES), total)
+            more = self._accumulate(reduction, self._value(reduction.args[0]), total)
             out.store(out.select(out.binary("icmp slt", mask, literal(0, "i32", LANES)), more, total), place)
 
     def _bytes(self, slot: Slot) -> Register:
