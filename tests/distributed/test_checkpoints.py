@@ -103,6 +103,27 @@ def test_checkpoints_pass_between_shards_and_whole_tensors(storage, from_shards,
     assert_same(found, expected, "AdamW", storage)
 
 
+def weights_with_four_bits(folder, resumes, sharded):
+    model = Weights([(7, 130), (33, 64)], torch.bfloat16, 77 * resumes)
+    if sharded:
+        fully_shard(model, mesh=mesh())
+    optimizer = sf.optim.AdamW(model.parameters(), lr=0.05, state_dtype="int4")
+    if resumes:
+        load(model, optimizer, folder)
+    else:
+        advance(model, optimizer, "rounded", range(3))
+        save(model, optimizer, folder)
+    assert all("exp_avg_nibbles" in state for state in optimizer.state.values())
+    return advance(model, optimizer, "rounded", range(3, 5))
+
+
+def test_four_bit_state_resumes_bit_for_bit_on_other_shards_or_none(tmp_path):
+    expected = processes.run(3, weights_with_four_bits, tmp_path, False, True)[0]
+    for count in (2, 1):
+        found = processes.run(count, weights_with_four_bits, tmp_path, True, count > 1)[-1]
+        torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
 SHORT_ROWS = [(200, 3), (50, 70)]
 
 
