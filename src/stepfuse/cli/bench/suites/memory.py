@@ -27,9 +27,9 @@ _PEAKS: dict[str, tuple[dict[str, Any], tuple[float, ...]]] = {
     "stochastic, int8": (_INT8, ()),
     "stochastic, int8, int8 gradients, clipping": ({**_INT8, **_CODED}, (5.5,)),
     "stochastic, int4, int8 gradients, clipping": ({**_INT4, **_CODED}, (4.5,)),
-    "stochastic, int8, in backward": ({**_INT8, "in_backward": True}, (4.6,)),
-    "stochastic, int4, in backward": ({**_INT4, "in_backward": True}, (3.6,)),
-    "masters, clipping, on disk, in backward": ({**_MASTERS, **_ON_DISK, "in_backward": True}, (2.8,)),
+    "stochastic, int8, in backward": ({**_INT8, "in_backward": True}, (4.3,)),
+    "stochastic, int4, in backward": ({**_INT4, "in_backward": True}, (3.3,)),
+    "masters, clipping, on disk, in backward": ({**_MASTERS, **_ON_DISK, "in_backward": True}, (2.5,)),
 }
 _ROWS = ((768,), (257,), (53,), (8,), (1,), (1, 3, 3))  # the shapes after their first axis
 
@@ -55,33 +55,36 @@ def _step(model: Any, optimizer: Any, tokens: int = 1, passes: int = 1) -> None:
     optimizer.zero_grad()
 
 
-def _peak(settings: Settings, keywords: dict[str, Any], save: str = "", load: str = "") -> float:
-    """The growth of the peak, in bytes a parameter, from before the model exists."""
-    start = peak_bytes(settings)
-    model = _network(settings, torch.bfloat16)
-    optimizer = optim.AdamW(model.parameters(), **keywords)
-    if load:
-        optimizer.load_state_dict(torch.load(load, map_location="cpu"))
-    for _ in range(3):
-        _step(model, optimizer, passes=2 if "max_grad_norm" in keywords else 1)
+def _peak(settings: Settings, keywords: dict[str, Any], save: str = "", load: str = "") -> list[float]:
+    """The growth of the peak, in bytes a parameter: from the start, and from after a tiny model's steps."""
+    starts = []
+    for own in (dataclasses.replace(settings, scale=settings.scale / 1024), settings):
+        starts.append(peak_bytes(settings))
+        model = _network(own, torch.bfloat16)
+        optimizer = optim.AdamW(model.parameters(), **keywords)
+        if load and own is settings:
+            optimizer.load_state_dict(torch.load(load, map_location="cpu"))
+        for _ in range(3):
+            _step(model, optimizer, passes=2 if "max_grad_norm" in keywords else 1)
     if save:
         torch.save(optimizer.state_dict(), save)
-    return (peak_bytes(settings) - start) / workload.elements(list(model.parameters()))
+    return [(peak_bytes(settings) - start) / workload.elements(list(model.parameters())) for start in starts]
 
 
 def _peaks(settings: Settings) -> list[Table]:
     title = "Growth of the peak memory in a new process, for AdamW on 201M bfloat16 parameters"
-    note = (
-        "It includes the compiler and the libraries that the first step loads. Clipped steps have two passes."
-    )
-    table = Table("peak", title, [Column("bytes_per_parameter", "bytes a parameter", ".2f")], [note])
+    heads = [Column("with_libraries", "with the libraries", ".2f")]
+    heads.append(Column("bytes_per_parameter", "bytes a parameter", ".2f"))
+    note = "The libraries and the compiler are a fixed cost of the first step. Clipped steps have two passes."
+    table = Table("peak", title, heads, [note])
     for name, (keywords, targets) in _PEAKS.items():
         progress(f"  {name}")
-        table.add(name, targets, bytes_per_parameter=in_new_process(_peak, settings, keywords))
+        cold, warm = in_new_process(_peak, settings, keywords)
+        table.add(name, targets, with_libraries=cold, bytes_per_parameter=warm)
     with tempfile.TemporaryDirectory(dir=".") as folder:
         path = os.path.join(folder, "optimizer.pt")
-        trained = in_new_process(_peak, settings, _MASTERS, path)
-        resumed = in_new_process(_peak, settings, _MASTERS, "", path)
+        trained, _ = in_new_process(_peak, settings, _MASTERS, path)
+        resumed, _ = in_new_process(_peak, settings, _MASTERS, "", path)
     resume = Table("resume", "The peak at resume, against training's", [Column("ratio", "ratio", ".2f")])
     resume.add("masters, clipping", (1.1,), ratio=resumed / trained)
     return [table, resume]
