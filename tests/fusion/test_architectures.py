@@ -127,6 +127,8 @@ def test_a_bfloat16_policy_and_its_frozen_reference_agree_exactly():
     tokens = batch(size=4, length=64)["input_ids"]
     with torch.no_grad():
         expected = reference.model(tokens)[0]
+    with torch.inference_mode():
+        assert torch.equal(reference.model(tokens)[0], expected)
     found = policy.model(tokens, use_cache=False)[0]
     assert regions(found) == 11 and torch.equal(found, expected)
 

@@ -8,8 +8,6 @@ from torch import nn
 from torch.nn import functional
 from torch.testing import assert_close
 
-from stepfuse.nn.fusion.backend import compile_graph
-
 
 @pytest.fixture(autouse=True)
 def _captured():
@@ -103,6 +101,7 @@ def near_misses(m, x):
     ]
     others = [x.mean(-2, keepdim=True), x.var(-1, keepdim=True), x.softmax(1), torch.add(x, x, alpha=3)]
     others += [x.pow(2).mean(-1, keepdim=True).detach(), torch.div(x, 0.7, rounding_mode="floor")]
+    others.append((x[..., :8].mean(-1, keepdim=True) + x.mean(-1, keepdim=True)) * 2)
     return torch.stack([torch.tanh(x * value) for value in (*rotations, *others)])
 
 
@@ -197,6 +196,6 @@ def test_autocast_gives_torchs_types():
 
 def test_it_is_a_back_end_of_torch_compile():
     plain = nn.Sequential(nn.RMSNorm(WIDTH), nn.Linear(WIDTH, WIDTH), nn.GELU())
-    compiled = torch.compile(plain, backend=compile_graph)
+    compiled = torch.compile(plain, backend="stepfuse")
     assert regions(compiled(sample())) == 2
     assert_close(list(both_ways(compiled, sample()).values()), list(both_ways(plain, sample()).values()))

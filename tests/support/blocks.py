@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import stepfuse as sf
-from stepfuse.nn.fusion import block, partition
+from stepfuse.nn.fusion import block, operators
 from support.layers import nodes
 from support.models import assert_alike, gradients
 
@@ -18,7 +18,7 @@ WIDTH = 16
 @contextlib.contextmanager
 def captured():
     """Blocks are captured, and their regions fused, however small they are."""
-    with mock.patch.object(block, "_FEWEST", 0), mock.patch.object(partition, "_SHORTEST_ROW", 0):
+    with mock.patch.object(block, "_FEWEST", 0), mock.patch.object(operators, "_SHORTEST_ROW", 0):
         yield
 
 

@@ -31,7 +31,7 @@ _MOST_REMEMBERED = 64
 
 
 class Captures(dict[Any, Capture]):
-    """Those of one model, by the `forward` of each module within a block. A copy starts afresh."""
+    """Those of one model, by the code and the parameters' shapes of a block. A copy starts afresh."""
 
     def __missing__(self, key: Any) -> Capture:
         return self.setdefault(key, Capture())
@@ -51,6 +51,7 @@ class Block:
         self._module, self._captures = weakref.ref(module), captures
         self.outcome: Notes | str | None = None
         self._graphs, self._has_opened = 0, False
+        self._shapes: list[torch.Size] = []
         self._past: dict[int | None, Capture | str] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -118,7 +119,8 @@ class Block:
             return self._open(module, "a module within it has a hook")
         if (cache := caches.find_cache(values)) is not None and not caches.can_wait(cache, module):
             return self._open(module, "it reads from a cache")
-        capture = self._captures[tuple(forwards)]
+        self._shapes = self._shapes or [param.shape for param in module.parameters()]
+        capture = self._captures[(*forwards, *self._shapes)]
         failure = capture.failures and capture.failures.get(_kind(module, values))
         return self._open(module, failure) if failure else capture
 
@@ -145,7 +147,7 @@ class Block:
 
     def _run(self, capture: Capture, module: nn.Module, args: Any, kwargs: Any) -> Any:
         output, notes, is_new = capture.run(module, args, kwargs)
-        self.outcome = notes or "Dynamo found no work in it"
+        self.outcome = "Dynamo found no work in it" if notes is None else notes
         self._graphs += is_new
         return output
 

@@ -38,8 +38,8 @@ def can_wait(cache: Any, module: nn.Module) -> bool:
 
 
 @functools.cache
-def _waiting_kind(base: type) -> type:
-    class Waiting(base):  # type: ignore[misc, valid-type]
+def _waiting_kind(base: Any) -> type:
+    class Waiting(base):
         """It has no layers, so a block that does more with its cache than update it once is not captured."""
 
         def __init__(self) -> None:
@@ -56,7 +56,7 @@ def _waiting_kind(base: type) -> type:
 
 def filled_afterwards(cache: Any, run: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     """`run(args, kwargs)`, with the cache's update put off until it has returned."""
-    waiting = _waiting_kind(type(cache))()
+    waiting = _waiting_kind(cache.__class__)()
     args = tuple([waiting if value is cache else value for value in args])
     output = run(args, {name: waiting if value is cache else value for name, value in kwargs.items()})
     if waiting.given is not None:

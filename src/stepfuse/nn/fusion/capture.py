@@ -67,7 +67,8 @@ def _compile(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[
         if isinstance(value, Tensor) and type(value) not in (Tensor, nn.Parameter):
             raise Uncapturable(f"it reads a {type(value).__name__}")
     _require_own_program(module.graph)
-    function, notes = backend.compiled(module)
+    notes: Notes = {}
+    function = backend.rewrite(module, notes)
     _call.has_compiled = True
 
     def run(*args: Any) -> Any:

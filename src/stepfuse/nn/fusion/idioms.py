@@ -13,26 +13,13 @@ from torch.nn import functional
 from stepfuse.bridge.tensors import private
 from stepfuse.bridge.tensors.private_capture import is_fake, storage_id
 from stepfuse.nn.fusion import operators
-from stepfuse.nn.fusion.operators import spellings
+from stepfuse.nn.fusion.nodes import calls, example, spellings
 
-_PIECES = frozenset(spellings("getitem chunk split narrow"))
-_RESHAPES = frozenset(spellings("view reshape flatten"))
-_NEGATIONS = frozenset(spellings("neg"))
+_CASTS = spellings("to type type_as float half bfloat16")
+_PIECES = spellings("getitem chunk split narrow")
+_RESHAPES = spellings("view reshape flatten")
+_NEGATIONS = spellings("neg")
 _JOINS = (torch.cat, torch.concat, torch.stack)
-
-
-def example(value: Any) -> Any:
-    """What Dynamo knows of a node's value: a fake tensor, a symbol, or None."""
-    return value.meta.get("example_value") if isinstance(value, fx.Node) else None
-
-
-def calls(value: Any, targets: Any) -> bool:
-    """Whether this is a node that calls one of these functions or methods."""
-    return (
-        isinstance(value, fx.Node)
-        and value.op in ("call_function", "call_method")
-        and value.target in targets
-    )
 
 
 def _are_equal(found: Any, expected: Any) -> bool:
@@ -145,7 +132,7 @@ def _simpler(node: fx.Node, symbols: dict[str, fx.Node]) -> fx.Node | None:
         return None
     if calls(node, (functional.dropout,)):
         return _dropout(node, *node.args, **node.kwargs)  # type: ignore[arg-type]
-    if calls(node, operators.CASTS):
+    if calls(node, _CASTS):
         return _cast(node, node.args[0])  # type: ignore[arg-type]
     if calls(node, (torch.addmm,)) and len(node.args) == 3 and not node.kwargs:
         return _linear(node, *node.args)

@@ -10,12 +10,22 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 from torch.nn import functional
 
+from stepfuse import backends
+from stepfuse.bridge.tensors.private_capture import is_fake, storage_id
+from stepfuse.ir.extents import ELEMENT, TENSOR
+from stepfuse.ir.graph import Node, source
 from stepfuse.lang import functions, reductions, rows
-from stepfuse.lang.expr import Expr, Value
+from stepfuse.lang.expr import Expr, tracing
+from stepfuse.lang.tracing import Paths, Ranks
+from stepfuse.nn.fusion.nodes import calls, example, outline, spellings
 from stepfuse.rules import layers
+
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+_SYMBOLS = (torch.SymInt, torch.SymFloat)
+_SHORTEST_ROW = 16
 
 
 def _require(condition: bool) -> None:
@@ -41,16 +51,14 @@ def _power(input: Expr, exponent: float) -> Expr:
     return input**exponent
 
 
-def _mean(input: Expr, dim: Any, keepdim: bool) -> Expr:
-    _require_last_axis(input, dim)
-    _require(keepdim is True)
-    return reductions.mean(input, -1)
-
-
 def _sum(input: Expr, dim: Any, keepdim: bool) -> Expr:
     _require_last_axis(input, dim)
     _require(keepdim is True)
     return reductions.sum(input, -1)
+
+
+def _mean(input: Expr, dim: Any, keepdim: bool) -> Expr:
+    return _sum(input, dim, keepdim) / input.shape[-1]
 
 
 def _variance(
@@ -71,14 +79,14 @@ def _layer_norm(
     normalized_shape: Sequence[int],
     weight: Expr | None = None,
     bias: Expr | None = None,
-    eps: Value = 1e-5,
+    eps: Any = 1e-5,
 ) -> Expr:
     _require(len(normalized_shape) == 1)
     return layers.layer_norm(input, weight, bias, eps)
 
 
 def _rms_norm(
-    input: Expr, normalized_shape: Sequence[int], weight: Expr | None = None, eps: Value | None = None
+    input: Expr, normalized_shape: Sequence[int], weight: Expr | None = None, eps: Any = None
 ) -> Expr:
     _require(len(normalized_shape) == 1)
     return layers.rms_norm(input, weight, torch.finfo(torch.float32).eps if eps is None else eps)
@@ -100,21 +108,15 @@ def dropout(x: Tensor, p: float, seed: Tensor) -> Tensor:
     return functional.dropout(x, p)
 
 
-def spellings(names: str) -> list[Any]:
-    """The targets by which a graph may call the operators with these names: functions, and methods' names."""
-    owners = (torch, functional, operator)
-    found = [getattr(owner, name) for name in names.split() for owner in owners if hasattr(owner, name)]
-    return [*found, *names.split()]
-
-
 def _table(formulas: dict[str, Callable[..., Expr]]) -> dict[Any, Callable[..., Expr]]:
     return {target: formula for names, formula in formulas.items() for target in spellings(names)}
 
 
-CASTS = frozenset(spellings("to type type_as float half bfloat16"))
+TRANSPOSES = spellings("transpose permute")
+LAYOUTS = TRANSPOSES | {"contiguous"}
 
 # These give torch's very bits. One of them alone is therefore left to torch.
-EXACT = {
+EXACT: dict[Any, Any] = {
     **_table(
         {
             "add": operator.add,
@@ -132,11 +134,9 @@ EXACT = {
         }
     ),
     torch.where: functions.where,
-    rotate_half: rows.rotate_half,
-    rotate_pairs: rows.rotate_pairs,
 }
 # These need whole rows of the region's own shape.
-ALONG_ROWS = {
+ALONG_ROWS: dict[Any, Any] = {
     **_table({"mean": _mean, "sum": _sum, "var": _variance, "softmax": _softmax}),
     **{functional.layer_norm: _layer_norm, functional.rms_norm: _rms_norm, torch.rms_norm: _rms_norm},
     **{rotate_half: rows.rotate_half, rotate_pairs: rows.rotate_pairs, dropout: layers.dropout},
@@ -150,5 +150,54 @@ FORMULAS: dict[Any, Callable[..., Expr]] = {
     **_table({name: _activation(getattr(layers, name)) for name in ("silu", "mish", "selu")}),
     **_table({"sigmoid": layers.sigmoid, "gelu": _gelu, "pow": _power, "reciprocal": lambda x: 1 / x}),
 }
-# torch's own gradients of these read the operands, so a model cannot have overwritten them.
-SAVE_OPERANDS = frozenset(spellings("pow square abs log log1p erf silu gelu mish layer_norm"))
+
+
+def rounded_as(value: Node, dtype: torch.dtype) -> Node:
+    return value if dtype is torch.float32 else functions.rounded(Expr(value), dtype).node
+
+
+def expression(node: fx.Node, ndim: int, read: Callable[[fx.Node], Node]) -> Node:
+    """The node's value, rounded as torch rounds it, from what `read` gives for its operands."""
+    if calls(node, LAYOUTS):
+        return read(node.all_input_nodes[0])
+    token = tracing.set(Paths({}, Ranks(ndim), counts_steps=False))
+    try:
+        operands: Any = {item: Expr(read(item)) for item in node.all_input_nodes}
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), operands.get)
+        return rounded_as(FORMULAS[node.target](*args, **kwargs).node, example(node).dtype)
+    finally:
+        tracing.reset(token)
+
+
+def _is_readable(tensor: Any, device: torch.device) -> bool:
+    """Whether kernels read it as fast as torch does, which takes dense rows of some length."""
+    if not (
+        is_fake(tensor) and tensor.device == device and tensor.dtype in (*_FLOATS, torch.bool, torch.int64)
+    ):
+        return False
+    sizes = list(map(str, tensor.shape))
+    if sizes[-1:] in ([], ["1"]):
+        return "0" not in sizes
+    is_short = sizes[-1].isdigit() and int(sizes[-1]) < _SHORTEST_ROW and not backends.forced()
+    return str(tensor.stride(-1)) == "1" and "0" not in sizes and not is_short
+
+
+def is_formula(node: fx.Node) -> bool:
+    """Whether a region can compute this node."""
+    result = example(node)
+    if not (calls(node, FORMULAS) and is_fake(result) and result.dtype in _FLOATS and result.ndim):
+        return False
+    operands = [item for item in map(example, node.all_input_nodes) if not isinstance(item, _SYMBOLS)]
+    if result.device.type not in ("cpu", "cuda") or not operands:
+        return False
+    if not all(_is_readable(tensor, result.device) for tensor in (result, *operands)):
+        return False
+    if node.target != "contiguous" and storage_id(result) in map(storage_id, operands):  # it works in place
+        return False
+    if calls(node, ALONG_ROWS) and outline(node.all_input_nodes[0])[-1:] in ((), ("1",)):
+        return False
+    try:
+        expression(node, result.ndim, lambda item: source(item.name, ELEMENT if outline(item) else TENSOR))
+    except TypeError:
+        return False
+    return True

@@ -29,7 +29,7 @@ class Array(NamedTuple):
     """A value of the region, and the form that it has as a tensor."""
 
     node: Node
-    dtype: torch.dtype | None  # None for a number
+    dtype: Any  # None for a number
     order: tuple[int, ...] | None = None  # its axes, from the slowest in memory to the fastest
     may_change: bool = False  # whether the model could overwrite it before backward, and torch not mind
     name: str = ""  # equal values that the model computes twice are still two tensors
@@ -123,8 +123,8 @@ class _Forward:
             return sum(_cost(array) / (2 if Result(array) in region.results else 1) for array in read(kept))
 
         kept = list(region.inputs)
-        for array in region.values:
-            if not array.may_change and cost([*kept, array]) < cost(kept):
+        for array in dict.fromkeys([*region.values, *self.multiplied(region.results)]):
+            if array.node.extent == ELEMENT and not array.may_change and cost([*kept, array]) < cost(kept):
                 kept.append(array)
         return read(kept)
 

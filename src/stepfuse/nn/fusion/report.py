@@ -38,24 +38,19 @@ def _rows(entries: Sequence[Entry]) -> list[tuple[str, str, str]]:
 
 def _within_graph(name: str, module: nn.Module, notes: Notes) -> Iterator[tuple[bool, Entry]]:
     parts = dict(module.named_modules(remove_duplicate=False))
-
-    def of(path: str, table: dict[str, list[str]]) -> dict[str, None]:
-        """A block also answers for a helper that is none of its children."""
-        own = [found for key, found in table.items() if (key if key in parts else "") == path]
-        return dict.fromkeys(note for found in own for note in found)
-
     for path, part in parts.items():
-        full, kind = ".".join(filter(None, (name, path))), type(part).__name__
-        if fused := of(path, notes.fused):
-            yield True, Entry(full, kind, "; ".join(fused))
-        elif left := of(path, notes.left):
-            yield False, Entry(full, kind, f"torch's kernels run {', '.join(left)}")
+        # A block also answers for a helper that is none of its children.
+        own = {work: flag for (key, work), flag in notes.items() if (key if key in parts else "") == path}
+        ours = [work if " " in work else f"stepfuse's {work}" for work, flag in own.items() if flag]
+        note = "; ".join(ours) or f"torch's kernels run {', '.join(own)}"
+        if own:
+            yield bool(ours), Entry(".".join(filter(None, (name, path))), type(part).__name__, note)
 
 
 def _findings(name: str, module: nn.Module, heads: set[nn.Module]) -> Iterator[tuple[bool, Entry]]:
     """Whether each module is fused, and its entry. Those with no work of their own are left out."""
     own, kind = block.block_of(module), type(module).__name__
-    if own is not None and isinstance(own.outcome, Notes):
+    if own is not None and isinstance(own.outcome, dict):
         yield from _within_graph(name, module, own.outcome)
         return
     if own is not None:
