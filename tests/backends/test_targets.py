@@ -68,13 +68,13 @@ def switch_to_baseline(monkeypatch):
     def switch():
         monkeypatch.setenv("STEPFUSE_CPU", "x86-64")
         jit.host.cache_clear()
-        job._compile.cache_clear()
+        job.compiled.cache_clear()
         batches.shared_jobs.cache_clear()
         assert not jit.host().native_half
 
     yield switch
     jit.host.cache_clear()
-    job._compile.cache_clear()
+    job.compiled.cache_clear()
     batches.shared_jobs.cache_clear()
 
 
@@ -107,7 +107,7 @@ def test_every_16_bit_value_and_midpoint_converts_exactly(dtype, baseline, reque
         near = [(wide.view(np.uint32) + (half_step + nudge)).view(np.float32) for nudge in (-1, 0, 1)]
         values = np.concatenate([wide, wide[1:] / 2 + wide[:-1] / 2, *near, np.float32([1e38, 1e-38])])
         narrow = np.zeros(len(values), dtype)
-        sf.Stepper(assign, [narrow]).step([values])
+        sf.Stepper(assign, [narrow], stochastic_rounding=False).step([values])
         np.testing.assert_array_equal(narrow.astype(np.float32), values.astype(dtype).astype(np.float32))
 
 

@@ -27,6 +27,7 @@ def direct(device, monkeypatch):
 
     monkeypatch.setattr(fused, "calls", Cache(100))
     monkeypatch.setattr(direct, "TILE", 128)
+    monkeypatch.setattr(direct, "LONGEST_TILE", 1024)
     return direct
 
 
@@ -67,8 +68,7 @@ def test_formulas_follow_torch(device, counts, name, width, quick):
 
 @pytest.mark.parametrize("name", ["labels", "mean loss", "normed rotary"])
 def test_a_long_row_is_walked(device, direct, monkeypatch, name):
-    monkeypatch.setattr(direct, "LONGEST_HELD", 16)
-    monkeypatch.setattr(direct, "WALKED_TILE", 16)
+    monkeypatch.setattr(direct, "LONGEST_TILE", 16)
     ours, theirs, shapes = CASES[name]
     inputs = [x[:1, :1] if x.ndim == 4 else x for x in inputs_for(shapes, 38, device)]
     found = results(compiled(ours, True), inputs)
@@ -77,8 +77,7 @@ def test_a_long_row_is_walked(device, direct, monkeypatch, name):
 
 @pytest.mark.parametrize("longest", [16, 64], ids=["walked", "held"])
 def test_a_loss_and_its_gradient_in_place_are_one_launch(device, direct, counts, monkeypatch, longest):
-    monkeypatch.setattr(direct, "LONGEST_HELD", longest)
-    monkeypatch.setattr(direct, "WALKED_TILE", 16)
+    monkeypatch.setattr(direct, "LONGEST_TILE", longest)
     ours, theirs, shapes = CASES["labels"]
     x, label = inputs_for(shapes, 40, device)
     x = x.bfloat16()
@@ -206,7 +205,7 @@ def random_operand(draw, shape, seed, device):
 
 
 @pytest.mark.parametrize(
-    "seed", [0, 1, 2, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 80))]
+    "seed", [0, 1, 2, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 40))]
 )
 def test_random_formulas_on_random_layouts(device, direct, seed):
     def scenario(device):

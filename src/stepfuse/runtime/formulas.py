@@ -83,20 +83,13 @@ def needs_copy(operator: Operator, index: int, strides: Shape, in_place: bool) -
 def _program(work: Work) -> Program:
     """An input with one value is read as a scalar."""
     operator, shape, compute, buffers = work
-    inputs = [
-        Slot(
-            leaf.attr.name,
-            buffer.dtype,
-            leaf.extent if any(_steps(buffer, 0)) or 0 in buffer.shape else TENSOR,
-        )
-        for leaf, buffer in zip(operator.leaves, buffers)
-    ]
-    outputs = [
-        Slot(f"<output {index}>", buffer.dtype, extent_within(buffer.shape, shape))
-        if buffer.shape or not value.is_scalar
-        else Slot(f"<output {index}>", buffer.dtype, TENSOR)
-        for index, (value, buffer) in enumerate(zip(operator.outputs, buffers[len(inputs) :]))
-    ]
+    inputs, outputs = [], []
+    for leaf, buffer in zip(operator.leaves, buffers):
+        varies = any(_steps(buffer, 0)) or 0 in buffer.shape
+        inputs.append(Slot(leaf.attr.name, buffer.dtype, leaf.extent if varies else TENSOR))
+    for index, (value, buffer) in enumerate(zip(operator.outputs, buffers[len(inputs) :])):
+        extent = TENSOR if value.is_scalar and not buffer.shape else extent_within(buffer.shape, shape)
+        outputs.append(Slot(f"<output {index}>", buffer.dtype, extent))
     width = shape[-1] if shape and (operator.shifted or shape[-1] > EXACT_IN_FLOAT32) else 0
     return program_of(operator, tuple(inputs), tuple(outputs), compute, len(shape), width)
 
@@ -158,10 +151,7 @@ class Prepared:
         self._direct = backends.direct(backend, program, layout, constants, self._places, adapter, device)
         if self._direct is None:
             bare = work._replace(buffers=[buffer._replace(array=None) for buffer in work.buffers])
-            self._launch, self._places = (
-                Launch(adapter, [_task(adapter, bare)]),
-                _places(work.operator, _program(work)),
-            )
+            self._launch = Launch(adapter, [_task(adapter, bare)])
         # A direct kernel on a GPU counts its own columns. A CUDA graph must make any others for itself.
         self._columns: Callable[[], Buffer] | None = None
         if len(work.buffers) in self._places and (backend == "llvm" or self._direct is None):

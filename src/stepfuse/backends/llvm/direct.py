@@ -97,19 +97,15 @@ class LlvmDirect:
         firsts, elements, partials = [], [], 0
         for number in range(len(program.sweeps)):
             record, chunks, needed = geometry.geometry(program, number, layout, chunking)
-            words[row + columns.geometry[number]], words[row + columns.partials[number]] = (
-                len(records),
-                partials,
-            )
+            words[row + columns.geometry[number]] = len(records)
+            words[row + columns.partials[number]] = partials
             firsts += [0, chunks]
             elements += [0, math.prod(record[: geometry.WIDTH + 1])]
             records += record
             partials += needed
         for slot, place in zip(program.slots, places):
             words[row + columns.address[slot]] = _GIVEN + len(self._names) + place
-        words[row + columns.constants : row + columns.count] = array.array(
-            "q", array.array("d", constants).tobytes()
-        )
+        struct.pack_into(f"{len(constants)}d", words, 8 * (row + columns.constants), *constants)
         size = 0
         for slot in program.scratch:
             words[row + columns.address[slot]] = size

@@ -8,26 +8,14 @@ from __future__ import annotations
 
 import functools
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from stepfuse.backends.geometry import row_major
 from stepfuse.backends.triton.launch import launcher
 from stepfuse.backends.triton.operators import THREADS, Source
-from stepfuse.backends.triton.rows import (
-    BROADCAST,
-    CONTIGUOUS,
-    INDEX,
-    ROW,
-    STRIDED,
-    WORDS,
-    Tiling,
-    Visit,
-    has_memory,
-    padded,
-    render,
-    sum_dtype,
-)
+from stepfuse.backends.triton.rows import INDEX, ROW, Move, Tiling, Visit, has_memory, render, sum_dtype
 from stepfuse.backends.work import Layout, Library
 from stepfuse.compiler.elementary import EXPANSIONS
 from stepfuse.compiler.lowering import lower
@@ -38,11 +26,10 @@ from stepfuse.ir.extents import ELEMENT, Extent
 from stepfuse.ir.graph import REDUCTIONS, Node, Slot, rewrite, walk
 from stepfuse.lang.expr import Expr
 
-TILE = 2048  # elements, unless one row has more
-LONGEST_HELD = 16384  # a longer row does not fit in registers
-# A walked row takes all the threads that an instance can have. Few rows are then under way at once, and
-# the cache still holds each when it is read again.
-WALKED_TILE, _MOST_THREADS = 16384, 1024
+TILE = 2048  # elements for `THREADS` threads. A longer row that is reduced gets more threads.
+# A row longer than this is walked by as many threads as an instance can have. Few rows are then under way at
+# once, and the cache still holds each when it is read again.
+LONGEST_TILE = 16384
 _SUMMING_THREADS = 1 << 16  # enough to keep a large GPU's memory busy. More would only leave more partials
 _SHORTEST_BLOCK, _SHORTEST_FOLD = 64, 16  # columns
 _MOST_ROWS = 1 << 30  # they are counted in 32 bits
@@ -50,7 +37,7 @@ _MOST_ROWS = 1 << 30  # they are counted in 32 bits
 
 class _Axis(NamedTuple):
     size: int
-    strides: Mapping[Slot, int]  # an operand that is not listed is broadcast
+    strides: dict[Slot, int]  # an operand that is not listed is broadcast
     lacked: tuple[bool, ...] = ()  # whether each fold's results lack it
 
 
@@ -60,7 +47,7 @@ class Kernel(NamedTuple):
     source: Source
     instances: int
     arrays: tuple[Slot, ...]
-    sizes: tuple[int, ...]
+    sizes: list[int]
 
 
 def _is_across(current: Node) -> bool:
@@ -115,11 +102,8 @@ def _axes(program: Program, layout: Layout, extents: Sequence[Extent], keeps_row
             continue
         own = {slot: steps[place] if size > 1 else 0 for slot, steps in strides.items()}
         lacked = tuple([size == 1 or place in extent for extent in extents])
-        if (
-            axes
-            and not is_kept
-            and axes[-1][1:] == ({slot: size * step for slot, step in own.items()}, lacked)
-        ):
+        continued = {slot: size * step for slot, step in own.items()}
+        if axes and not is_kept and (axes[-1].strides, axes[-1].lacked) == (continued, lacked):
             size *= axes.pop().size
         axes.append(_Axis(size, own, lacked))
     return axes or [_Axis(1, {}, (True,) * len(extents))]
@@ -130,48 +114,60 @@ def _power_of_two(size: int) -> int:
 
 
 def _kernel(
-    visit: Visit,
-    outer: Mapping[str, _Axis],
-    inner: Sequence[_Axis],
-    columns: _Axis,
-    unit: int,
-    tiling: Tiling,
+    visit: Visit, outer: Mapping[str, _Axis], inner: Sequence[_Axis], columns: _Axis, tiling: Tiling
 ) -> Kernel:
     """Completes a tiling with the way that each operand moves, and lists the arguments."""
-    shape, moves = tuple([axis.size for axis in inner]), []
-    steps: list[int] = []
+    shape, moves, unit = tuple([axis.size for axis in inner]), [], tiling.unit
+    sizes = [*(axis.size for axis in outer.values()), *shape, math.prod(shape), columns.size]
     for slot in visit.operands:
-        apart = tuple([axis.strides.get(slot, 0) for axis in inner])
-        is_even = inner and apart == tuple([apart[-1] * step for step in row_major(shape)])
-        along_rows = [*[0] * len(inner), apart[-1]] if is_even else [*apart, 0]
-        strides = [*(axis.strides.get(slot, 0) for axis in outer.values()), *along_rows]
+        strides = [axis.strides.get(slot, 0) for axis in inner]
+        if inner and strides == [strides[-1] * step for step in row_major(shape)]:
+            strides = [0] * len(inner) + strides[-1:]  # the row's number is enough to find it
+        else:
+            strides.append(0)
+        strides = [axis.strides.get(slot, 0) for axis in outer.values()] + strides
         last = columns.strides.get(slot, 0)
-        own = [STRIDED if stride else BROADCAST for stride in strides]
-        moves.append((*own, {0: BROADCAST, 1: CONTIGUOUS}.get(last, STRIDED)))
-        steps += filter(None, strides if last == 1 else [*strides, last])
-        unit = math.gcd(unit, *strides) if last == 1 else unit
+        own = [Move.STRIDED if stride else Move.BROADCAST for stride in (*strides, last)]
+        if last == 1:
+            own[-1], unit = Move.CONTIGUOUS, math.gcd(unit, *strides)
+        moves.append(tuple(own))
+        sizes += [stride for stride, move in zip((*strides, last), own) if move == Move.STRIDED]
     names = tuple([f"inner{k}" for k in range(len(inner))])
     source = render(visit, tiling._replace(outer=tuple(outer), inner=names, unit=unit, moves=tuple(moves)))
-    arrays = tuple(filter(has_memory, visit.operands))
-    sizes = [*(axis.size for axis in outer.values()), *shape, math.prod(shape), columns.size, *steps]
-    sizes += [0] * (-(len(arrays) + len(sizes)) % WORDS)
-    return Kernel(source, math.prod(axis.size for axis in outer.values()), arrays, tuple(sizes))
+    instances = math.prod(axis.size for axis in outer.values())
+    return Kernel(source, instances, tuple(filter(has_memory, visit.operands)), sizes)
 
 
 def _tiling(visit: Visit, width: int, last: int, is_flat: bool, has_rows: bool) -> Tiling:
     """The tile for rows of this width, which is a multiple of `last`. A flat tensor is one row."""
-    is_walked = visit.needs_rows and width > LONGEST_HELD
     if visit.needs_rows:
-        columns = WALKED_TILE if is_walked else _power_of_two(width)
+        columns = min(_power_of_two(width), LONGEST_TILE)
     elif is_flat:
         columns = TILE
-    else:
+    elif math.gcd(last, TILE) >= _SHORTEST_BLOCK:
         columns = math.gcd(last, TILE)
-        columns = columns if columns >= _SHORTEST_BLOCK else min(_power_of_two(width), TILE)
-    rows = max(1, TILE // columns) if has_rows else 1
-    threads = _MOST_THREADS if is_walked else min(THREADS * max(1, columns // TILE), _MOST_THREADS)
-    is_ragged, is_long = is_flat or last % columns != 0, is_flat or width >= _MOST_ROWS
-    return Tiling((), (), rows, columns, threads, is_walked, is_ragged, is_long, 1, (), frozenset())
+    else:
+        columns = min(_power_of_two(width), TILE)
+    return Tiling(
+        rows=max(1, TILE // columns) if has_rows else 1,
+        columns=columns,
+        threads=THREADS * max(1, columns // TILE),
+        is_walked=visit.needs_rows and width > columns,
+        is_ragged=is_flat or last % columns != 0,
+        is_long=is_flat or width >= _MOST_ROWS,
+    )
+
+
+def _lay_out(partials: Slot, outer: Mapping[str, _Axis], columns: _Axis, keeps_columns: bool) -> int:
+    """Gives some partials a stride along each axis, and returns their length."""
+    axes = list(outer.values())
+    if keeps_columns:  # the blocks then lie side by side in one row
+        axes = [*(axis for name, axis in outer.items() if name != "block"), columns]
+    length = 1
+    for axis in reversed(axes):
+        axis.strides[partials] = length
+        length *= axis.size
+    return length
 
 
 def _fold(visit: Visit, number: int, outer: Mapping[str, _Axis], columns: _Axis, unit: int) -> Kernel:
@@ -185,8 +181,8 @@ def _fold(visit: Visit, number: int, outer: Mapping[str, _Axis], columns: _Axis,
         width = min(max(_power_of_two(columns.size) // 128, _SHORTEST_FOLD), TILE)
         kept["block"] = _Axis(-(-columns.size // width), {})
     rows = TILE // width if inner and visit.sums else 1
-    tiling = Tiling((), (), rows, width, THREADS, False, width > 1, True, 1, (), frozenset())
-    return _kernel(visit, kept, inner, columns, unit if width > 1 else 1, tiling)
+    tiling = Tiling(rows, width, THREADS, is_ragged=width > 1, is_long=True, unit=unit if width > 1 else 1)
+    return _kernel(visit, kept, inner, columns, tiling)
 
 
 def plan(program: Program, layout: Layout) -> tuple[list[Kernel], dict[Slot, int]] | None:
@@ -217,30 +213,17 @@ def plan(program: Program, layout: Layout) -> tuple[list[Kernel], dict[Slot, int
         outer["block"] = _Axis(blocks, {}, columns.lacked)
 
     lengths, collapsed = {}, set()
-    for number, fold in enumerate(folds.values()):
+    for fold, is_lacked in zip(folds.values(), columns.lacked):
         for slot, reduction in main.results.items():
-            if reduction not in fold.sums:
-                continue
-            own, length = dict(reversed(outer.items())), 1
-            if columns.lacked[number]:
-                collapsed.add(reduction)
-            else:
-                own.pop("block", None)
-                columns, length = columns._replace(strides={**columns.strides, slot: 1}), columns.size
-            for name, axis in own.items():
-                outer[name], length = (
-                    axis._replace(strides={**axis.strides, slot: length}),
-                    length * axis.size,
-                )
-            lengths[slot] = length
+            if reduction in fold.sums:
+                lengths[slot] = _lay_out(slot, outer, columns, keeps_columns=not is_lacked)
+        if is_lacked:
+            collapsed.update(fold.sums)
 
     unit = math.gcd(last, 8) if layout.is_aligned else 1
-    kernels = [_fold(fold, number, outer, columns, unit) for number, fold in enumerate(folds.values())]
-    if main.terms:
-        kernels.insert(
-            0, _kernel(main, outer, inner, columns, unit, tiling._replace(collapsed=frozenset(collapsed)))
-        )
-    return kernels, lengths
+    tiling = tiling._replace(unit=unit, collapsed=frozenset(collapsed))
+    first = [_kernel(main, outer, inner, columns, tiling)] if main.terms else []
+    return first + [_fold(fold, k, outer, columns, unit) for k, fold in enumerate(folds.values())], lengths
 
 
 def kernels(program: Program, layout: Layout) -> list[Source]:
@@ -262,24 +245,27 @@ class TritonDirect:
     ) -> None:
         self._library, self._device, self._names = library, device, program.arguments
         launches, lengths = planned
-        count = len(program.arguments) + len(constants)
-        self._constants = [*map(float, constants), *[0.0] * (padded(count) - count)]
         self._offsets, self._bytes = [], 0
         for slot, length in lengths.items():
             self._offsets.append(self._bytes)
             self._bytes += -(-length * ITEMSIZE[slot.dtype] // 256) * 256
         found = dict(zip(program.slots, places)) | dict(zip(lengths, range(-len(lengths), 0)))
-        with library.queue(device):
-            self._launches = [
-                (launcher(source, device), instances, [found[slot] for slot in arrays], sizes)
-                for source, instances, arrays, sizes in launches
-            ]
+        self._launches = []
+        for source, instances, arrays, sizes in launches:
+            with library.queue(device):
+                launch = launcher(source, device)
+            kinds = Counter(kind for _, kind in source.signature)  # which has some to spare
+            sizes = sizes + [0] * (kinds["i64"] - len(arrays) - len(sizes))
+            fixed = [*constants, *[0] * (kinds["fp64"] - len(constants) - len(self._names))]
+            self._launches.append(
+                (launch, instances, [found[slot] for slot in arrays], sizes, [*map(float, fixed)])
+            )
 
     def run(self, addresses: Sequence[int], numbers: Mapping[Any, float]) -> None:
-        reals = [*map(float, map(numbers.__getitem__, self._names)), *self._constants]
+        reals = list(map(float, map(numbers.__getitem__, self._names)))
         with self._library.queue(self._device) as queue:
             if self._bytes:  # the allocator gives freed memory only to later work on the same stream
                 _partials, start = self._library.empty(self._bytes, "int8", self._device)
                 addresses = [*addresses, *map(start.__add__, self._offsets)]
-            for launch, instances, places, sizes in self._launches:
-                launch(instances, queue.stream, (*map(addresses.__getitem__, places), *sizes, *reals))
+            for launch, instances, places, sizes, fixed in self._launches:
+                launch(instances, queue.stream, (*map(addresses.__getitem__, places), *sizes, *reals, *fixed))

@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import NamedTuple
 
 from stepfuse import forks
@@ -23,13 +24,16 @@ from stepfuse.ir.graph import COLUMN, REDUCTIONS, Node, Slot, unspread, walk
 
 ROW = frozenset({-1})
 INDEX = Slot("<index>", "int64")  # stands for `index`, whose value is an offset in a contiguous array
-BROADCAST, CONTIGUOUS, STRIDED = range(3)  # how an operand moves along an axis
 # Triton may compile a C launcher for each signature, so arguments are padded to multiples of these.
-WORDS, _REALS = 16, 8
+_WORDS, _REALS = 16, 8
 
 
-def padded(numbers: int) -> int:
-    return (numbers // _REALS + 1) * _REALS
+class Move(IntEnum):
+    """How an operand moves along an axis."""
+
+    BROADCAST = 0
+    CONTIGUOUS = 1
+    STRIDED = 2  # by a step that is an argument
 
 
 def has_memory(slot: Slot) -> bool:
@@ -85,18 +89,18 @@ class Visit:
 class Tiling(NamedTuple):
     """All that a kernel's text takes from a layout. No number of rows is among it."""
 
-    outer: tuple[str, ...]  # the axes' names, slowest first. `part` shares out rows, and `block` columns
-    inner: tuple[str, ...]
     rows: int  # in a tile
     columns: int
     threads: int
-    is_walked: bool  # a row takes several tiles
-    is_ragged: bool  # the last of them may reach beyond it
-    is_long: bool  # columns are counted in 64 bits
-    unit: int  # every row begins at a multiple of so many elements, and ends at one
+    is_walked: bool = False  # a row takes several tiles
+    is_ragged: bool = False  # the last of them may reach beyond it
+    is_long: bool = False  # columns are counted in 64 bits
+    unit: int = 1  # every row begins at a multiple of so many elements, and ends at one
+    collapsed: frozenset[Node] = frozenset()  # the sums that run along the columns too
+    outer: tuple[str, ...] = ()  # the axes' names, slowest first. `part` shares out rows, and `block` columns
+    inner: tuple[str, ...] = ()
     # For each operand: along the outer axes, the inner ones, those together as the row, and the columns.
-    moves: tuple[tuple[int, ...], ...]
-    collapsed: frozenset[Node]  # the sums that run along the columns too
+    moves: tuple[tuple[Move, ...], ...] = ()
 
 
 class _Renderer:
@@ -108,10 +112,10 @@ class _Renderer:
         words = [f"array{k}" for slot, k in self.numbers.items() if has_memory(slot)]
         words += [f"{axis}_size" for axis in self.axes]
         for k, moves in enumerate(tiling.moves):
-            words += [f"{axis}_step{k}" for axis, move in zip(self.axes, moves) if move == STRIDED]
-        words += [f"spare{k}" for k in range(-len(words) % WORDS)]
+            words += [f"{axis}_step{k}" for axis, move in zip(self.axes, moves) if move == Move.STRIDED]
+        words += [f"spare{k}" for k in range(-len(words) % _WORDS)]
         count = len(self.program.arguments) + len(self.program.constants)
-        reals = [f"number{k}" for k in range(padded(count))]
+        reals = [f"number{k}" for k in range((count // _REALS + 1) * _REALS)]
         self.signature = dict.fromkeys(words, "i64") | dict.fromkeys(reals, "fp64")
         self.out = Function(name, self.program.compute, self.program.quick, self.signature)
         self.indices: dict[str, str] = {}
@@ -121,14 +125,16 @@ class _Renderer:
 
     def render(self) -> None:
         out, tiling, visit = self.out, self.tiling, self.visit
-        out.write(
-            f"zero = tl.full([], 0, tl.int64)\nwithin = tl.expand_dims(tl.arange(0, {tiling.columns}), 0)"
-        )
-        out.write("cell = tl.full([1, 1], 0, tl.int32)\nrows = row_size.to(tl.int32)")
-        out.write("width = column_size" if tiling.is_long else "width = column_size.to(tl.int32)")
+        counter = "tl.int64" if tiling.is_long else "tl.int32"
+        out.write(f"""
+            zero = tl.full([], 0, tl.int64)
+            cell = tl.full([1, 1], 0, tl.int32)
+            within = tl.expand_dims(tl.arange(0, {tiling.columns}), 0)
+            rows, width = row_size.to(tl.int32), column_size.to({counter})
+        """)
         self._split("tl.program_id(0)", tiling.outer)
-        block = f"{self.indices.get('block', 'zero')}.to(tl.int{64 if tiling.is_long else 32})"
-        self._aim_columns(f"{block} * {tiling.columns}", tiling.is_ragged)
+        block = self.indices.get("block", "zero")
+        self._aim_columns(f"{block}.to({counter}) * {tiling.columns}", tiling.is_ragged)
         first = out.emit(f"{self.indices.get('part', 'zero')}.to(tl.int32) * {tiling.rows}")
         if visit.sums:
             self._across_rows(first)
@@ -189,15 +195,10 @@ class _Renderer:
     def _walk(self, roots: Iterable[Node], finish: Callable[[], None]) -> None:
         """Computes some values for each tile of a long row in turn."""
         out, roots = self.out, list(roots)
-        self._compute(
-            current for current in walk(roots, stop=out.values.__contains__) if -1 in unspread(current).extent
-        )
-        known, start = (
-            dict(out.values),
-            out.emit(f"tl.full([], 0, tl.int{64 if self.tiling.is_long else 32})"),
-        )
-        size = self.tiling.columns
-        for is_ragged in (False, True)[: 1 + self.tiling.is_ragged]:  # only the last tile needs a mask
+        needed = walk(roots, stop=out.values.__contains__)
+        self._compute(current for current in needed if -1 in unspread(current).extent)
+        known, start, size = dict(out.values), out.emit("width * 0"), self.tiling.columns
+        for is_ragged in sorted({False, self.tiling.is_ragged}):  # only the last tile needs a mask
             with out.block(f"while {start} < width" if is_ragged else f"while {start} <= width - {size}"):
                 self._aim_columns(start, is_ragged)
                 self._compute(roots)
@@ -289,19 +290,17 @@ class _Renderer:
         """An operand's pointers, or its offsets if it has no memory."""
         k, tiling = self.numbers[slot], self.tiling
         moves = dict(zip(self.axes, tiling.moves[k]))
-        unit = tiling.unit if moves["column"] == CONTIGUOUS else 1
-        base = pointer(f"array{k}", slot.dtype)
+        unit = tiling.unit if moves["column"] == Move.CONTIGUOUS else 1
+        alignment = min(16, unit * ITEMSIZE[slot.dtype])
         parts = [
-            f"tl.multiple_of({base}, {min(16, unit * ITEMSIZE[slot.dtype])})" if has_memory(slot) else "zero"
+            f"tl.multiple_of({pointer(f'array{k}', slot.dtype)}, {alignment})" if has_memory(slot) else "zero"
         ]
+        indices = {**self.indices, "column": shifted(slot, self.indices["column"])}
         for axis, move in moves.items():
-            index = (
-                shifted(slot, self.indices[axis]) if axis == "column" else self.indices[axis] if move else ""
-            )
-            if move == STRIDED:
-                parts.append(f"{index}.to(tl.int64) * ({axis}_step{k} // {unit} * {unit})")
-            elif move == CONTIGUOUS:
-                parts.append(index)
+            if move == Move.STRIDED:
+                parts.append(f"{indices[axis]}.to(tl.int64) * ({axis}_step{k} // {unit} * {unit})")
+            elif move == Move.CONTIGUOUS:
+                parts.append(indices[axis])
         if moves["column"] and has_memory(slot):  # a smaller tile would be laid out otherwise, and converted
             parts.append(f"tl.full([{tiling.rows if self.is_in_rows else 1}, 1], 0, tl.int32)")
         mask = self._mask(any(moves[axis] for axis in (*tiling.inner, "row")), bool(moves["column"]))
