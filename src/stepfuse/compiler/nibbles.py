@@ -144,7 +144,7 @@ def encode_divisor(x: Expr) -> Coded:
 
 
 def encode_moment(x: Expr, divisor: Expr) -> Coded:
-    """The code for `x` over the root of a divisor, rounded without bias. It is zero unless the divisor is finite.
+    """The code for `x` over the root of a divisor, rounded without bias, or zero if that is not finite.
 
     The divisor is taken before it is rounded, so that its rounding leaves the quotient as it is.
     """

@@ -249,7 +249,7 @@ class BlockBody(Body):
                 self._pack(slot)
 
     def _prefetch(self) -> None:
-        """Asks for this block of the next tile. Reading each array in bursts defeats the processor's guess."""
+        """Asks for this block of the next tile. Reading in bursts defeats the processor's own guess."""
         out = self.out
         out.declarations.add("declare void @llvm.prefetch.p0(ptr, i32, i32, i32)")
         for slot in self.sweep.reads:
