@@ -63,6 +63,9 @@ def _checkpoint_of(function: Callable[..., Any]) -> Callable[..., Any]:
 def rewrite(module: fx.GraphModule, notes: Notes) -> Callable[..., Any]:
     """The function that runs a captured graph. What it does is written to `notes`."""
     graph = module.graph
+    for node in head.rewrite(module):  # from a head on, values are lazy, and no longer what Dynamo saw
+        node.meta.pop("example_value", None)
+        notes[module_path(node), "loss head"] = True
     idioms.simplify(graph)
     for draft in partition.fuse_regions(graph):
         names = ", ".join(dict.fromkeys(map(_name, draft.work())))
@@ -88,6 +91,4 @@ def rewrite(module: fx.GraphModule, notes: Notes) -> Callable[..., Any]:
 
 def compile_graph(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
     """The entry point that torch knows as `backend="stepfuse"`."""
-    for node in head.rewrite(module):  # from a head on, values are lazy, and no longer what Dynamo saw
-        node.meta.pop("example_value", None)
     return rewrite(module, {})

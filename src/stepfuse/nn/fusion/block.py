@@ -44,12 +44,12 @@ class Block:
     """Stands where `Module.compile` would put its function. It holds its module weakly, so `del` frees that.
 
     Attributes:
-        outcome: What the last call's graph did, or why there was none; None before any call.
+        outcome: What the last call's graph did, or why there was none.
     """
 
     def __init__(self, module: nn.Module, captures: Captures) -> None:
         self._module, self._captures = weakref.ref(module), captures
-        self.outcome: Notes | str | None = None
+        self.outcome: Notes | str = "it has not run yet, and is captured when it does"
         self._graphs, self._has_opened = 0, False
         self._shapes: list[torch.Size] = []
         self._past: dict[int | None, Capture | str] = {}

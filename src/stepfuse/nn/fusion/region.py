@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from stepfuse.bridge.tensors import private
 from stepfuse.ir.extents import ELEMENT
@@ -22,7 +23,7 @@ from stepfuse.lang.derivatives import gradients
 from stepfuse.lang.expr import Expr, as_node
 from stepfuse.lang.formula import Flags, Formula
 from stepfuse.nn.function import evaluate
-from stepfuse.nn.layers.linear import linear
+from stepfuse.nn.layers import linear
 
 
 class Array(NamedTuple):
@@ -162,10 +163,14 @@ class _Backward:
         ]
 
 
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return (linear.linear if input.is_cpu else functional.linear)(input, weight, bias)
+
+
 def _weight_gradient(grad: Tensor, input: Tensor, weight: Tensor) -> Tensor:
     """It is laid out as the weight is, or autograd would copy it."""
-    grad, input = grad.reshape(-1, len(weight)).t(), input.reshape(-1, weight.shape[1]).t()
-    return linear(grad, input) if weight.is_contiguous() else linear(input, grad).t()
+    grad, input = grad.reshape(-1, weight.shape[0]).t(), input.reshape(-1, weight.shape[1]).t()
+    return _linear(grad, input) if weight.is_contiguous() else _linear(input, grad).t()
 
 
 class Fused(torch.autograd.Function):
@@ -179,7 +184,7 @@ class Fused(torch.autograd.Function):
         results = tuple(
             values[count + place]
             if weight is None
-            else linear(values[count + place], *args[weight : weight + 2]).detach()
+            else _linear(values[count + place], *args[weight : weight + 2]).detach()
             for place, weight in plan.sources
         )
         saved = [values[place] for place in plan.places]
@@ -203,7 +208,7 @@ class Fused(torch.autograd.Function):
         for index in reverse.seeded:
             grad, weight = grads[index], plan.results[index].weight
             grad = grad if grad.layout is torch.strided else grad.to_dense()
-            values.append(grad if weight is None else linear(grad, weights[(weight - count) // 2].t()))
+            values.append(grad if weight is None else _linear(grad, weights[(weight - count) // 2].t()))
         values += reverse.kernel(values)
         found: list[Tensor | None] = [None] * len(plan.wanted)
         for index, place in reverse.grads:
@@ -247,6 +252,6 @@ class Region:
             return _apply(plan, *own)
         values = plan.kernel(args)
         return tuple(
-            values[place] if weight is None else linear(values[place], *args[weight : weight + 2])
+            values[place] if weight is None else _linear(values[place], *args[weight : weight + 2])
             for place, weight in plan.sources
         )

@@ -36,32 +36,43 @@ def _rows(entries: Sequence[Entry]) -> list[tuple[str, str, str]]:
     ]
 
 
-def _within_graph(name: str, module: nn.Module, notes: Notes) -> Iterator[tuple[bool, Entry]]:
-    parts = dict(module.named_modules(remove_duplicate=False))
-    for path, part in parts.items():
+def _within_graph(notes: Notes, kinds: dict[str, str]) -> Iterator[tuple[bool, str, str]]:
+    """For each module that had work in a graph: whether any was ours, its path, and a note."""
+    for path in kinds:
         # A block also answers for a helper that is none of its children.
-        own = {work: flag for (key, work), flag in notes.items() if (key if key in parts else "") == path}
+        own = {work: flag for (key, work), flag in notes.items() if (key if key in kinds else "") == path}
         ours = [work if " " in work else f"stepfuse's {work}" for work, flag in own.items() if flag]
-        note = "; ".join(ours) or f"torch's kernels run {', '.join(own)}"
         if own:
-            yield bool(ours), Entry(".".join(filter(None, (name, path))), type(part).__name__, note)
+            yield bool(ours), path, "; ".join(ours) or f"torch's kernels run {', '.join(own)}"
 
 
-def _findings(name: str, module: nn.Module, heads: set[nn.Module]) -> Iterator[tuple[bool, Entry]]:
-    """Whether each module is fused, and its entry. Those with no work of their own are left out."""
-    own, kind = block.block_of(module), type(module).__name__
-    if own is not None and isinstance(own.outcome, dict):
-        yield from _within_graph(name, module, own.outcome)
-        return
-    if own is not None:
-        yield False, Entry(name, kind, str(own.outcome or "it has not run yet, and is captured when it does"))
-    elif module not in heads and type(module).forward is not nn.Module.forward:
-        yield False, Entry(name, kind, block.why_not_whole(module, heads) or "it was added after fuse")
-    for path, child in module.named_children():
-        if (own is None and not block.is_compiled_elsewhere(module)) or any(
-            map(block.block_of, child.modules())
-        ):
-            yield from _findings(f"{name}.{path}" if name else path, child, heads)
+class _Part:
+    """A module as the report knows it. It keeps no tensor alive."""
+
+    def __init__(self, name: str, module: nn.Module, heads: set[nn.Module]) -> None:
+        self.name, self.block, self.reason = name, block.block_of(module), None
+        self.kinds = {
+            path: type(item).__name__ for path, item in module.named_modules(remove_duplicate=False)
+        }
+        children = dict(module.named_children())
+        if self.block is not None:
+            children = {
+                path: item for path, item in children.items() if any(map(block.block_of, item.modules()))
+            }
+        elif module not in heads and type(module).forward is not nn.Module.forward:
+            self.reason = block.why_not_whole(module, heads) or "it was added after fuse"
+        self.children = [_Part(f"{name}.{path}".lstrip("."), item, heads) for path, item in children.items()]
+
+    def findings(self) -> Iterator[tuple[bool, Entry]]:
+        outcome = self.reason if self.block is None else self.block.outcome
+        if isinstance(outcome, dict):
+            for is_fused, path, note in _within_graph(outcome, self.kinds):
+                yield is_fused, Entry(f"{self.name}.{path}".strip("."), self.kinds[path], note)
+            return
+        if outcome is not None:
+            yield False, Entry(self.name, self.kinds[""], outcome)
+        for child in self.children:
+            yield from child.findings()
 
 
 class Report:
@@ -69,15 +80,19 @@ class Report:
 
     def __init__(self, model: nn.Module) -> None:
         self._model = weakref.ref(model)
-        self._found: list[tuple[bool, Entry]] = []
-        self._entries(True)  # in case the model is gone when the report is read
+        self._survey(model)
+
+    def _survey(self, model: nn.Module) -> None:
+        self._root = _Part("", model, head.managed(model))
+        self._heads = [
+            (is_fused, Entry(name, self._root.kinds[name], note))
+            for name, is_fused, note in head.describe(model)
+        ]
 
     def _entries(self, is_fused: bool) -> list[Entry]:
         if (model := self._model()) is not None:
-            self._found = list(_findings("", model, head.managed(model)))
-            for name, has_head, note in head.describe(model):
-                self._found.append((has_head, Entry(name, type(model.get_submodule(name)).__name__, note)))
-        return [entry for flag, entry in self._found if flag == is_fused]
+            self._survey(model)
+        return [entry for flag, entry in (*self._root.findings(), *self._heads) if flag == is_fused]
 
     @property
     def fused(self) -> list[Entry]:
