@@ -10,10 +10,14 @@ import sys
 from types import MethodType, ModuleType
 from typing import Any
 
+_ACTIVATIONS = ["GELU", "SELU", "ReLU", "SiLU", "Mish", "LogSigmoid"]
+_ACTIVATIONS += ["Softshrink", "Hardshrink", "Hardsigmoid", "Hardswish"]
 # For each old module, its stored names and the module that has each now.
 _MOVED = {
     "stepfuse.distributed.embedding_exchange": {"Peers": "stepfuse.distributed.embedding.exchange"},
     "stepfuse.lang.storage": {"Storage": __name__},
+    "stepfuse.nn.activations": dict.fromkeys(_ACTIVATIONS, "stepfuse.nn"),
+    "stepfuse.nn.losses": dict.fromkeys(["BCEWithLogitsLoss", "L1Loss", "MSELoss"], "stepfuse.nn"),
     "stepfuse.nn.layers.head": {"LinearCrossEntropyLoss": "stepfuse.nn.head.loss"},
     "stepfuse.nn.fusion.model": {"FusedForward": __name__, "replicate": __name__},
     "stepfuse.nn.fusion.scope": {"Plan": __name__},

@@ -110,6 +110,12 @@ def test_every_export_is_covered_and_torchs_own_are_not_wrapped():
         assert repr(pickle.loads(pickle.dumps(mine))) == repr(theirs)
 
 
+@pytest.mark.parametrize("name", [name for name, _ in ACTIVATIONS] + LOSSES)
+def test_pickles_may_name_a_layers_old_module(name):
+    module = "losses" if name in LOSSES else "activations"
+    assert pickle.loads(f"cstepfuse.nn.{module}\n{name}\n.".encode()) is getattr(sf.nn, name)
+
+
 @each_activation
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_values_and_gradients(forced, kernels, name, options, dtype):

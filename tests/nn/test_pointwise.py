@@ -310,6 +310,7 @@ def test_torch_compile_tells_formulas_apart():
         assert compiled(sf.nn.pointwise(formula), torch.tensor([3.0])).item() == formula(3.0)
 
 
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # Dynamo reads it on any input
 def test_a_compiled_function_can_run_the_backward_of_an_eager_call():
     finish = torch.compile(lambda y: (y * 2).sum().backward(), backend="aot_eager")
     x = torch.randn(11, requires_grad=True)

@@ -58,4 +58,4 @@ def has_fused_head(loss):
 
 
 def is_compiled(tensor):
-    return any(name.startswith(("Pointwise", "_FromOutputs", "_Recorded")) for name in nodes(tensor))
+    return any(name.startswith("Pointwise") for name in nodes(tensor))

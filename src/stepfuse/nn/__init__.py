@@ -27,7 +27,12 @@ from torch.nn import (
 )
 
 from stepfuse.nn import functional
-from stepfuse.nn.activations import (
+from stepfuse.nn.custom import pointwise
+from stepfuse.nn.embedding import HashEmbedding
+from stepfuse.nn.fusion import fuse, unfuse
+from stepfuse.nn.head.loss import LinearCrossEntropyLoss
+from stepfuse.nn.layers.cross_entropy import CrossEntropyLoss
+from stepfuse.nn.layers.elementwise import (
     GELU,
     SELU,
     Hardshrink,
@@ -39,14 +44,9 @@ from stepfuse.nn.activations import (
     SiLU,
     Softshrink,
 )
-from stepfuse.nn.custom import pointwise
-from stepfuse.nn.embedding import HashEmbedding
-from stepfuse.nn.fusion import fuse, unfuse
-from stepfuse.nn.head.loss import LinearCrossEntropyLoss
-from stepfuse.nn.layers.cross_entropy import CrossEntropyLoss
 from stepfuse.nn.layers.gates import GEGLU, SwiGLU
 from stepfuse.nn.layers.norms import RMSNorm
-from stepfuse.nn.losses import BCEWithLogitsLoss, L1Loss, MSELoss
+from stepfuse.nn.layers.pairwise import BCEWithLogitsLoss, L1Loss, MSELoss
 
 __all__ = [
     "GEGLU",

@@ -1,7 +1,5 @@
 """`pointwise`: your own formula as a fused, differentiable function."""
 
-from __future__ import annotations
-
 import functools
 import sys
 import uuid
@@ -15,7 +13,7 @@ from stepfuse.lang.expr import Expr
 from stepfuse.lang.formula import Formula
 from stepfuse.nn.function import evaluate
 
-_functions: WeakValueDictionary[str, PointwiseFunction] = WeakValueDictionary()
+_functions: WeakValueDictionary[str, "PointwiseFunction"] = WeakValueDictionary()
 
 
 def _call_pointwise(handle: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -28,9 +26,8 @@ def _call_pointwise(handle: str, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     if Expr in map(type, (*args, *kwargs.values()) if kwargs else args):
         return function._function(*args, **kwargs)  # inside another formula, whose kernel it joins
     formula = function._formula
-    return evaluate(
-        formula, args if not kwargs and len(args) == formula.arity else formula.bind(args, kwargs)
-    )
+    is_positional = not kwargs and len(args) == formula.arity
+    return evaluate(formula, args if is_positional else formula.bind(args, kwargs))
 
 
 class PointwiseFunction:

@@ -1,7 +1,5 @@
 """Calls a formula on tensors and numbers: checks them, promotes their types, and finds the operator."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import math
@@ -20,11 +18,10 @@ from stepfuse.bridge.tensors.adapter import TORCH
 from stepfuse.bridge.tensors.fingerprints import digest
 from stepfuse.lang.formula import Formula, Operator, Signature
 from stepfuse.lang.tracing import split
-from stepfuse.nn import autograd, fused, unfused
-from stepfuse.nn.fused import FLOATS, Form, Invocation, Numbers, TensorLaunch
+from stepfuse.nn import fused
+from stepfuse.nn.fused import FLOATS, Form, Invocation, Numbers, Work
 from stepfuse.runtime.formulas import axis_order, common_shape
 
-_SYMBOLS = (torch.SymFloat, torch.SymInt)
 _IMMUTABLE = frozenset({float, int, bool, str, type(None), FunctionType})
 
 Dtypes = torch.dtype | tuple[torch.dtype, ...] | None
@@ -57,14 +54,6 @@ def _result_type(tensors: Collection[Tensor]) -> torch.dtype:
     return functools.reduce(torch.promote_types, dtypes) if dtypes else torch.get_default_dtype()
 
 
-def _number(name: str, value: Any) -> tuple[Any, bool]:
-    if isinstance(value, Tensor):
-        raise TypeError(f"{name} is a tensor inside a sequence. Pass it as an argument of its own.")
-    if math.prod(value.shape) != 1:
-        raise TypeError(f"{name} is a {type(value).__name__} of shape {value.shape}. Give a torch tensor.")
-    return TORCH.number(name, value)
-
-
 class _Symbol:
     """Carries a number that `torch.compile` traces through `split`, which takes it for a 0-d array."""
 
@@ -74,22 +63,24 @@ class _Symbol:
         self.value = value
 
 
-def _read(name: str, value: Any) -> tuple[Any, bool]:
-    return (value.value, True) if isinstance(value, _Symbol) else _number(name, value)
+def _number(name: str, value: Any) -> tuple[Any, bool]:
+    if isinstance(value, _Symbol):
+        return value.value, True
+    if isinstance(value, Tensor):
+        raise TypeError(f"{name} is a tensor inside a sequence. Pass it as an argument of its own.")
+    if math.prod(value.shape) != 1:
+        raise TypeError(f"{name} is a {type(value).__name__} of shape {value.shape}. Give a torch tensor.")
+    return TORCH.number(name, value)
 
 
 def _wrapped(value: Any) -> Any:
     if isinstance(value, (tuple, list)):
         return [_wrapped(item) for item in value]
-    return _Symbol(value) if isinstance(value, _SYMBOLS) else value
+    return _Symbol(value) if isinstance(value, (torch.SymFloat, torch.SymInt)) else value
 
 
 class _Site:
-    """What follows from the shapes, strides, types and devices of a call's tensors. It holds none of them.
-
-    Attributes:
-        last: The other arguments of the last call, and the work for them.
-    """
+    """What follows from the shapes, strides, types and devices of a call's tensors. It holds none of them."""
 
     def __init__(self, formula: Formula, values: Mapping[str, Any], dtype: Dtypes, orders: Orders) -> None:
         tensors = {name: value for name, value in values.items() if isinstance(value, Tensor)}
@@ -109,7 +100,7 @@ class _Site:
             for shape, tensor in zip(shapes.values(), tensors.values())
         ]
         self._invocations: dict[Operator, Invocation] = {}
-        self.last: tuple[list[Any], autograd.Work] | None = None
+        self.last: tuple[list[Any], Work] | None = None  # the last call's other arguments, and its work
 
     def _invocation(self, operator: Operator) -> Invocation:
         count = len(operator.outputs)
@@ -126,7 +117,7 @@ class _Site:
     def invoke(self, values: Mapping[str, Any]) -> tuple[Invocation, Numbers]:
         """The operator that the arguments beside the tensors pick, and the numbers that it reads."""
         others = {name: _wrapped(value) for name, value in values.items() if not isinstance(value, Tensor)}
-        arguments, numbers = split(others, _read)
+        arguments, numbers = split(others, _number)
         operator = self._formula.trace(self._signature, arguments, numbers)
         if operator not in self._invocations:
             self._invocations[operator] = self._invocation(operator)
@@ -140,7 +131,7 @@ def _work(
     dtype: Dtypes,
     orders: Orders,
     into: Sequence[Tensor] = (),
-) -> tuple[autograd.Work, list[Tensor]]:
+) -> tuple[Work, list[Tensor]]:
     """The work for some arguments, and their tensors. Without names, they go by position.
 
     A call that is like the last one with such tensors costs a digest and a look-up.
@@ -163,7 +154,6 @@ def _work(
         if looks and site.is_plain:
             fused.calls.put(key, site)
     call, numbers = site.invoke(values)
-    launch: TensorLaunch | None
     launch = last[1][2] if last is not None and last[1][0] is call else fused.launch_for(call, tensors, into)
     if launch is not None and _IMMUTABLE.issuperset(map(type, others)):
         site.last = others, (call, numbers, launch)
@@ -177,7 +167,7 @@ def _evaluate_intercepted(formula: Formula, values: Mapping[str, Any], dtype: Dt
         call, numbers = _Site(formula, values, dtype, orders).invoke(values)
     else:
         call, numbers, _ = _work(formula, list(values.values()), tuple(values), dtype, orders)[0]
-    outputs = autograd.apply(call, tensors, numbers)
+    outputs = fused.apply(call, tensors, numbers)
     return outputs if call.operator.is_tuple else outputs[0]
 
 
@@ -200,10 +190,10 @@ def evaluate(
     else:
         work, tensors = _work(formula, list(values.values()), tuple(values), dtype, orders)
     call, numbers, launch = work
-    if any(map(autograd.REQUIRES_GRAD, tensors)) and torch.is_grad_enabled():
-        outputs = autograd.record(work, *tensors)
+    if any(map(fused.REQUIRES_GRAD, tensors)) and torch.is_grad_enabled():
+        outputs = fused.record(work, *tensors)
     else:
-        outputs = unfused.run(call, tensors, numbers) if launch is None else launch.run(tensors, numbers)
+        outputs = fused.interpret(call, tensors, numbers) if launch is None else launch.run(tensors, numbers)
     return outputs if call.operator.is_tuple else outputs[0]
 
 
@@ -214,5 +204,5 @@ def fill(formula: Formula, values: Mapping[str, Any], into: Sequence[Tensor]) ->
         launch.run([*tensors, *into], numbers)
         return
     call = dataclasses.replace(call, outputs=[Form(target.shape, target.dtype) for target in into])
-    for target, value in zip(into, unfused.run(call, tensors, numbers)):
+    for target, value in zip(into, fused.interpret(call, tensors, numbers)):
         target.copy_(value)

@@ -1,7 +1,5 @@
 """Chooses, at each call of a layer, between its compiled formula and torch's kernel."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable

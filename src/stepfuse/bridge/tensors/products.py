@@ -4,8 +4,6 @@ The choice follows from the processor's features alone. Nothing is timed, so a m
 bits, and none of torch's settings is changed.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -50,13 +48,6 @@ def working_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
     if device.type != "cpu" or (dtype is torch.bfloat16 and processor().native_bfloat16 and _has_onednn()):
         return dtype
     return torch.promote_types(dtype, torch.float32)
-
-
-def describe(dtype: torch.dtype) -> str:
-    """How CPU tensors of this type are multiplied, in words."""
-    working = working_dtype(dtype, torch.device("cpu"))
-    is_onednn = working is torch.float32 and processor().prefers_onednn and _has_onednn()
-    return f"in {str(working).removeprefix('torch.')}, by {'oneDNN' if is_onednn else 'the default library'}"
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -4,8 +4,6 @@ Whether a call is ours follows from one sequence's shape, and never from the bat
 so training, recomputation and evaluation round alike.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 import struct
@@ -200,9 +198,8 @@ def scaled_dot_product_attention(
         return by_torch()
     is_autocast = torch.is_autocast_enabled("cpu")
     dtype = torch.get_autocast_dtype("cpu") if is_autocast else query.dtype
-    if not (
-        (is_autocast or key.dtype == value.dtype == dtype) and _pays(query, key, value, dtype, dropout_p > 0)
-    ):
+    is_typed = is_autocast or key.dtype == value.dtype == dtype
+    if not (is_typed and _pays(query, key, value, dtype, dropout_p > 0)):
         return by_torch()
     # Where torch saves a copy for backward, the caller is free to overwrite the original.
     copy = dropout_p > 0 and torch.is_grad_enabled()

@@ -4,8 +4,6 @@ A block's scores stay in the cache, in float32, from the first product to the la
 computes them again, and draws the same dropout again. Keys that no query of a block may see are left out.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 import operator
@@ -168,9 +166,8 @@ class Kernel:
 
     def _inverse_sum(self, totals: Value) -> Value:
         total = self.code.fold(operator.add, totals)
-        return self.code.where(
-            total < 0.5, 0.0, 1 / total
-        )  # a query that sees no key gives zeros, as in torch
+        # A query that sees no key gives zeros, as in torch.
+        return self.code.where(total < 0.5, 0.0, 1 / total)
 
     def _dropout(self, row: Value) -> Callable[[Value, Value], Value]:
         """A query's dropout, for the vector at a column. It is a hash of the seed, the query and the key."""
@@ -264,10 +261,8 @@ class Kernel:
                     kept.append(drop(column, probability))
                     found.append(probability * (slopes(row)[column] - levels(row)[0]) * self._scale)
                     by_query(row)[column] = found[-1]
-                self._scores(first)[column], slopes(first)[column] = (
-                    products.words(kept),
-                    products.words(found),
-                )
+                self._scores(first)[column] = products.words(kept)
+                slopes(first)[column] = products.words(found)
 
 
 compiled = functools.cache(Kernel)

@@ -1,7 +1,5 @@
 """Cross-entropy of logits that exist. `nn/head` does without them."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -50,10 +48,17 @@ def cross_entropy(
         return functional.cross_entropy(
             input, target, weight, size_average, ignore_index, reduce, reduction, label_smoothing
         )
-    wide = torch.promote_types(input.dtype, torch.float32)
-    given = labels.read(target, input.shape[1], weight, ignore_index, label_smoothing, wide)
-    losses = _CROSS_ENTROPY.run(input, wide, target=given.target, hit=given.hit, smoothing=given.smoothing)
-    return given.reduced(losses.reshape(-1), reduction).to(loss_dtype(input.dtype, input.device))
+    classes, wide = input.shape[1], torch.promote_types(input.dtype, torch.float32)
+    kept, own = labels.counted(target, classes, weight, ignore_index, wide)
+    smoothing = None
+    if label_smoothing:
+        weight = input.new_ones(classes, dtype=wide) if weight is None else weight.to(wide)
+        smoothing = weight * (label_smoothing / classes)
+    column, hit = torch.where(kept, target, -1).to(wide)[:, None], (own * (1 - label_smoothing))[:, None]
+    loss = _CROSS_ENTROPY.run(input, wide, target=column, hit=hit, smoothing=smoothing).reshape(-1)
+    if reduction != "none":
+        loss = loss.sum() / own.sum() if reduction == "mean" else loss.sum()
+    return loss.to(loss_dtype(input.dtype, input.device))
 
 
 class CrossEntropyLoss(Scriptable, nn.CrossEntropyLoss):

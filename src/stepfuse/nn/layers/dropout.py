@@ -1,7 +1,5 @@
 """Dropout that keeps no mask: backward draws the same one again, from the same seed."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 from torch.nn import functional

@@ -1,14 +1,9 @@
 """Gated activations (Shazeer, 2020). Each is one kernel, and does not save the activation."""
 
-from __future__ import annotations
-
-from collections.abc import Callable
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from stepfuse.lang.expr import Expr
 from stepfuse.nn.routing import Route, is_eager
 from stepfuse.rules import layers
 
@@ -16,15 +11,8 @@ _GATED = Route(layers.gated, decisive=True, cuda=1, float32=1, bfloat16=1, float
 _GELUS = {"none": layers.gelu, "tanh": layers.gelu_tanh}
 
 
-def is_worth_fusing(gate: Tensor) -> bool:
-    return _GATED.takes(gate)
-
-
-def _gated(activation: Callable[[Expr], Expr], gate: Tensor, up: Tensor) -> Tensor | None:
-    """The product, or None if these arguments are for torch."""
-    if _GATED.takes(gate) and is_eager(gate, up) and (up.shape, up.dtype) == (gate.shape, gate.dtype):
-        return _GATED.run(gate, up=up, activation=activation)
-    return None
+def _are_usual(gate: Tensor, up: Tensor) -> bool:
+    return _GATED.takes(gate) and is_eager(gate, up) and (up.shape, up.dtype) == (gate.shape, gate.dtype)
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
@@ -34,8 +22,9 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
         >>> swiglu(torch.tensor([0.0, 2.0]), torch.tensor([3.0, 10.0]))
         tensor([ 0.0000, 17.6159])
     """
-    result = _gated(layers.silu, gate, up)
-    return functional.silu(gate) * up if result is None else result
+    if _are_usual(gate, up):
+        return _GATED.run(gate, up=up, activation=layers.silu)
+    return functional.silu(gate) * up
 
 
 def geglu(gate: Tensor, up: Tensor, approximate: str = "none") -> Tensor:
@@ -45,8 +34,9 @@ def geglu(gate: Tensor, up: Tensor, approximate: str = "none") -> Tensor:
         >>> geglu(torch.tensor([0.0, 2.0]), torch.tensor([3.0, 10.0]))
         tensor([ 0.0000, 19.5450])
     """
-    result = _gated(_GELUS[approximate], gate, up) if approximate in _GELUS else None
-    return functional.gelu(gate, approximate=approximate) * up if result is None else result
+    if approximate in _GELUS and _are_usual(gate, up):
+        return _GATED.run(gate, up=up, activation=_GELUS[approximate])
+    return functional.gelu(gate, approximate=approximate) * up
 
 
 def reglu(gate: Tensor, up: Tensor) -> Tensor:
@@ -56,8 +46,9 @@ def reglu(gate: Tensor, up: Tensor) -> Tensor:
         >>> reglu(torch.tensor([0.0, 2.0]), torch.tensor([3.0, 10.0]))
         tensor([ 0., 20.])
     """
-    result = _gated(layers.relu, gate, up)
-    return torch.relu(gate) * up if result is None else result
+    if _are_usual(gate, up):
+        return _GATED.run(gate, up=up, activation=layers.relu)
+    return torch.relu(gate) * up
 
 
 class SwiGLU(nn.Module):

@@ -1,7 +1,5 @@
 """The linear layer, with its three products taken as `products.py` chooses."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

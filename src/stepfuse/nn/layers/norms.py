@@ -1,7 +1,5 @@
 """RMS norm, layer norm and softmax: formulas along the last axes."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

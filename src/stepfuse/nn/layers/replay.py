@@ -1,7 +1,5 @@
 """Gradients by running a function again under autograd, for what a fast backward pass cannot give."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Sequence
 
