@@ -13,34 +13,41 @@ from stepfuse import rules, stored_names
 from stepfuse.bridge.extras import require_torch
 from stepfuse.explanation import explain
 from stepfuse.kernels import kernel
-from stepfuse.lang.calls import call
+from stepfuse.lang.bits import rand, randn
+from stepfuse.lang.calls import call, total
 from stepfuse.lang.functions import (
     abs,
     atan2,
     clip,
+    column,
     cos,
     erf,
     exp,
     expm1,
+    flip,
     lerp,
     log,
     log1p,
+    max,
     maximum,
+    mean,
+    min,
     minimum,
+    norm,
+    roll,
+    rotate_half,
+    rotate_pairs,
     rounded,
     rsqrt,
     sign,
     sin,
     sqrt,
+    sum,
     tanh,
     where,
 )
-from stepfuse.lang.random import rand, randn
-from stepfuse.lang.reductions import max, mean, min, norm, sum
-from stepfuse.lang.rows import column, flip, roll, rotate_half, rotate_pairs
 from stepfuse.lang.rule import Rule, rule
 from stepfuse.lang.state import State
-from stepfuse.lang.totals import total
 from stepfuse.stepper import Stepper
 
 __version__ = "0.3.0"

@@ -129,6 +129,9 @@ def test_weights_that_are_loaded_in_evaluation_mode_survive():
     optimizer = Averaging(params)
     train(optimizer, params, 2)
     optimizer.eval()
-    params[0].data.fill_(7.0)
-    optimizer.train()
+    with torch.no_grad():
+        params[0].fill_(7.0)
+    with pytest.raises(RuntimeError, match="keep="):
+        optimizer.train()
+    optimizer.train(keep="model")
     assert (params[0] == 7).all()

@@ -1,9 +1,13 @@
-"""16-bit floats and random bits, as integer expressions that every back end can run."""
+"""16-bit floats and random numbers, as integer expressions that every back end can run.
 
-from __future__ import annotations
+A random number is a hash of where and when it is drawn, so kernels keep no generator.
+"""
 
-from stepfuse.lang.expr import Expr, Value, apply, leaf
-from stepfuse.lang.functions import abs, where
+import math
+
+from stepfuse.ir.graph import LOGICAL
+from stepfuse.lang.expr import Expr, Value, apply, as_node, leaf, tracing
+from stepfuse.lang.functions import abs, cos, has_plain_form, log, sqrt, where
 from stepfuse.lang.state import STEP
 
 _QUIET_NAN = 0x7FC00000
@@ -58,22 +62,20 @@ def mix(word: Expr) -> Expr:
     return word ^ (word >> 16)
 
 
+def _word(constant: str) -> Expr:
+    """The parameter's "position", or the "origin" that a shard adds to its elements' indices."""
+    return apply("to_word", leaf("tensor_constant", constant))
+
+
 def step_key() -> Expr:
     """A word for the parameter and its step."""
-    return mix(
-        mix(apply("to_word", leaf("tensor_constant", "position")) + GOLDEN) + apply("to_word", Expr(STEP))
-    )
-
-
-def origin() -> Expr:
-    """What a shard adds to its elements' indices."""
-    return apply("to_word", leaf("tensor_constant", "origin"))
+    return mix(mix(_word("position") + GOLDEN) + apply("to_word", Expr(STEP)))
 
 
 def _element_word() -> Expr:
     """A hash of the parameter's position, its step and the element. Replicas agree on all of those."""
     key = step_key()
-    word = (leaf("index") + (origin() + key)) * GOLDEN
+    word = (leaf("index") + (_word("origin") + key)) * GOLDEN
     return (word ^ (word >> 15) ^ mix(key)) * 0x85EBCA6B
 
 
@@ -120,5 +122,43 @@ def even_noise() -> Expr:
 
     The errors of successive roundings then cancel, where those of independent noise would add up.
     """
-    start = mix(apply("to_word", leaf("tensor_constant", "position"))) + origin() * _PLASTIC
+    start = mix(_word("position")) + _word("origin") * _PLASTIC
     return uniform((leaf("index") * _PLASTIC + (start + apply("to_word", Expr(STEP)) * GOLDEN)) >> 16)
+
+
+def drawn(seed: Value, stream: int, in_rule: bool) -> Expr:
+    """One stream's number for each element."""
+    given = Expr(as_node(seed))
+    if not given.node.is_scalar:
+        raise TypeError(
+            "A seed is one number for the whole tensor. Give a whole number, or a 0-d integer array."
+        )
+    key = mix(apply("to_word", given) + GOLDEN * (stream + 1))
+    key = mix(key ^ apply("to_word", given * 2.0**-32))
+    index = leaf("index", LOGICAL)
+    if in_rule:
+        key, index = mix(mix(key) + step_key()), index + _word("origin")
+    word = mix((index + key) * GOLDEN ^ mix(key ^ apply("to_word", given)))
+    return apply("to_real", word >> 8) * 2.0**-24
+
+
+@has_plain_form
+def rand(seed: Value | None = None) -> Expr:
+    """A number from [0, 1) for each element. Each call is a stream of its own.
+
+    In a rule the numbers are fresh for every parameter and step. They do not come from torch's generator, so
+    replicas and resumed runs agree; give a `seed` to tell runs apart. Outside a rule the seed is required.
+    """
+    paths = tracing.get()
+    if seed is None and not paths.counts_steps:
+        raise TypeError(
+            "Outside a rule there is no step to make random numbers fresh. Write sf.rand(seed), and pass a "
+            "new whole number at each call."
+        )
+    return drawn(0.0 if seed is None else seed, next(paths.streams), paths.counts_steps)
+
+
+@has_plain_form
+def randn(seed: Value | None = None) -> Expr:
+    """A standard normal number for each element, drawn as in `rand`."""
+    return sqrt(-2 * log(1 - rand(seed))) * cos(2 * math.pi * rand(seed))

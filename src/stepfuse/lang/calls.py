@@ -1,18 +1,16 @@
-"""Library calls between kernels, for matrix products and decompositions."""
-
-from __future__ import annotations
+"""What a rule asks for between kernels: a call of the array library, and a sum over all parameters."""
 
 import functools
+import inspect
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import Any
 
 from stepfuse.ir.dtypes import FLOATS, dtype_name
-from stepfuse.ir.graph import Callee, node
-from stepfuse.lang.expr import Expr, library_call
-from stepfuse.lang.plain import has_plain_form
-from stepfuse.lang.purity import captured
+from stepfuse.ir.graph import Callee, Total, node
+from stepfuse.lang.expr import Expr, Value, leaf, library_call, tracing
+from stepfuse.lang.functions import Function, has_plain_form, sum
+from stepfuse.lang.tracing import captured
 
-Function = TypeVar("Function", bound=Callable[..., Any])
 NEVER_WRITES = "_stepfuse_never_writes"
 
 
@@ -95,3 +93,38 @@ def call(
     if results == 1:
         return result
     return tuple(Expr(node("item", result.node, attr=index)) for index in range(results))
+
+
+def _call_site() -> str:
+    """The lines that lead from the rule's own function to the call, which name it on every rank."""
+    frame, lines = inspect.currentframe(), []
+    while frame is not None and (module := frame.f_globals.get("__name__", "")) != "stepfuse.lang.tracing":
+        if not module.startswith("stepfuse.lang."):
+            lines.append(f"{frame.f_code.co_name}:{frame.f_lineno}")
+        frame = frame.f_back
+    return " in ".join(lines)
+
+
+@has_plain_form
+def total(x: Value) -> Expr:
+    """The sum of `sf.sum(x)` over every parameter that has a gradient, in all groups and on all ranks.
+
+    Every such parameter must reach the call. To leave some out, give 0 for them.
+
+    Example:
+        >>> import stepfuse as sf
+        >>> @sf.rule(state={"squares": sf.State(shared=True)})
+        ... def adagrad_norm(param, grad, state, *, lr=0.1):
+        ...     state.squares = state.squares + sf.total(grad * grad)
+        ...     return param - lr * grad / sf.sqrt(state.squares)
+    """
+    paths = tracing.get(None)
+    if paths is None or not paths.counts_steps:
+        raise TypeError("sf.total adds up the parameters of a step, so only a rule can use it. Use sf.sum.")
+    site = _call_site()
+    name, repeats = Total(f"sf.total at {site}"), 1
+    while name in paths.totals:
+        repeats += 1
+        name = Total(f"sf.total {repeats} at {site}")
+    paths.totals[name] = sum(x).node
+    return leaf("arg", name)

@@ -4,8 +4,6 @@ Each derivative carries the condition under which it counts. Where that fails it
 zero, so an infinity or a NaN on the side of a `where` that was not taken never reaches a gradient.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 import operator

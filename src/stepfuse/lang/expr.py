@@ -3,39 +3,21 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Callable
 from contextvars import ContextVar
 from numbers import Real
-from typing import Any, NoReturn, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 import numpy as np
 
 from stepfuse.ir.extents import ARRAY, TENSOR
-from stepfuse.ir.graph import Callee, Kind, Node, Size, Total, const, node, spread
-from stepfuse.lang import remedies
+from stepfuse.ir.graph import Callee, Kind, Node, Size, const, node, spread
 
+if TYPE_CHECKING:
+    from stepfuse.lang.tracing import Paths
 
-class Tracing(Protocol):
-    """Answers the questions that Python asks of a traced value, and remembers the answers."""
-
-    counts_steps: bool  # whether the function is a rule
-    totals: dict[Total, Node]  # what this tensor adds to each sum over the step
-
-    def new_stream(self) -> int:
-        """How many random numbers the function has drawn so far."""
-
-    def count_value(self) -> None: ...
-
-    def decide(self, condition: Node) -> bool: ...
-
-    def pin(self, value: Node) -> int: ...
-
-    def number_type(self, value: Node) -> type: ...
-
-    def ndim(self, value: Node | None = None) -> int:
-        """A value's number of axes, or that of the shape to which all values broadcast."""
-
-
-tracing: ContextVar[Tracing] = ContextVar("tracing")
+# While a function is traced, this answers the questions that Python asks of its values.
+tracing: ContextVar[Paths] = ContextVar("tracing")
 
 _LARGEST_UNROLLED_POWER = 8
 # NumPy calls these for the operators of its own numbers, as in `np.float64(2) * grad`.
@@ -46,6 +28,55 @@ _NUMPY_OPERATORS: dict[Any, Any] = {
     **{np.greater: operator.gt, np.greater_equal: operator.ge},
     **{np.bitwise_and: operator.and_, np.bitwise_or: operator.or_, np.bitwise_xor: operator.xor},
 }
+# What to tell someone who treats a traced value as an array of NumPy's or torch's.
+_SAME_NAME = ("abs", "sqrt", "rsqrt", "exp", "expm1", "log", "log1p", "tanh", "erf", "sign", "sin", "cos")
+_REDUCTIONS = ("sum", "mean", "max", "min", "norm")
+_SPELLINGS = {
+    **{name: f"sf.{name}(x)" for name in _SAME_NAME},
+    **{name: f"sf.{name}(x), or sf.{name}(x, axis=...)" for name in _REDUCTIONS},
+    **{name: f"sf.{name}(x, y)" for name in ("minimum", "maximum", "atan2")},
+    **{"arctan2": "sf.atan2(y, x)", "lerp": "sf.lerp(start, end, weight)"},
+    **{"rand_like": "sf.rand()", "randn_like": "sf.randn()"},
+    **dict.fromkeys(("clip", "clamp", "clamp_min", "clamp_max"), "sf.clip(x, min, max)"),
+    **dict.fromkeys(("pow", "power"), "x ** y"),
+    **dict.fromkeys(("mul", "multiply"), "x * y"),
+    **dict.fromkeys(("div", "divide"), "x / y"),
+    **dict.fromkeys(("sub", "subtract"), "x - y"),
+    **dict.fromkeys(("vector_norm", "linalg_norm", "linalg_vector_norm"), "sf.norm(x)"),
+    **dict.fromkeys(("clone", "copy", "detach", "float", "data"), "x itself"),
+    **{"absolute": "sf.abs(x)", "amax": "sf.max(x, axis=...)", "amin": "sf.min(x, axis=...)"},
+    **{"add": "x + y", "square": "x * x", "reciprocal": "1 / x", "where": "sf.where(condition, x, y)"},
+    **dict.fromkeys(("matmul", "mm", "dot"), "x @ y"),
+    **dict.fromkeys(("t", "mT", "transpose"), "x.T"),
+    **{"numel": "x.size", "dim": "x.ndim", "zeros_like": "0.0", "ones_like": "1.0"},
+}
+
+
+def _remedy(name: str) -> str:
+    """How to write a function or a method of this name in a formula."""
+    spelling = _SPELLINGS.get(name.removesuffix("_"))
+    if spelling is None:
+        return "Use operators and sf's functions, such as sf.sqrt(x), or in a rule sf.call(function, x)."
+    if name.endswith("_"):
+        return f"Write {spelling}, and assign the result: nothing changes in place."
+    return f"Write {spelling}."
+
+
+def _foreign_call(library: str, function: Any) -> TypeError:
+    name = getattr(function, "__name__", str(function))
+    return TypeError(
+        f"{library}.{name} cannot take a traced value, which holds no numbers. {_remedy(name)} "
+        "Pass any array that the formula needs as an argument."
+    )
+
+
+def _operator(op: str, reflected: bool = False, kind: Kind = "real") -> Callable[[Expr, Value], Expr]:
+    """The method for a binary operator. If it is reflected, `self` is the right operand."""
+
+    def method(self: Expr, other: Value) -> Expr:
+        return apply(op, other, self, kind=kind) if reflected else apply(op, self, other, kind=kind)
+
+    return method
 
 
 class Expr:
@@ -70,7 +101,10 @@ class Expr:
     def ndim(self) -> int:
         """The number of axes. It picks the kernel."""
         if self.node.extent == ARRAY:
-            raise TypeError(remedies.UNKNOWN_SHAPE)
+            raise TypeError(
+                "The shape of a call's result, or of shaped state, is not known until the step runs. Ask "
+                "`param` for its shape, or ask inside the function that you give to sf.call."
+            )
         return tracing.get().ndim(self.node)
 
     @property
@@ -94,29 +128,17 @@ class Expr:
     def __matmul__(self, other: Expr) -> Expr:
         return library_call(Callee(operator.matmul), self, other)
 
-    def __add__(self, other: Value) -> Expr:
-        return apply("add", self, other)
-
-    def __radd__(self, other: Value) -> Expr:
-        return apply("add", other, self)
-
-    def __sub__(self, other: Value) -> Expr:
-        return apply("sub", self, other)
-
-    def __rsub__(self, other: Value) -> Expr:
-        return apply("sub", other, self)
-
-    def __mul__(self, other: Value) -> Expr:
-        return apply("mul", self, other)
-
-    def __rmul__(self, other: Value) -> Expr:
-        return apply("mul", other, self)
-
-    def __truediv__(self, other: Value) -> Expr:
-        return apply("div", self, other)
-
-    def __rtruediv__(self, other: Value) -> Expr:
-        return apply("div", other, self)
+    __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", reflected=True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", reflected=True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", reflected=True)
+    __lt__, __gt__ = _operator("lt"), _operator("lt", reflected=True)
+    __le__, __ge__ = _operator("le"), _operator("le", reflected=True)
+    __and__ = __rand__ = _operator("and", kind="bool")
+    __or__ = __ror__ = _operator("or", kind="bool")
+    __xor__ = __rxor__ = _operator("xor", kind="bool")
+    __lshift__, __rshift__ = _operator("shl"), _operator("shr")
+    __rpow__ = _operator("pow", reflected=True)
 
     def __floordiv__(self, other: Value) -> Expr:
         return apply("floor", self / other)
@@ -140,9 +162,6 @@ class Expr:
                 return 1 / result if exponent < 0 else result
         return apply("pow", self, exponent)
 
-    def __rpow__(self, base: Value) -> Expr:
-        return apply("pow", base, self)
-
     def __neg__(self) -> Expr:
         return apply("neg", self)
 
@@ -152,43 +171,14 @@ class Expr:
     def __abs__(self) -> Expr:
         return apply("abs", self)
 
-    def __lt__(self, other: Value) -> Expr:
-        return apply("lt", self, other)
-
-    def __le__(self, other: Value) -> Expr:
-        return apply("le", self, other)
-
-    def __gt__(self, other: Value) -> Expr:
-        return apply("lt", other, self)
-
-    def __ge__(self, other: Value) -> Expr:
-        return apply("le", other, self)
-
     def __eq__(self, other: Any) -> Any:
         return apply("eq", self, other) if _is_comparable(other) else NotImplemented
 
     def __ne__(self, other: Any) -> Any:
         return apply("ne", self, other) if _is_comparable(other) else NotImplemented
 
-    def __and__(self, other: Value) -> Expr:
-        return apply("and", self, other, kind="bool")
-
-    def __or__(self, other: Value) -> Expr:
-        return apply("or", self, other, kind="bool")
-
-    def __xor__(self, other: Value) -> Expr:
-        return apply("xor", self, other, kind="bool")
-
-    __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
-
     def __invert__(self) -> Expr:
         return apply("not", self, kind="bool")
-
-    def __lshift__(self, count: Value) -> Expr:
-        return apply("shl", self, count)
-
-    def __rshift__(self, count: Value) -> Expr:
-        return apply("shr", self, count)
 
     def __bool__(self) -> bool:
         if not self.node.is_scalar or self.node.depth or tracing.get(None) is None:
@@ -211,31 +201,32 @@ class Expr:
         )
 
     def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(f"A traced value has no attribute {name!r}. {remedies.for_function(name)}")
+        raise AttributeError(f"A traced value has no attribute {name!r}. {_remedy(name)}")
 
-    def __getitem__(self, index: Any) -> NoReturn:
-        raise TypeError(remedies.INDEXING)
+    def __getitem__(self, *index: Any) -> NoReturn:
+        raise TypeError(
+            "A traced value cannot be indexed or sliced. Assign the whole of it, as in `state.m = ...`, "
+            "choose elements with sf.where, or reduce along an axis with sf.mean(x, axis=...)."
+        )
 
-    def __setitem__(self, index: Any, value: Any) -> NoReturn:
-        raise TypeError(remedies.INDEXING)
-
+    __setitem__ = __getitem__
     __iter__ = None
 
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise TypeError(f"A traced value cannot become a NumPy array. {remedies.for_function('')}")
+        raise TypeError(f"A traced value cannot become a NumPy array. {_remedy('')}")
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
         if ufunc not in _NUMPY_OPERATORS or method != "__call__" or kwargs:
-            raise remedies.foreign_call("np", ufunc)
+            raise _foreign_call("np", ufunc)
         numbers = [x.item() if type(x) is np.ndarray and not x.ndim else x for x in inputs]
         return _NUMPY_OPERATORS[ufunc](*(x if isinstance(x, Expr) else Expr(as_node(x)) for x in numbers))
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> NoReturn:
-        raise remedies.foreign_call("np", function)
+        raise _foreign_call("np", function)
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
-        raise remedies.foreign_call("torch", function)
+        raise _foreign_call("torch", function)
 
     def __repr__(self) -> str:
         return f"Expr({self.node!r})"

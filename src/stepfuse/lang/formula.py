@@ -10,23 +10,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from stepfuse import forks
+from stepfuse.ir import graph
 from stepfuse.ir.extents import ELEMENT, TENSOR, Extent, Shape, extent_within, shape_at
-from stepfuse.ir.graph import (
-    REDUCTIONS,
-    Axes,
-    Node,
-    at_full_extent,
-    attributes,
-    node,
-    rewrite,
-    source,
-    spread,
-    walk,
-)
+from stepfuse.ir.graph import REDUCTIONS, Axes, Node, attributes, node, rewrite, source, spread, walk
 from stepfuse.lang.derivatives import gradients
 from stepfuse.lang.expr import Expr, as_node, tracing
-from stepfuse.lang.functions import exp, log
-from stepfuse.lang.reductions import AxisError, from_the_end
+from stepfuse.lang.functions import AxisError, exp, from_the_end, log
 from stepfuse.lang.tracing import Arguments, Outputs, Ranks, Tracer
 
 Flags = tuple[bool, ...]
@@ -71,7 +60,7 @@ class Operator:
     @forks.cached_property
     def values(self) -> list[Node]:
         """The outputs, in the form that runs."""
-        return at_full_extent(rewrite(self.outputs, _written_out))
+        return graph.at_full_extent(rewrite(self.outputs, _written_out))
 
 
 def _keeps_axes(value: Node) -> bool:
@@ -105,14 +94,11 @@ class Signature(NamedTuple):
     @classmethod
     def of(cls, shapes: Mapping[str, Shape], common: Shape, scalars: Collection[str] = ()) -> Signature:
         """`scalars` names the 0-d arrays that are computed with in float64, as numbers are."""
-        extents = tuple(
-            [
-                (name, TENSOR if name in scalars else extent_within(shape, common))
-                for name, shape in shapes.items()
-            ]
-        )
+        extents = {
+            name: TENSOR if name in scalars else extent_within(shapes[name], common) for name in shapes
+        }
         ranks = Ranks(len(common), tuple([(name, len(shape)) for name, shape in shapes.items()]))
-        return cls(common, extents, ranks, shapes)
+        return cls(common, tuple(extents.items()), ranks, shapes)
 
     def output_shape(self, value: Node) -> Shape:
         """NumPy's shape for what is reduced along axes. Any other value is 0-d, or has the common shape."""
@@ -139,12 +125,12 @@ class Formula:
         self._function = function
         self._spread_numbers, self._options = spread_numbers, (saves_outputs, quick)
         self._signature = inspect.signature(function)
-        self._parameters = self._signature.parameters
-        if any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in self._parameters.values()):
+        parameters = self._signature.parameters
+        if any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters.values()):
             raise TypeError(f"{self.name} takes *args or **kwargs. Name each argument.")
-        self._positional = [name for name, p in self._parameters.items() if p.kind is not p.KEYWORD_ONLY]
-        self.arity = len(self._parameters)
-        self._defaults = {name: p.default for name, p in self._parameters.items() if p.default is not p.empty}
+        self._positional = [name for name, p in parameters.items() if p.kind is not p.KEYWORD_ONLY]
+        self.arity = len(parameters)
+        self._defaults = {name: p.default for name, p in parameters.items() if p.default is not p.empty}
         self._tracers: dict[tuple[tuple[str, Extent], ...], Tracer[Operator]] = {}
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:

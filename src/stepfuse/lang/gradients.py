@@ -1,7 +1,5 @@
 """What happens to gradients before a rule sees them: unscaling, clipping and skipping, as graph rewrites."""
 
-from __future__ import annotations
-
 import math
 from enum import Enum
 from typing import NamedTuple
@@ -9,8 +7,7 @@ from typing import NamedTuple
 from stepfuse.ir.extents import TENSOR
 from stepfuse.ir.graph import Axes, Node, Slot, Total, const, node
 from stepfuse.lang.expr import Expr, leaf
-from stepfuse.lang.functions import minimum, sqrt
-from stepfuse.lang.plain import has_plain_form
+from stepfuse.lang.functions import has_plain_form, minimum, sqrt
 
 SQUARES = Total("the gradients' squares")
 FINITE = Total("a sum that is finite if the gradients are")

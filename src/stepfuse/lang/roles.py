@@ -1,7 +1,5 @@
 """Reads off a rule's graph what each piece of state is for, so that low-bit storage can round it safely."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 from stepfuse.ir.extents import ARRAY, ELEMENT

@@ -1,7 +1,5 @@
 """`@rule`: an update rule, and how its function is run on symbols."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 import sys
@@ -63,9 +61,8 @@ class Rule:
         self._function = function
         self._state = declarations(state)
         self._defaults = {parameter.name: parameter.default for parameter in named}
-        self._inputs = {
-            name: self._take_input(name) for name in ([inputs] if isinstance(inputs, str) else inputs)
-        }
+        inputs = [inputs] if isinstance(inputs, str) else inputs
+        self._inputs = {name: self._take_input(name) for name in inputs}
         if not (evaluation is None or callable(evaluation)):
             raise TypeError(f"evaluation={evaluation!r} is not a function. Give `lambda param, state: ...`.")
         self._evaluation = evaluation
@@ -90,10 +87,8 @@ class Rule:
         def declaration() -> tuple[Any, ...]:
             return arguments
 
-        declaration.__module__, declaration.__qualname__ = (
-            self.__module__,
-            f"{self.__qualname__}._declaration",
-        )
+        declaration.__module__ = self.__module__
+        declaration.__qualname__ = f"{self.__qualname__}._declaration"
         self._declaration = declaration
         _declared[declaration] = self
 
@@ -124,10 +119,6 @@ class Rule:
                 raise TypeError(f"{self.__name__} has no default for {name!r}. Pass {name}=<value>.")
         return complete
 
-    def _start(self, name: str, known: Mapping[str, Any]) -> Value:
-        start = self._state[name].start
-        return call_by_names(start, known, f"The start of state.{name}") if callable(start) else start
-
     def _run(self, /, **hypers: Any) -> Outputs:
         changes: dict[str, Node] = {}
         param, grad = (Alias(source(name), name, changes) for name in ("param", "grad"))
@@ -139,11 +130,14 @@ class Rule:
             raise TypeError(f"{self.__name__} returned {result!r}. A rule returns the parameter's new value.")
         outputs: Outputs = {"param": spread(as_node(result)), **state._values}
         _require_assigned(changes, state, outputs)
+        known = {"param": Expr(param.node), **hypers}
         for name, old in state._sources.items():
-            start = self._start(name, {"param": Expr(param.node), **hypers})
+            start = self._state[name].start
+            if callable(start):
+                start = call_by_names(start, known, f"The start of state.{name}")
             outputs["start", name] = fitted(name, old.extent, start)
         if self._evaluation is not None:
-            known = {"param": Expr(param.node), "state": StateView(self._state, {}, updates=0), **hypers}
+            known.setdefault("state", StateView(self._state, {}, updates=0))
             outputs[EVALUATION] = spread(as_node(call_by_names(self._evaluation, known, "evaluation")))
         return {**outputs, **tracing.get().totals}
 
@@ -157,11 +151,8 @@ def rule_from(declaration: Callable[[], tuple[Any, ...]]) -> Rule:
 
 
 def require_rule(value: object) -> None:
-    """Raises TypeError unless the value is a rule."""
     if not isinstance(value, Rule):
-        raise TypeError(
-            f"rule={value!r} is not a rule. Use one from sf.rules, or decorate yours with @sf.rule."
-        )
+        raise TypeError(f"rule={value!r} is not a rule. Use one of sf.rules, or make one with @sf.rule.")
 
 
 @overload

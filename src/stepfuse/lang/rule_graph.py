@@ -5,20 +5,30 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from stepfuse import forks
+from stepfuse.ir import graph
 from stepfuse.ir.extents import ARRAY, TENSOR, Shape
 from stepfuse.ir.graph import Fresh, Node, Shared, Total, attributes, const, rewrite, unspread, walk
 from stepfuse.ir.interpreter import evaluate
 from stepfuse.lang import roles
-from stepfuse.lang.expr import Expr
+from stepfuse.lang.expr import Expr, leaf
 from stepfuse.lang.state import STEP, State, StateSpec, old_value
-from stepfuse.lang.totals import SharedUpdate, shared_update
+from stepfuse.lang.tracing import Outputs
 
 EVALUATION = "<evaluation weights>"  # a key among a rule's outputs, beside "param" and the state's names
 _LEAVES = ("arg", "tensor_constant", "input")
 _STEP_SPEC = StateSpec("step", TENSOR, zero_dim=True)
+# The sums from which a step learns whether any parameter takes part, and whether their counts agree.
+PARAMETERS, COUNTS, SQUARED_COUNTS = Total("parameters"), Total("step counts"), Total("squared step counts")
+
+
+class SharedUpdate(NamedTuple):
+    """A piece of shared state, as functions of arguments alone."""
+
+    start: Node
+    update: Node | None  # None if the rule only reads it
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,14 +96,10 @@ class Trace:
 
         new = dict(zip(self.roots, rewrite(self.roots, choose)))
         updates = {name: new[value] for name, value in self.updates.items()}
-        return replace(
-            self,
-            updates={
-                name: value for name, value in updates.items() if name == "param" or not _is_old(name, value)
-            },
-            totals={name: new[value] for name, value in self.totals.items()},
-            evaluation=self.evaluation and new[self.evaluation],
-        )
+        changed = {name: value for name, value in updates.items() if not _is_old(name, value)}
+        totals = {name: new[value] for name, value in self.totals.items()}
+        evaluation = self.evaluation and new[self.evaluation]
+        return replace(self, updates=changed, totals=totals, evaluation=evaluation)
 
     @functools.lru_cache(maxsize=1024)  # noqa: B019
     def with_shapes(self, shapes: tuple[tuple[str, Shape], ...]) -> Trace:
@@ -121,32 +127,39 @@ def _scalar_condition(choice: Node) -> Node | None:
 
 
 def _is_old(name: str, value: Node) -> bool:
-    return value.op == "input" and value.attr.name == name
+    """Whether some state is left as it was. The parameter always counts as updated."""
+    return name != "param" and value.op == "input" and value.attr.name == name
 
 
-def _shared(
-    declared: Mapping[str, State], outputs: Mapping[Any, Node]
-) -> tuple[dict[str, Any], dict[Any, Any]]:
-    """The shared state in use, and the sums that its updates need."""
+def _shared(declared: Mapping[str, State], outputs: Outputs) -> tuple[dict[str, SharedUpdate], Outputs]:
+    """The shared state in use, and the sums that it needs. All parameters must assign it the same value."""
     old = {name: old_value(name, spec, TENSOR) for name, spec in declared.items() if spec.shared}
     computed = [value for key, value in outputs.items() if value is not old.get(key)]
     read = {name.state for name in attributes(computed, "arg") if isinstance(name, Shared)}
     shared, sums = {}, {}
     for name in old:
-        update = None if outputs[name] is old[name] else outputs[name]
-        if update is not None or name in read:
-            shared[name], needed = shared_update(name, outputs["start", name], update)
-            sums.update(needed)
+        start, update = outputs["start", name], None if outputs[name] is old[name] else outputs[name]
+        if update is None and name not in read:
+            continue
+        below = walk([start] if update is None else [start, update])
+        if any(value.op in ("input", "tensor_constant", "index") and value is not STEP for value in below):
+            raise TypeError(
+                f"state.{name} is shared, but its value or its start depends on the parameter, its gradient "
+                "or its own state. Add those up over the parameters with sf.total first."
+            )
+        sums[PARAMETERS] = const(1.0)
+        if update is not None and STEP in below:
+            sums.update({COUNTS: STEP, SQUARED_COUNTS: (Expr(STEP) ** 2).node})
+            common_count = leaf("arg", COUNTS) / leaf("arg", PARAMETERS)
+            (update,) = graph.substitute([update], {STEP: common_count.node})
+        shared[name] = SharedUpdate(start, update)
     return shared, sums
 
 
-def finish(
-    declared: Mapping[str, State], count_steps: bool, outputs: Mapping[Any, Node], ndim: int | None
-) -> Trace:
+def finish(declared: Mapping[str, State], count_steps: bool, outputs: Outputs, ndim: int | None) -> Trace:
     """Makes a trace of a rule's outputs."""
     names = [name for name, spec in declared.items() if name in outputs and not spec.shared]
-    updates = {"param": outputs["param"]}
-    updates.update({name: outputs[name] for name in names if not _is_old(name, outputs[name])})
+    updates = {name: outputs[name] for name in ("param", *names) if not _is_old(name, outputs[name])}
     divisors, cancelling = roles.divisors(updates), roles.cancelling(updates)
     nonnegative = roles.nonnegative(updates)
     state = {"step": _STEP_SPEC}

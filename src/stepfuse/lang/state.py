@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 import math
+import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from numbers import Integral, Real
@@ -15,7 +16,7 @@ from stepfuse.ir import extents
 from stepfuse.ir.extents import ARRAY, ELEMENT, TENSOR, Extent, Shape
 from stepfuse.ir.graph import Fresh, Node, Shared, node, source, spread
 from stepfuse.lang.expr import Expr, Value, as_node, leaf, tracing
-from stepfuse.lang.reductions import Axis, AxisError, from_the_end, listed_axes
+from stepfuse.lang.functions import Axis, AxisError, from_the_end, listed_axes
 
 STEP = source("step", TENSOR)  # the updates before this one
 # The keys under which storage options and tables keep state of their own.
@@ -61,9 +62,8 @@ class State:
             checked_shape(self.shape)
         if not isinstance(self.shared, bool):
             raise TypeError(f"shared={self.shared!r} is not a flag. Give True or False.")
-        forms = [
-            f"{name}={getattr(self, name)!r}" for name in ("axis", "shape") if getattr(self, name) is not None
-        ]
+        given = {"axis": self.axis, "shape": self.shape}
+        forms = [f"{name}={value!r}" for name, value in given.items() if value is not None]
         if self.shared or self.scalar:
             forms.append("shared=True" if self.shared else "scalar=True")
         if len(forms) > 1:
@@ -75,9 +75,7 @@ class State:
 def checked_shape(shape: Any) -> Shape:
     """A `shape` argument, or what its function returned, as a tuple."""
     sizes = tuple(shape) if isinstance(shape, Sequence) else (shape,)
-    if not all(
-        isinstance(size, Integral) and not isinstance(size, bool) and int(size) >= 0 for size in sizes
-    ):
+    if any(isinstance(size, bool) or not isinstance(size, Integral) or int(size) < 0 for size in sizes):
         raise TypeError(f"shape={shape!r} is not a shape. Give a tuple of ints from 0 up.")
     return tuple(map(int, sizes))
 
@@ -121,9 +119,7 @@ def declarations(state: Iterable[str] | Mapping[str, State]) -> dict[str, State]
     derived = [f"{name}_{end}" for name in declared for end in ("codes", "nibbles", "scales")]
     for name, spec in declared.items():
         if not isinstance(name, str) or not name.isidentifier() or name.startswith("_"):
-            raise ValueError(
-                f"state name {name!r} is not valid. Use an identifier that starts with a letter."
-            )
+            raise ValueError(f"state name {name!r} is not valid. Use an identifier with a letter first.")
         if name in RESERVED or name in derived:
             raise ValueError(f"state name {name!r} is one that stepfuse keeps for itself. Choose another.")
         if not isinstance(spec, State) or not (isinstance(spec.start, Real) or callable(spec.start)):
@@ -160,6 +156,14 @@ def old_value(name: str, spec: State, extent: Extent) -> Node:
     return node("arg", attr=Shared(name)) if spec.shared else source(name, extent)
 
 
+def _noted(operate: Callable[[Expr, Value], Expr]) -> Callable[[Alias, Value], Alias]:
+    def method(self: Alias, other: Value) -> Alias:
+        self.changes[self.name] = operate(self, other).node
+        return Alias(self.changes[self.name], self.name, self.changes)
+
+    return method
+
+
 class Alias(Expr):
     """The parameter, the gradient or state. It notes `x += ...`, which in torch would change the original."""
 
@@ -169,24 +173,8 @@ class Alias(Expr):
         super().__init__(node)
         self.name, self.changes = name, changes
 
-    def _changed(self, result: Expr) -> Alias:
-        self.changes[self.name] = result.node
-        return Alias(result.node, self.name, self.changes)
-
-    def __iadd__(self, other: Value) -> Alias:
-        return self._changed(self + other)
-
-    def __isub__(self, other: Value) -> Alias:
-        return self._changed(self - other)
-
-    def __imul__(self, other: Value) -> Alias:
-        return self._changed(self * other)
-
-    def __itruediv__(self, other: Value) -> Alias:
-        return self._changed(self / other)
-
-    def __ipow__(self, other: Value) -> Alias:
-        return self._changed(self**other)
+    __iadd__, __isub__, __imul__ = _noted(operator.add), _noted(operator.sub), _noted(operator.mul)
+    __itruediv__, __ipow__ = _noted(operator.truediv), _noted(operator.pow)
 
 
 class StateView:

@@ -4,9 +4,12 @@ A branch on arguments is followed one way and recorded as a guard. A branch on w
 tensors (the step count, say) is followed both ways, and the results are joined with `where`.
 """
 
-from __future__ import annotations
-
+import ctypes
 import itertools
+import pickle
+import random
+import sys
+import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from enum import Enum
 from numbers import Real
@@ -18,12 +21,13 @@ import numpy as np
 from stepfuse.ir.extents import ARRAY, TENSOR
 from stepfuse.ir.graph import LIBRARY_OPS, REDUCTIONS, Node, Slot, Total, attributes, const, node, walk
 from stepfuse.ir.interpreter import evaluate
-from stepfuse.lang import purity
 from stepfuse.lang.expr import leaf, tracing
 
 Outputs = dict[Any, Node]
 Result = TypeVar("Result")
 
+_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
+_TRIALS = 8  # how often a function is traced again, if a generator moved while it ran
 _MOST_PATHS = 64
 # A function's size is its operations, each weighed by how long it takes to compile.
 _LARGEST = 10_000
@@ -112,9 +116,9 @@ class Paths:
 
     def __init__(self, numbers: Mapping[str, Any], ranks: Ranks, counts_steps: bool) -> None:
         self.numbers = numbers
-        self.counts_steps = counts_steps
-        self.streams = itertools.count()
-        self.totals: dict[Total, Node] = {}
+        self.counts_steps = counts_steps  # whether the function is a rule
+        self.streams = itertools.count()  # numbers its draws of random numbers
+        self.totals: dict[Total, Node] = {}  # what this tensor adds to each sum over the step
         self.ranks = ranks
         self.asked_ranks = False
         self.whole_numbers: dict[str, bool] = {}  # for each argument whose type was asked, whether it is int
@@ -167,9 +171,6 @@ class Paths:
         if self.values > _MOST_VALUES:
             raise ValueError(_TOO_LARGE)
 
-    def new_stream(self) -> int:
-        return next(self.streams)
-
     def number_type(self, value: Node) -> type:
         if value.op != "arg" or value.attr not in self.numbers:
             return float
@@ -177,6 +178,7 @@ class Paths:
         return int if is_whole else float
 
     def ndim(self, value: Node | None = None) -> int:
+        """A value's number of axes, or that of the shape to which all values broadcast."""
         self.asked_ranks = True
         return self.ranks.ndim if value is None else self.ranks.of(value)
 
@@ -193,6 +195,51 @@ class Paths:
                 raise TypeError("Both sides of a branch must return the same number of values.")
             outputs = {key: node("where", path[depth], outputs[key], others[key]) for key in outputs}
         return outputs
+
+
+def _generator_states(function: Callable[..., Any]) -> list[Any]:
+    """The states of the libraries' global generators, and of those that the function names."""
+    states = [random.getstate(), pickle.dumps(np.random.get_state(legacy=False))]
+    if (torch := sys.modules.get("torch")) is not None:
+        words = torch.default_generator.get_state()  # read without operators, which a tracer would catch
+        states.append(ctypes.string_at(words.data_ptr(), words.nbytes))
+    if hasattr(function, "__code__"):
+        named = [function.__globals__.get(name) for name in function.__code__.co_names]
+        named += captured(function)
+        states += [pickle.dumps(item) for item in named if isinstance(item, _GENERATORS)]
+    return states
+
+
+def captured(function: Callable[..., Any]) -> list[Any]:
+    """What a function holds of the scope in which it was made."""
+    values = list(getattr(function, "__defaults__", None) or ())
+    for cell in getattr(function, "__closure__", None) or ():
+        try:
+            values.append(cell.cell_contents)
+        except ValueError:  # the variable has not been assigned
+            continue
+    return values
+
+
+def _outline(outputs: Mapping[Any, Node]) -> list[str]:
+    return [repr(value.attr) if value.op == "const" else value.op for value in walk(outputs.values())]
+
+
+def _without_foreign_randomness(trace: Callable[[], Outputs], function: Callable[..., Any]) -> Outputs:
+    """The result of `trace()`. It is repeated only if a generator has moved, or a literal has many digits."""
+    before = _generator_states(function)
+    outputs = trace()
+    has_drawn, outline = _generator_states(function) != before, _outline(outputs)
+    trials = _TRIALS if has_drawn else 1 if any(len(item) > 15 for item in outline) else 0
+    # Another thread may be the one that draws, and then only a difference proves anything.
+    is_certain = has_drawn and threading.active_count() == 1
+    if is_certain or any(_outline(trace()) != outline for _ in range(trials)):
+        raise TypeError(
+            f"{getattr(function, '__name__', function)} draws random numbers from np.random, random or "
+            "torch, or reads something else that changes. It runs only once, so the value would become a "
+            "constant. Write sf.rand() or sf.randn(), or pass the value in as an argument."
+        )
+    return outputs
 
 
 class _Variant(Generic[Result]):
@@ -234,13 +281,10 @@ class Tracer(Generic[Result]):
         self,
         run: Callable[..., Outputs],
         finish: Callable[[Outputs, int | None], Result],
-        function: Callable[..., Any] | None = None,
+        function: Callable[..., Any],
         counts_steps: bool = False,
     ) -> None:
-        self._counts_steps = counts_steps
-        self._function = function or run
-        self._run = run
-        self._finish = finish
+        self._run, self._finish, self._function, self._counts_steps = run, finish, function, counts_steps
         self._variants: dict[Arguments, list[_Variant[Result]]] = {}
         self.deciding: set[str] = set()  # the numbers that any branch so far has looked at
 
@@ -260,7 +304,7 @@ class Tracer(Generic[Result]):
 
         token = tracing.set(paths)
         try:
-            outputs = purity.without_foreign_randomness(explore, self._function)
+            outputs = _without_foreign_randomness(explore, self._function)
         finally:
             tracing.reset(token)
         result = self._finish(outputs, ranks.ndim if paths.asked_ranks else None)

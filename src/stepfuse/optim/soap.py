@@ -13,8 +13,7 @@ from typing_extensions import Unpack
 
 from stepfuse.lang.calls import call
 from stepfuse.lang.expr import Expr, Value
-from stepfuse.lang.functions import sqrt
-from stepfuse.lang.reductions import mean
+from stepfuse.lang.functions import mean, sqrt
 from stepfuse.lang.rule import rule
 from stepfuse.lang.state import State
 from stepfuse.optim.core.base import own_arguments

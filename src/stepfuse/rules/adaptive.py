@@ -5,8 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from stepfuse.lang.expr import Expr, Value
-from stepfuse.lang.functions import sqrt
-from stepfuse.lang.reductions import mean
+from stepfuse.lang.functions import mean, sqrt
 from stepfuse.lang.rule import rule
 from stepfuse.lang.state import State
 from stepfuse.rules.steps import average_square, objective_grad

@@ -5,8 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from stepfuse.lang.expr import Expr
-from stepfuse.lang.functions import where
-from stepfuse.lang.reductions import sum
+from stepfuse.lang.functions import sum, where
 from stepfuse.lang.rule import rule
 
 

@@ -5,8 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from stepfuse.lang.expr import Expr, Value
-from stepfuse.lang.functions import exp, lerp, log, maximum, minimum, sqrt, where
-from stepfuse.lang.reductions import mean, sum
+from stepfuse.lang.functions import exp, lerp, log, maximum, mean, minimum, sqrt, sum, where
 from stepfuse.lang.rule import rule
 from stepfuse.rules.moments import MOMENTS
 from stepfuse.rules.steps import average, bias_corrections, decay, update_moments

@@ -5,12 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
+from stepfuse.lang.bits import rand
 from stepfuse.lang.expr import Expr, Value
 from stepfuse.lang.formula import log_softmax
-from stepfuse.lang.functions import abs, clip, erf, exp, expm1, log1p, rsqrt, where
-from stepfuse.lang.random import rand
-from stepfuse.lang.reductions import mean, sum
-from stepfuse.lang.rows import column
+from stepfuse.lang.functions import abs, clip, column, erf, exp, expm1, log1p, mean, rsqrt, sum, where
 
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 

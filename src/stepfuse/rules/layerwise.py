@@ -5,8 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from stepfuse.lang.expr import Expr, Value
-from stepfuse.lang.functions import sqrt, where
-from stepfuse.lang.reductions import norm
+from stepfuse.lang.functions import norm, sqrt, where
 from stepfuse.lang.rule import rule
 from stepfuse.rules.steps import bias_corrections, objective_grad, update_moments
 

@@ -5,8 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from stepfuse.lang.expr import Expr, Value
-from stepfuse.lang.functions import maximum, minimum, rsqrt, sqrt
-from stepfuse.lang.reductions import mean, norm
+from stepfuse.lang.functions import maximum, mean, minimum, norm, rsqrt, sqrt
 from stepfuse.lang.rule import rule
 from stepfuse.lang.state import State
 from stepfuse.rules.steps import average, objective_grad, shrink, toward

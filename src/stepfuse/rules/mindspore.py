@@ -5,8 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from stepfuse.lang.expr import Expr, Value
-from stepfuse.lang.functions import abs, maximum, sqrt
-from stepfuse.lang.reductions import mean
+from stepfuse.lang.functions import abs, maximum, mean, sqrt
 from stepfuse.lang.rule import rule
 from stepfuse.rules import descent
 from stepfuse.rules.counting import AtStep, uncorrected_adam

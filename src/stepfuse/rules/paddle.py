@@ -6,9 +6,8 @@ from typing import Any
 
 from stepfuse.lang import functions
 from stepfuse.lang.expr import Expr, Value
-from stepfuse.lang.functions import minimum, sqrt
+from stepfuse.lang.functions import minimum, norm, sqrt
 from stepfuse.lang.gradients import group_grad_norm
-from stepfuse.lang.reductions import norm
 from stepfuse.lang.rule import rule
 from stepfuse.lang.state import State
 from stepfuse.rules import descent, layerwise, moments

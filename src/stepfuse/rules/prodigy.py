@@ -5,12 +5,11 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from stepfuse.lang.calls import call
+from stepfuse.lang.calls import call, total
 from stepfuse.lang.expr import Expr, Value
 from stepfuse.lang.functions import abs, maximum, minimum, sqrt, where
 from stepfuse.lang.rule import rule
 from stepfuse.lang.state import State
-from stepfuse.lang.totals import total
 from stepfuse.rules.moments import Betas
 from stepfuse.rules.steps import average, average_square, objective_grad, shrink
 

@@ -8,9 +8,7 @@ from __future__ import annotations
 
 from stepfuse.lang.derivatives import derivative
 from stepfuse.lang.expr import Expr
-from stepfuse.lang.functions import clip, exp, tanh, where
-from stepfuse.lang.reductions import max, min, sum
-from stepfuse.lang.rows import column
+from stepfuse.lang.functions import clip, column, exp, max, min, sum, tanh, where
 
 _LOWEST = -3.4028234e38  # stands for the maximum of a row that is masked whole
 _BEYOND = float(1 << 24)  # the last word

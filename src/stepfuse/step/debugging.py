@@ -15,9 +15,8 @@ import numpy as np
 from stepfuse.compiler.storage import Storage, state_format
 from stepfuse.ir.dtypes import compute_dtype
 from stepfuse.ir.extents import ARRAY, ELEMENT, TENSOR, Extent, Shape, shape_at
+from stepfuse.lang.functions import from_the_end, plain_functions
 from stepfuse.lang.gradients import group_grad_norm
-from stepfuse.lang.plain import plain_functions
-from stepfuse.lang.reductions import from_the_end
 from stepfuse.lang.rule import rule
 from stepfuse.lang.state import State, StateSpec, call_by_names, shape_of
 from stepfuse.runtime.gradients import describe_floats

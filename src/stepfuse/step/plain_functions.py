@@ -15,9 +15,8 @@ from typing import Any
 from stepfuse.ir.dtypes import compute_dtype, dtype_name
 from stepfuse.ir.graph import Callee
 from stepfuse.ir.interpreter import Interpreter
-from stepfuse.lang import random
-from stepfuse.lang.plain import plain_functions
-from stepfuse.lang.reductions import Axis, from_the_end
+from stepfuse.lang import bits
+from stepfuse.lang.functions import Axis, from_the_end, plain_functions
 from stepfuse.lang.state import STEP
 from stepfuse.runtime.adapter import Adapter
 from stepfuse.runtime.calls import checked_results, own_array
@@ -188,7 +187,7 @@ class PlainFunctions:
         return tuple(parts) if results > 1 else parts[0]
 
     def rand(self, seed: Any = None) -> Any:
-        drawn = random.uniform(float(seed or 0), next(self._streams), in_rule=True)
+        drawn = bits.drawn(float(seed or 0), next(self._streams), in_rule=True)
         shape, device = self._param.shape, self._param.device
         return self.array(
             Interpreter(self._adapter, self._where_and_when, shape, self.compute, device).run([drawn.node])[0]

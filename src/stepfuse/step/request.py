@@ -13,9 +13,8 @@ from stepfuse import backends
 from stepfuse.compiler.storage import Storage, keys_of
 from stepfuse.ir.extents import ARRAY, Shape, size_along
 from stepfuse.ir.graph import Fresh, Shared, Size, Slot
+from stepfuse.lang.functions import AxisError, is_debugging
 from stepfuse.lang.gradients import GradientHandling, Option
-from stepfuse.lang.plain import is_debugging
-from stepfuse.lang.reductions import AxisError
 from stepfuse.lang.rule import Rule
 from stepfuse.lang.rule_graph import Trace
 from stepfuse.lang.state import STEP, shape_of

@@ -17,8 +17,7 @@ from stepfuse.ir.graph import Node, Shared, Slot, Total, attributes, node
 from stepfuse.ir.interpreter import evaluate
 from stepfuse.lang.expr import leaf
 from stepfuse.lang.gradients import GradientHandling
-from stepfuse.lang.rule_graph import Trace
-from stepfuse.lang.totals import COUNTS, PARAMETERS, SQUARED_COUNTS
+from stepfuse.lang.rule_graph import COUNTS, PARAMETERS, SQUARED_COUNTS, Trace
 from stepfuse.runtime import executor
 from stepfuse.runtime.batches import Arrays
 from stepfuse.runtime.tasks import Task

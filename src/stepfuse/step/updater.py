@@ -10,8 +10,8 @@ from operator import is_not
 from typing import Any
 
 from stepfuse import forks, interrupts
+from stepfuse.lang.functions import is_debugging
 from stepfuse.lang.gradients import FINITE, SQUARES, Option
-from stepfuse.lang.plain import is_debugging
 from stepfuse.lang.state import AVERAGE
 from stepfuse.runtime import disk, executor
 from stepfuse.runtime.adapter import Adapter

@@ -17,7 +17,7 @@ from stepfuse import backends
 from stepfuse.bridge.tensors.private_capture import is_fake, storage_id
 from stepfuse.ir.extents import ELEMENT, TENSOR
 from stepfuse.ir.graph import Node, source
-from stepfuse.lang import functions, reductions, rows
+from stepfuse.lang import functions
 from stepfuse.lang.expr import Expr, tracing
 from stepfuse.lang.tracing import Paths, Ranks
 from stepfuse.nn.fusion.nodes import calls, example, outline, spellings
@@ -54,7 +54,7 @@ def _power(input: Expr, exponent: float) -> Expr:
 def _sum(input: Expr, dim: Any, keepdim: bool) -> Expr:
     _require_last_axis(input, dim)
     _require(keepdim is True)
-    return reductions.sum(input, -1)
+    return functions.sum(input, -1)
 
 
 def _mean(input: Expr, dim: Any, keepdim: bool) -> Expr:
@@ -139,7 +139,7 @@ EXACT: dict[Any, Any] = {
 ALONG_ROWS: dict[Any, Any] = {
     **_table({"mean": _mean, "sum": _sum, "var": _variance, "softmax": _softmax}),
     **{functional.layer_norm: _layer_norm, functional.rms_norm: _rms_norm, torch.rms_norm: _rms_norm},
-    **{rotate_half: rows.rotate_half, rotate_pairs: rows.rotate_pairs, dropout: layers.dropout},
+    **{rotate_half: functions.rotate_half, rotate_pairs: functions.rotate_pairs, dropout: layers.dropout},
 }
 FORMULAS: dict[Any, Callable[..., Expr]] = {
     **EXACT,

@@ -20,8 +20,8 @@ from stepfuse.interrupts import uninterrupted
 from stepfuse.ir.dtypes import FLOATS, dtype_name
 from stepfuse.ir.extents import Shape
 from stepfuse.ir.graph import REDUCTIONS, walk
+from stepfuse.lang.functions import is_debugging
 from stepfuse.lang.gradients import NORM
-from stepfuse.lang.plain import is_debugging
 from stepfuse.lang.rule_graph import Trace
 from stepfuse.optim.gradients import launches
 from stepfuse.optim.gradients.consumer import SMALLEST_BUCKET, Bucket, GradientConsumer, traces_of, unshared

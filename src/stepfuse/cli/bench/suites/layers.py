@@ -16,8 +16,7 @@ from stepfuse.cli.bench.report import Column, Table
 from stepfuse.cli.bench.settings import Settings
 from stepfuse.cli.bench.timing import Work, medians, progress
 from stepfuse.lang.expr import Expr
-from stepfuse.lang.functions import exp
-from stepfuse.lang.rows import rotate_half
+from stepfuse.lang.functions import exp, rotate_half
 from stepfuse.nn.layers.attention import scaled_dot_product_attention
 
 Layer = Callable[..., Tensor]
