@@ -3,7 +3,7 @@ BIN := .venv/bin
 TORCHRUN := $(BIN)/torchrun --master-addr 127.0.0.1 --nproc-per-node
 SUITES := dense,mixed,memory,small,changes,startup,compat,sparse,layers,head,matrix,published,scaling,steps,training
 
-.PHONY: test lint test-slow test-install test-resolve gpu-check demo examples frameworks figures docs
+.PHONY: test lint test-slow test-install test-resolve gpu-check demo examples frameworks docs
 .PHONY: bench bench-peers bench-adasum
 
 test: lint
@@ -55,10 +55,6 @@ bench-peers: .venv-peers/ready
 
 bench-adasum: .venv/ready
 	$(TORCHRUN) 2 scripts/bench_adasum.py
-
-figures: .venv/ready
-	$(BIN)/python scripts/plot_race.py MuonAdamW AdamWScheduleFree AdEMAMix
-	$(TORCHRUN) 4 scripts/plot_adasum.py
 
 docs: .venv/ready
 	$(BIN)/python scripts/api_reference.py

@@ -21,7 +21,7 @@ import torch
 import torch.distributed as dist
 
 import stepfuse as sf
-from stepfuse.cli.demo.model import ByteTransformer
+from stepfuse.cli.demo.model import Transformer
 
 BASELINES = ("flat all-reduce", "all-reduce of .grad")
 
@@ -76,7 +76,7 @@ def main() -> None:
     if dist.get_world_size() < 2:
         parser.error("there is one process, so nothing to combine: start it with torchrun")
 
-    params = list(ByteTransformer(options.width, options.depth).to(device).parameters())
+    params = list(Transformer(options.width, options.depth).to(device).parameters())
     torch.manual_seed(dist.get_rank())
     for param in params:
         param.grad = torch.randn_like(param)

@@ -21,10 +21,7 @@ from torch import Tensor, nn
 
 import stepfuse as sf
 from stepfuse.cli.arguments import positive_int
-from stepfuse.cli.demo.data import batches, load_text
-from stepfuse.cli.demo.model import ByteTransformer
-from stepfuse.cli.demo.training import loss_of
-from stepfuse.cli.demo.words import words_of
+from stepfuse.cli.demo.model import Transformer, batches, load_text, loss_of, words_of
 
 BASELINE = "torch-float32"
 RECIPES: dict[str, dict[str, Any]] = {
@@ -50,12 +47,9 @@ class Problem(NamedTuple):
 
 def words() -> Problem:
     def model(seed: int) -> nn.Module:
-        made = ByteTransformer(width=64, depth=2, seed=seed, vocabulary=VOCABULARY)
-        made.tokens.weight = made.head.weight
-        made.positions.weight.data *= 0.02
-        return made
+        return Transformer(width=64, depth=2, vocabulary=VOCABULARY, is_tied=True, seed=seed)
 
-    text = words_of(load_text()).clamp(max=VOCABULARY - 1)
+    text = words_of(load_text(), VOCABULARY)
     split = len(text) * 19 // 20
     held_out = list(islice(batches(text[split:], 8, seed=99), 40))
     return Problem(model, lambda seed: batches(text[:split], 4, seed=seed), held_out, loss_of, 3e-3, 300)
@@ -87,7 +81,7 @@ def held_out_loss(problem: Problem, recipe: str, seed: int) -> float:
         optimizer: torch.optim.Optimizer = torch.optim.AdamW(model.parameters(), problem.rate)
     else:
         params = model.bfloat16().parameters()
-        optimizer = sf.optim.AdamW(params, problem.rate, stochastic_rounding=True, **RECIPES[recipe])
+        optimizer = sf.optim.AdamW(params, problem.rate, **RECIPES[recipe])
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min(10 * (step + 1) / steps, (steps - step) / (0.9 * steps), 1)
     )

@@ -13,9 +13,8 @@ import torch
 import stepfuse as sf
 from stepfuse.cli.bench import catalog, timing, workload
 from stepfuse.cli.bench.report import Column, Table
-from stepfuse.cli.bench.settings import Settings
-from stepfuse.cli.bench.shapes import MODELS
-from stepfuse.cli.bench.suites.startup import allocated_bytes
+from stepfuse.cli.bench.settings import MODELS, Settings
+from stepfuse.cli.bench.suites.overheads import allocated_bytes
 
 SAVED = Path(__file__).parents[1] / "data" / "benchmark-format-1.json"
 
@@ -75,11 +74,12 @@ def test_shapes_are_the_real_models(model, tensors, size):
 
 
 @pytest.mark.parametrize(("dtype", "moved"), [("float32", 28), ("bfloat16", 14), ("float64", 56)])
-def test_the_limit_is_bytes_over_bandwidth(dtype, moved):
+def test_the_limit_is_bytes_over_bandwidth(dtype, moved, monkeypatch):
     # add_ moves each element three times, and AdamW seven.
-    bandwidth = workload.Bandwidth(workload.parameters(Settings(dtype=dtype), [(10, 100)]))
-    assert catalog.bytes_per_element("AdamW", dtype) == moved
-    row = bandwidth.against_limit(moved, own_ms=3.0, step_ms=14.0)
+    settings = Settings(dtype=dtype)
+    monkeypatch.setattr(workload, "queued_medians", lambda *_: {"limit": 3.0, "stepfuse": 14.0})
+    _, row = workload.against_limit("AdamW", {}, workload.parameters(settings, [(10, 100)]), settings)
+    assert row["bytes_per_element"] == moved
     assert (row["limit_ms"], row["share_of_limit"], row["times_limit"]) == pytest.approx((7, 0.5, 2))
 
 

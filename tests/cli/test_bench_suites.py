@@ -43,7 +43,7 @@ def test_names_pick_optimizers_and_their_suites(bench, project):
 def test_the_table_goes_to_stdout_and_progress_to_stderr(cli):
     code, out, err = cli("bench", "lion", "--scale", "0.001", "--repeats", "1")
     assert code == 0
-    assert "Lion (1 of 1)" in err
+    assert "dense: Lion" in err
     assert all(words in out for words in ("torch default", "torch fastest", "share", "scaled by 0.001"))
 
 
@@ -57,29 +57,39 @@ def test_mixed_precision_counts_the_bytes_held(bench):
         "bfloat16, stochastic": 8,
         "bfloat16, stochastic, int8": 6.125,
     }
+    assert 5.125 <= sizes.pop("bfloat16, stochastic, int4") < 5.2  # the tiny tensors have whole blocks
     assert sizes == pytest.approx(expected, abs=0.02)
 
 
-@pytest.mark.parametrize(
-    ("suite", "table", "count", "row", "bounds"),
-    [
-        ("small", "small", 2, "AdamW", [0.75, 0.4]),
-        ("changes", "changes", 2, "a branch flipped", [1.0]),
-        ("matrix", "matrix_limit", 1, "Adafactor", [1.4]),
-        ("small", "lora", 1, "AdamW, alone", [1.0]),
-        ("compat", "compat", 11, "paddle.LarsMomentum", [1.2]),
-        ("sparse", "sparse", 3, "lazy Adam step", [0.33]),
-        ("layers", "layers", 15, "Mish", [0.4]),
-        ("matrix", "matrix", 3, "Adafactor", [0.5]),
-        ("published", "published", 7, "SOAP, 3 blocks of width 192", [0.8]),
-        ("published", "published_limit", 4, "Prodigy", [1.3]),
-        ("training", "training", 2, "128 tokens", []),
-    ],
-)
-def test_suites_give_their_rows_and_targets(bench, suite, table, count, row, bounds):
-    rows = bench("--suite", suite)[table]
-    assert (len(rows), targets(rows[row])) == (count, bounds)
-    assert all(each["stepfuse_ms"] > 0 for each in rows.values())
+# For some of each suite's tables: the number of rows, one of them, and its targets.
+EXPECTED = {
+    "small": {"small": (2, "AdamW", [0.75, 0.4]), "lora": (1, "AdamW, alone", [1.0])},
+    "changes": {"changes": (2, "a branch flipped", [1.0])},
+    "matrix": {"matrix": (3, "Adafactor", [0.5]), "matrix_limit": (1, "Adafactor", [1.4])},
+    "compat": {"compat": (11, "paddle.LarsMomentum", [1.2])},
+    "sparse": {"sparse": (3, "lazy Adam step", [0.33])},
+    "layers": {"layers": (15, "Mish", [0.4])},
+    "published": {
+        "published": (7, "SOAP, 3 of GPT-2's blocks at width 192", [0.8]),
+        "published_limit": (4, "Prodigy", [1.3]),
+    },
+    "training": {"training": (2, "128 tokens", [])},
+}
+
+
+@pytest.mark.parametrize("suite", EXPECTED)
+def test_suites_give_their_rows_and_targets(bench, suite):
+    tables = bench("--suite", suite)
+    for table, (count, row, bounds) in EXPECTED[suite].items():
+        assert (len(tables[table]), targets(tables[table][row])) == (count, bounds)
+        assert all(each["stepfuse_ms"] > 0 for each in tables[table].values())
+
+
+@pytest.mark.slow
+def test_the_memory_suites_run(bench):
+    tables = bench("--suite", "memory,peaks")
+    assert targets(tables["peak"]["int8 state and gradients, clipping"]) == [5.5]
+    assert tables["model_peaks"]["int8 state"]["gigabytes"] > 0
 
 
 def test_whole_steps_and_the_head(bench, monkeypatch):
@@ -137,8 +147,8 @@ def test_peers_that_work_idle_crash_or_are_missing(bench, tmp_path, monkeypatch)
     monkeypatch.setitem(sys.modules, "torchao", None)
     rows = bench("--peer", "pytorch-optimizer", "--peer", "torchao")["peers"]
     assert len(rows) == 4
-    assert rows["pytorch-optimizer Lion"]["peer_ms"] > 0
-    assert "unchanged" in rows["pytorch-optimizer LAMB"]["skipped"]
+    assert rows["pytorch-optimizer Lion"]["torch_ms"] > 0
+    assert "unchanged" in rows["pytorch-optimizer Lamb"]["skipped"]
     assert "code 3" in rows["pytorch-optimizer LARS"]["skipped"]
     assert "not installed" in rows["torchao AdamW8bit"]["skipped"]
 

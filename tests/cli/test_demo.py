@@ -7,15 +7,13 @@ import torch
 from support.layers import has_fused_head
 
 import stepfuse as sf
-from stepfuse.cli.demo import words
-from stepfuse.cli.demo.data import batches, load_text
-from stepfuse.cli.demo.model import ByteTransformer
-from stepfuse.cli.demo.training import evaluate, train
+from stepfuse.cli.demo import comparison
+from stepfuse.cli.demo.model import Transformer, batches, load_text, loss_of, words_of
 
 
 @pytest.fixture(autouse=True)
 def _small_batches(monkeypatch):
-    monkeypatch.setattr(words, "BATCH_SIZE", 1)
+    monkeypatch.setattr(comparison, "BATCH_SIZE", 1)
 
 
 def curves(out):
@@ -43,13 +41,11 @@ def test_any_file_will_do(cli, tmp_path, content):
 
 
 def test_the_demos_head_is_fused():
-    model, tokens = (
-        words.WordModel(autocast=False),
-        words.words_of(torch.tensor(list(b"a b b."), dtype=torch.uint8)),
-    )
+    model = Transformer(width=16, depth=1, vocabulary=16384, is_tied=True)
+    tokens = words_of(torch.tensor(list(b"a b b."), dtype=torch.uint8), 16384)
     sf.nn.fuse(model)
     assert tokens.tolist() == [1, 0, 0, 2]
-    assert has_fused_head(model(tokens[None], tokens[None]))
+    assert has_fused_head(loss_of(model, next(batches(tokens, batch_size=8))))
 
 
 def test_targets_are_the_next_bytes():
@@ -59,7 +55,7 @@ def test_targets_are_the_next_bytes():
 
 
 def test_the_model_cannot_see_ahead():
-    model, tokens = ByteTransformer(width=16, depth=2), torch.randint(255, (1, 10))
+    model, tokens = Transformer(width=16, depth=2), torch.randint(255, (1, 10))
     changed = tokens.clone()
     changed[0, 6] += 1
     differs = (model(tokens) != model(changed)).any(-1)[0]
@@ -70,8 +66,8 @@ def test_a_run_depends_on_its_seeds_alone():
     text, losses = load_text(), []
     for seed in (1, 2):
         before = torch.manual_seed(seed).get_state()
-        model = ByteTransformer(width=16, depth=1)
-        history = list(train(model, sf.optim.Lion(model.parameters(), lr=1e-2), batches(text), 5))
-        losses.append([*(step.loss for step in history), evaluate(model, batches(text, seed=1), 2)])
+        model = Transformer(width=16, depth=1)
+        history = list(comparison.train(model, sf.optim.Lion(model.parameters(), lr=1e-2), batches(text), 5))
+        losses.append([step.loss for step in history])
         assert torch.equal(torch.get_rng_state(), before)
     assert losses[0] == losses[1]

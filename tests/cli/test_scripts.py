@@ -33,11 +33,3 @@ def test_every_low_bit_recipe_trains_as_float32_does(script, capsys):
     script("compare_low_bit.py", "--steps", 100, "--seeds", 1)
     rows = capsys.readouterr().out.splitlines()[2:]
     assert len(rows) == 6 and all(abs(float(row.split()[-2].rstrip("%"))) < 2 for row in rows)
-
-
-@pytest.mark.slow
-def test_the_race_is_drawn(script, tmp_path, capsys):
-    files = "--runs", tmp_path / "runs.json", "--output", tmp_path / "race.png"
-    script("plot_race.py", "AdamWScheduleFree", "--steps", 3, "--batch", 1, "--rounds", 1, *files)
-    assert "| AdamWScheduleFree |" in capsys.readouterr().out
-    assert imread(tmp_path / "race.png").std() > 0.05

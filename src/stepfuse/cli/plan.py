@@ -1,7 +1,5 @@
 """Forecast the peak memory of training a Hugging Face model, without loading its weights."""
 
-from __future__ import annotations
-
 import argparse
 import re
 from typing import Any
@@ -23,13 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("model", metavar="MODEL", help="a Hugging Face name, a config.json, or the folder that holds one")
     add("--memory", default="24GB", help="what the peak must fit in (default: 24GB)")
     add("--tokens", type=_tokens, default=(1, 1024), help="one pass, as sequences x length (default: 1x1024)")
-    add(
-        "--dtype",
-        type=str.lower,
-        choices=FLOATS,
-        default="bfloat16",
-        help="the weights' type (default: bfloat16)",
-    )
+    add("--dtype", type=str.lower, choices=FLOATS, default="bfloat16", help="of weights (default: bfloat16)")
     add("--device", type=str.lower, help="cpu or cuda (default: cuda if there is a GPU)")
     add("--accumulation", type=positive_int, default=1, help="passes in a step (default: 1)")
     add("--checkpointing", action="store_true", help="compute each block again in backward")
@@ -45,9 +37,8 @@ def _model(name: str, dtype: Any) -> Any:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     except Exception as error:  # the hub, the file and the configuration's own checks each raise their own
         raise UsageError(f"MODEL {name!r} cannot be read: {str(error).strip().splitlines()[0]}") from None
-    is_masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(
-        config, "is_decoder", False
-    )
+    is_decoder = getattr(config, "is_decoder", False)
+    is_masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not is_decoder
     kind = "Seq2SeqLM" if config.is_encoder_decoder else "MaskedLM" if is_masked else "CausalLM"
     try:
         return getattr(transformers, f"AutoModelFor{kind}").from_config(config, dtype=dtype)
@@ -71,12 +62,8 @@ def run(arguments: argparse.Namespace) -> None:
         )
     if arguments.checkpointing:
         getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
-    batch = {"input_ids": tokens, "labels": tokens}
+    batch, passes = {"input_ids": tokens, "labels": tokens}, arguments.accumulation
     try:
-        print(
-            stepfuse.plan(
-                model, batch, arguments.memory, arguments.device, accumulation=arguments.accumulation
-            )
-        )
+        print(stepfuse.plan(model, batch, arguments.memory, arguments.device, accumulation=passes))
     except ValueError as error:
         raise UsageError(str(error)) from None

@@ -4,24 +4,18 @@ from __future__ import annotations
 
 import argparse
 import json
-import math
 
 from stepfuse.bridge.extras import require_torch
 from stepfuse.cli.arguments import UsageError, positive_int
 from stepfuse.cli.bench import catalog, report
-from stepfuse.cli.bench.settings import Settings
-from stepfuse.cli.bench.shapes import MODELS
+from stepfuse.cli.bench.settings import MODELS, Settings
 from stepfuse.ir.dtypes import FLOATS
 
 
-def _fraction(text: str) -> float:
-    try:
-        value = float(text)
-    except ValueError:
-        value = math.nan
-    if not 0 < value <= 1:
+def fraction(text: str) -> float:
+    if not 0 < float(text) <= 1:
         raise argparse.ArgumentTypeError(f"{text!r} is out of range. Give a number above 0, up to 1.")
-    return value
+    return float(text)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--device", default="cpu", help="cpu, cuda or cuda:N")
     add("--threads", type=positive_int, help="CPU threads (default: torch's)")
     add("--peer", action="append", type=str.lower, choices=catalog.PEERS, help="only this peer; repeatable")
-    add("--scale", type=_fraction, default=1.0, help="shrink every size by this factor, for a quick check")
+    add("--scale", type=fraction, default=1.0, help="shrink every size by this factor, for a quick check")
     add("--repeats", type=positive_int, default=15, help="samples behind each median (default: 15)")
     add("--load", metavar="FILE", action="append", help="print saved --json results, measuring nothing")
     forms = parser.add_mutually_exclusive_group()
@@ -49,23 +43,13 @@ def _measure(arguments: argparse.Namespace) -> report.Results:
     require_torch("stepfuse bench")
     from stepfuse.cli.bench.runner import run_suites
 
-    settings = Settings(
-        optimizers=names,
-        dtype=arguments.dtype,
-        shapes=arguments.shapes,
-        device=arguments.device.lower(),
-        threads=arguments.threads,
-        peers=tuple(arguments.peer or catalog.PEERS),
-        scale=arguments.scale,
-        repeats=arguments.repeats,
-    )
-    return run_suites(suites, settings)
+    options = {name: getattr(arguments, name) for name in ("dtype", "shapes", "threads", "scale", "repeats")}
+    peers = tuple(arguments.peer or catalog.PEERS)
+    return run_suites(suites, Settings(names, device=arguments.device.lower(), peers=peers, **options))
 
 
 def run(arguments: argparse.Namespace) -> None:
     if arguments.load and (arguments.optimizers or arguments.suite):
         raise UsageError("--load prints saved results as they are. Drop the optimizers and --suite.")
-    for results in (
-        [report.load(path) for path in arguments.load] if arguments.load else [_measure(arguments)]
-    ):
+    for results in map(report.load, arguments.load) if arguments.load else [_measure(arguments)]:
         print(json.dumps(results, indent=1) if arguments.json else report.render(results, arguments.markdown))

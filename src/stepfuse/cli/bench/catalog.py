@@ -42,7 +42,15 @@ MATRIX = ("Adafactor", "Muon")
 PUBLISHED_RULES = ("AdamWScheduleFree", "AdEMAMix", "Prodigy", "CAME")
 PUBLISHED = (*PUBLISHED_RULES, "SOAP")
 NOT_DENSE = (*MATRIX, *PUBLISHED, "SparseAdam")
-PEERS = ("torch.compile", "deepspeed", "heavyball", "torchao", "pytorch-optimizer")
+PEERS = (
+    "torch.compile",
+    "deepspeed",
+    "heavyball",
+    "torchao",
+    "pytorch-optimizer",
+    "bitsandbytes",
+    "flashoptim",
+)
 
 
 def _is_dense(name: str) -> bool:
@@ -50,31 +58,32 @@ def _is_dense(name: str) -> bool:
 
 
 class Suite(NamedTuple):
-    """A module of `suites`, and which optimizers may be named for it."""
+    """The module of `suites` that has a function of the suite's name, and the optimizers that it takes."""
 
+    module: str
     summary: str
     takes: Callable[[str], bool] = lambda name: False
 
 
 SUITES = {
-    "dense": Suite("each optimizer against torch's and against the memory limit", _is_dense),
-    "mixed": Suite("clipping, masters, rounding and 8-bit state: time, and bytes per parameter"),
-    "memory": Suite("peak memory in backward, with low-bit state and on disk, and their cost in time"),
-    "peaks": Suite("peak memory of SmolLM2-135M, or with --shapes llama1b of the 1B Llama, beside peers'"),
-    "small": Suite("1,000 tensors of 256 elements", _is_dense),
-    "changes": Suite("steps after a tensor moves or a branch flips, and tensors stepped one at a time"),
-    "startup": Suite("compile time, time to the first step, and what a warm step allocates", _is_dense),
-    "compat": Suite("MindSpore's and Paddle's optimizers against the memory limit"),
-    "sparse": Suite("lazy Adam and HashEmbedding", lambda name: name == "SparseAdam"),
-    "layers": Suite("the compiled layers and losses, forward and backward"),
-    "head": Suite("the loss head against its matrix products, its memory under each loss, and TRL's step"),
-    "matrix": Suite("Adafactor and Muon", lambda name: name in MATRIX),
-    "published": Suite(f"{', '.join(PUBLISHED)} against their packages", lambda name: name in PUBLISHED),
-    "peers": Suite(", ".join(PEERS)),
-    "scaling": Suite("one thread and two, a tenth of the size, ten times the tensors", _is_dense),
-    "steps": Suite("whole training steps of fused language models: time, memory and the first step"),
-    "models": Suite("the same with checkpointing, and for an encoder, experts and a diffusion transformer"),
-    "training": Suite("the share of a training step that the optimizer alone saves"),
+    "dense": Suite("optimizers", "each optimizer against torch's and against the memory limit", _is_dense),
+    "mixed": Suite("keywords", "clipping, masters, rounding and 8-bit state: time, and bytes per parameter"),
+    "memory": Suite("keywords", "peak memory in backward, with low bits and on disk, and the cost in time"),
+    "peaks": Suite("keywords", "peak memory of SmolLM2-135M, or with --shapes llama1b of the 1B Llama"),
+    "small": Suite("overheads", "1,000 tensors of 256 elements, and 448 LoRA matrices", _is_dense),
+    "changes": Suite("overheads", "steps after a tensor moves or a branch flips"),
+    "startup": Suite("overheads", "compile time, the first step, and what a warm step allocates", _is_dense),
+    "compat": Suite("optimizers", "MindSpore's and Paddle's optimizers against the memory limit"),
+    "sparse": Suite("sparse", "lazy Adam and HashEmbedding", lambda name: name == "SparseAdam"),
+    "layers": Suite("layers", "the compiled layers and losses, forward and backward"),
+    "head": Suite("head", "the loss head against its products, its memory under each loss, and TRL's step"),
+    "matrix": Suite("optimizers", "Adafactor and Muon", MATRIX.__contains__),
+    "published": Suite("optimizers", f"{', '.join(PUBLISHED)} and their packages", PUBLISHED.__contains__),
+    "peers": Suite("peers", ", ".join(PEERS)),
+    "scaling": Suite("overheads", "one thread and two, a tenth of the size, ten times as many", _is_dense),
+    "steps": Suite("steps", "whole training steps of fused models: time, memory and the first step"),
+    "models": Suite("models", "the same with checkpointing, an encoder, experts and a diffusion model"),
+    "training": Suite("optimizers", "the share of a training step that the optimizer alone saves"),
 }
 
 

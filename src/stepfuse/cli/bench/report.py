@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -36,6 +37,7 @@ class Table:
         judged = self.columns[-1].key
         verdicts = [{"at_most": bound, "met": values[judged] <= bound} for bound in targets]
         self.rows.append({"name": name, **values, "targets": verdicts})
+        print(f"  {self.name}: {name}", file=sys.stderr, flush=True)
 
     def skip(self, name: str, reason: str) -> None:
         """Records that a row could not be measured."""

@@ -17,7 +17,7 @@ from stepfuse import backends
 from stepfuse.backends.llvm import jit
 from stepfuse.bridge.tensors.adapter import TORCH
 from stepfuse.cli.arguments import UsageError
-from stepfuse.cli.bench import report
+from stepfuse.cli.bench import catalog, report
 from stepfuse.cli.bench.settings import Settings
 from stepfuse.cli.bench.timing import progress, using_threads
 
@@ -56,8 +56,9 @@ def run_suites(names: Sequence[str], settings: Settings) -> report.Results:
     with using_threads(settings.threads):
         for number, name in enumerate(names, 1):
             progress(f"suite {number} of {len(names)}: {name}")
-            suite = importlib.import_module(f"stepfuse.cli.bench.suites.{name}")
-            tables += [{"suite": name, **table.as_data()} for table in suite.run(settings)]
+            module = importlib.import_module(f"stepfuse.cli.bench.suites.{catalog.SUITES[name].module}")
+            found = list((module.run if hasattr(module, "run") else getattr(module, name))(settings))
+            tables += [{"suite": name, **table.as_data()} for table in found if table.rows]
             gc.collect()  # optimizers hold reference cycles, and gigabytes
     machine = {
         "device": _hardware(settings),
@@ -66,9 +67,4 @@ def run_suites(names: Sequence[str], settings: Settings) -> report.Results:
         "torch": str(torch.__version__),
         "stepfuse": stepfuse.__version__,
     }
-    return {
-        "version": report.VERSION,
-        "machine": machine,
-        "settings": dataclasses.asdict(settings),
-        "tables": tables,
-    }
+    return {"version": report.VERSION, "machine": machine, "settings": vars(settings), "tables": tables}

@@ -10,9 +10,12 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
 
 import torch
 
+from stepfuse.cli.bench.columns import pair
 from stepfuse.cli.bench.settings import Settings
 
 Work = Callable[[], object]
@@ -41,12 +44,11 @@ def using_threads(count: int | None) -> Iterator[None]:
 
 def milliseconds(work: Work, settings: Settings) -> float:
     """The wall-clock time of one call. A GPU is idle at its start and at its end."""
-    on_gpu = settings.on_gpu
-    if on_gpu:
+    if settings.on_gpu:
         torch.cuda.synchronize(settings.device)
     start = time.perf_counter()
     work()
-    if on_gpu:
+    if settings.on_gpu:
         torch.cuda.synchronize(settings.device)
     return 1e3 * (time.perf_counter() - start)
 
@@ -85,9 +87,16 @@ def medians(
 def queued_medians(contenders: Mapping[str, Work], settings: Settings) -> dict[str, float]:
     """Like `medians`, but a GPU is given several calls at a time, so the host works ahead, as in training."""
     calls = _QUEUED_CALLS if settings.on_gpu else 1
-
-    def repeated(work: Work) -> Work:
-        return lambda: [work() for _ in range(calls)]
-
-    times = medians({name: repeated(work) for name, work in contenders.items()}, settings)
+    times = medians({name: partial(repeat, work, calls) for name, work in contenders.items()}, settings)
     return {name: total / calls for name, total in times.items()}
+
+
+def repeat(work: Work, calls: int) -> None:
+    for _ in range(calls):
+        work()
+
+
+def race(ours: Work, theirs: Work, settings: Settings, measure: Any = medians) -> dict[str, float]:
+    """A row's values under `PAIR`."""
+    times = measure({"ours": ours, "theirs": theirs}, settings)
+    return pair(times["ours"], times["theirs"])

@@ -1,7 +1,5 @@
 """Train a small language model with stepfuse and with torch's fastest eager recipe, from the same start."""
 
-from __future__ import annotations
-
 import argparse
 
 from stepfuse.bridge.extras import require_torch
@@ -9,16 +7,10 @@ from stepfuse.cli.arguments import positive_int
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--text", metavar="FILE", help="any file, read as bytes (default: Python's standard library)"
-    )
-    parser.add_argument("--steps", type=positive_int, default=60, help="steps of each run (default: 60)")
-    parser.add_argument(
-        "--dtype",
-        type=str.lower,
-        choices=("float32", "bfloat16"),
-        help="the type of the matrix products (default: the faster on this processor)",
-    )
+    add = parser.add_argument
+    add("--text", metavar="FILE", help="any file, read as bytes (default: Python's standard library)")
+    add("--steps", type=positive_int, default=60, help="steps of each run (default: 60)")
+    add("--dtype", type=str.lower, choices=("float32", "bfloat16"), help="of products (default: the faster)")
 
 
 def run(arguments: argparse.Namespace) -> None:

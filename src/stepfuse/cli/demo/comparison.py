@@ -1,9 +1,10 @@
 """Runs the demo's two trainings side by side, and prints how they went."""
 
-from __future__ import annotations
-
 import statistics
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,17 +12,43 @@ from tqdm import tqdm
 
 from stepfuse import nn, optim
 from stepfuse.bridge.tensors import products
-from stepfuse.cli.demo import words
-from stepfuse.cli.demo.data import batches, load_text
-from stepfuse.cli.demo.training import LEARNING_RATE, StepRecord, train
+from stepfuse.cli.demo.model import Batch, Transformer, batches, load_text, loss_of, words_of
 
-_CURVE_ROWS = 12
-_BAR_WIDTH = 24
-
-Histories = Mapping[str, Sequence[StepRecord]]
+LEARNING_RATE, BATCH_SIZE = 2e-3, 4
+_CONTEXT, _VOCABULARY = 128, 16384
+_CURVE_ROWS, _BAR_WIDTH = 12, 24
 
 
-def _curves(histories: Histories, steps: int) -> list[str]:
+class StepRecord(NamedTuple):
+    """What one training step gave, and took."""
+
+    loss: float
+    optimizer_seconds: float
+    seconds: float
+
+
+def train(
+    model: torch.nn.Module, optimizer: Any, data: Iterable[Batch], steps: int, autocast: bool = False
+) -> Iterator[StepRecord]:
+    """Takes one step each time it is advanced. The rate rises for a tenth of the run, then falls to 0."""
+    warmup = max(1, steps // 10)
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda step: min((step + 1) / warmup, (steps - step) / max(1, steps - warmup))
+    )
+    for batch in islice(data, steps):
+        start = time.perf_counter()
+        optimizer.zero_grad()
+        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+            loss = loss_of(model, batch)
+        loss.backward()
+        ready = time.perf_counter()
+        optimizer.step()
+        end = time.perf_counter()
+        schedule.step()
+        yield StepRecord(loss.item(), end - ready, end - start)
+
+
+def _curves(histories: Mapping[str, Sequence[StepRecord]], steps: int) -> list[str]:
     """Each run's mean loss over equal parts of the training, as numbers and bars."""
     parts = np.array_split(np.arange(steps), min(steps, _CURVE_ROWS))
     means = [[statistics.fmean(run[i].loss for i in part) for run in histories.values()] for part in parts]
@@ -33,7 +60,7 @@ def _curves(histories: Histories, steps: int) -> list[str]:
     return [line.rstrip() for line in lines]
 
 
-def _times(histories: Histories) -> list[str]:
+def _times(histories: Mapping[str, Sequence[StepRecord]]) -> list[str]:
     lines = [f"{'median time':<16}{'stepfuse':>12}{'torch':>12}{'stepfuse / torch':>20}"]
     for label, field in (("optimizer", "optimizer_seconds"), ("whole step", "seconds")):
         ours, theirs = (statistics.median(getattr(s, field) for s in run) for run in histories.values())
@@ -58,11 +85,11 @@ def _with_torch(model: torch.nn.Module) -> torch.optim.Optimizer:
 def compare(path: str | None, steps: int, dtype: str | None = None) -> None:
     """Trains on the same batches from the same weights, taking turns so that both meet the same load."""
     text = load_text(path)
-    tokens, runs = words.words_of(text), {}
+    tokens, runs = words_of(text, _VOCABULARY), {}
     autocast = products.processor().native_bfloat16 if dtype is None else dtype == "bfloat16"
     for name, recipe in (("stepfuse", _with_stepfuse), ("torch", _with_torch)):
-        model, data = words.WordModel(autocast), batches(tokens, words.BATCH_SIZE, words.CONTEXT)
-        runs[name] = train(model, recipe(model), data, steps, lambda model, batch: model(*batch))
+        model = Transformer(256, 4, context=_CONTEXT, vocabulary=_VOCABULARY, is_tied=True)
+        runs[name] = train(model, recipe(model), batches(tokens, BATCH_SIZE, _CONTEXT), steps, autocast)
     size = sum(param.numel() for param in model.parameters())
     source = "Python's standard library" if path is None else ascii(path)
     print(f"Training a {size / 1e6:.1f}M-parameter transformer on {len(text):,} bytes of {source},")
