@@ -17,6 +17,7 @@ _MOVED = {
     "stepfuse.distributed.embedding_exchange": {"Peers": "stepfuse.distributed.embedding.exchange"},
     "stepfuse.lang.storage": {"Storage": __name__},
     "stepfuse.nn.activations": dict.fromkeys(_ACTIVATIONS, "stepfuse.nn"),
+    "stepfuse.nn.embedding.initializer": {"Initializer": __name__},
     "stepfuse.nn.losses": dict.fromkeys(["BCEWithLogitsLoss", "L1Loss", "MSELoss"], "stepfuse.nn"),
     "stepfuse.nn.layers.head": {"LinearCrossEntropyLoss": "stepfuse.nn.head.loss"},
     "stepfuse.nn.fusion.model": {"FusedForward": __name__, "replicate": __name__},
@@ -34,6 +35,10 @@ class _Derived:
 
 
 Controls = Storage = _Derived
+
+
+class Initializer:
+    """A table's `start`, `std` and `seed`, which its store now turns into its settings."""
 
 
 class Keywords(dict[str, Any]):

@@ -1,4 +1,4 @@
-"""Pickles that release 0.1.0 made. To make them again, run this file with that release on the path."""
+"""Pickles of releases 0.1.0 and 0.2.0. To make them again, run this file with the release on the path."""
 
 import pathlib
 import pickle
@@ -14,8 +14,14 @@ PICKLES = {
     "hashed": (sf.nn.HashEmbedding, DATA / "table_v1" / "table_then_optimizer.pickle"),
     "optimizer first": (sf.nn.HashEmbedding, DATA / "table_v1" / "optimizer_then_table.pickle"),
     "sharded": (sf.distributed.ShardedEmbedding, DATA / "sharded_table_v1" / "table_then_optimizer.pickle"),
+    "hashed 0.2.0": (sf.nn.HashEmbedding, DATA / "table_v2" / "table_then_optimizer.pickle"),
+    "sharded 0.2.0": (sf.distributed.ShardedEmbedding, DATA / "table_v2" / "sharded.pickle"),
 }
 EXPORT = "before_pickle.safetensors"
+
+
+def exports_of(name):
+    return DATA / ("table_v2" if "0.2.0" in name else "table_v1")
 
 
 def train(table, optimizer, steps):
@@ -56,7 +62,7 @@ def test_a_released_pickle_loads_whole_and_trains_on(name):
     assert contents(table) == saved["contents"]
     train(table, optimizer, range(6, 12))
     torch.testing.assert_close(contents(table), saved["later"], rtol=1e-5, atol=1e-6)
-    assert ("shards" in optimizer.state_dict()["state"][0]) == (name == "sharded")
+    assert ("shards" in optimizer.state_dict()["state"][0]) == ("sharded" in name)
 
 
 @pytest.mark.parametrize("name", PICKLES)
@@ -65,14 +71,23 @@ def test_a_released_pickle_goes_on_with_its_chain_of_exports(name, tmp_path):
     table.export_file(tmp_path / "next", incremental=True)
     with pytest.raises(ValueError, match="in order"):
         replica.import_file(tmp_path / "next")
-    replica.import_file(DATA / "table_v1" / EXPORT)
+    replica.import_file(exports_of(name) / EXPORT)
     replica.import_file(tmp_path / "next")
     assert contents(replica) == contents(table)
 
 
+def test_a_released_pickle_remembers_which_settings_were_chosen():
+    for name in PICKLES:
+        table = unpickled(name)["table"]
+        table.load_state_dict(PICKLES[name][0](3, std=0.5, admit_after=9).state_dict())
+        assert "admit_after=3, evict_after=3" in repr(table)
+
+
 def make_pickles():
     for name, (kind, path) in PICKLES.items():
-        table, optimizer = first_half(kind, DATA / "table_v1")
+        if ("0.2.0" in name) != (sf.__version__ == "0.2.0"):
+            continue
+        table, optimizer = first_half(kind, exports_of(name))
         with tempfile.TemporaryDirectory() as folder:
             twin = first_half(kind, pathlib.Path(folder))
         train(*twin, range(6, 12))

@@ -113,6 +113,20 @@ def test_a_key_from_a_closure_inherits_no_state_through_torchs_checkpoint(resume
     assert table.get([2]) > 0
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("reloaded", [False, True])
+def test_none_of_many_new_keys_inherits_state_in_torchs_optimizer(dtype, reloaded):
+    table, keys = HashEmbedding(1, initializer="zeros", dtype=dtype), torch.arange(5000)
+    optimizer = torch.optim.SparseAdam(table.parameters(), lr=0.1)
+    step(table, optimizer, keys, torch.full((5000, 1), 100.0, dtype=dtype))
+    table.erase(keys[1:])
+    if reloaded:
+        optimizer.load_state_dict(optimizer.state_dict())
+    keys[1:] += 5000
+    step(table, optimizer, keys, -torch.ones(5000, 1, dtype=dtype))
+    assert table.get([0]) < -0.12 and (table.get(keys[1:]) > 0).all()  # the key that stayed has its momentum
+
+
 @pytest.mark.parametrize("change", [lambda table: table.erase([1]), lambda table: table.get(range(100))])
 def test_other_state_is_refused_once_keys_have_come_or_gone(change):
     table = HashEmbedding(1)
@@ -127,6 +141,7 @@ def test_other_state_is_refused_once_keys_have_come_or_gone(change):
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.filterwarnings("ignore:MuonAdamW has no matrix")
 def test_every_optimizer_starts_new_rows_afresh(name):
     twin, options = ("AdamW", {"weight_decay": 0.1}) if name == "MuonAdamW" else (name, {})
     assert_matches_fixed_rows(lambda p: build(name, p), lambda p: build(twin, p, lazy=True, **options))

@@ -1,7 +1,5 @@
 """Process groups: torch's, with a world of one where there is no launcher."""
 
-from __future__ import annotations
-
 import os
 from datetime import timedelta
 from typing import Any

@@ -26,7 +26,7 @@ from stepfuse.ir.extents import ELEMENT
 from stepfuse.ir.graph import Slot
 from stepfuse.runtime.adapter import CopyStream
 from stepfuse.runtime.tasks import Buffer
-from stepfuse.step.tables import HashedTable, KeylessTable
+from stepfuse.step.tables import HashedTable
 
 _NAMES = {getattr(torch, name): name for name in ITEMSIZE}
 _COMPLEX = {"float16": torch.complex32, "float32": torch.complex64, "float64": torch.complex128}
@@ -249,7 +249,7 @@ class TorchAdapter:
     def table(self, param: torch.Tensor) -> HashedTable | None:
         # A pickled weight has only its generations, which release 0.1.0 kept under the second name.
         found = getattr(param, "_stepfuse_table", getattr(param, "_stepfuse_generations", None))
-        return KeylessTable(found) if isinstance(found, torch.Tensor) else found
+        return HashedTable(found) if isinstance(found, torch.Tensor) else found
 
     def mark_written(self, arrays: list[Any]) -> None:
         torch.clear_autocast_cache()  # an open autocast block would go on using its casts of the old values

@@ -7,8 +7,6 @@ A directory serves tables that no single rank could hold. Each rank writes a fil
 the manifest, which lists them, then commits them all.
 """
 
-from __future__ import annotations
-
 import contextlib
 import json
 import re
@@ -20,6 +18,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.optim import Optimizer
 
 from stepfuse.distributed.embedding.exchange import Peers
 from stepfuse.nn.embedding import files, snapshot
@@ -60,7 +59,7 @@ def recut_table(peers: Peers, shards: Iterable[Snapshot]) -> Snapshot:
         waiting.append((shard.waiting, _own_slots(peers, shard.waiting.keys, shard.waiting.generations)))
         erased.append(shard.erased[peers.owns(shard.erased)])
     weight = torch.cat([*rows, torch.zeros_like(shard.weight[:1])])
-    facts = (shard.seed, shard.clock, shard.export_id, shard.settings)  # the same on every rank
+    facts = (shard.clock, shard.export_id, shard.settings)  # the same on every rank
     return Snapshot(weight, _joined_index(indexes), _joined_index(waiting), np.concatenate(erased), *facts)
 
 
@@ -86,10 +85,10 @@ def recut_state(peers: Peers, shards: Iterable[tuple[torch.Tensor, torch.Tensor,
     }
 
 
-def _kind_of(optimizer: torch.optim.Optimizer | None, weight: torch.Tensor) -> str:
+def _kind_of(optimizer: Optimizer | None, weight: torch.Tensor) -> str:
     if optimizer is None:
         return ""
-    if not isinstance(optimizer, torch.optim.Optimizer):
+    if not isinstance(optimizer, Optimizer):
         raise TypeError(f"optimizer={optimizer!r} is not an optimizer. Give the one that trains the table.")
     if not any(param is weight for group in optimizer.param_groups for param in group["params"]):
         raise ValueError(
@@ -98,9 +97,7 @@ def _kind_of(optimizer: torch.optim.Optimizer | None, weight: torch.Tensor) -> s
     return type(optimizer).__name__
 
 
-def save_directory(
-    directory: Path, peers: Peers, store: Store, optimizer: torch.optim.Optimizer | None
-) -> None:
+def save_directory(directory: Path, peers: Peers, store: Store, optimizer: Optimizer | None) -> None:
     kind = _kind_of(optimizer, store.weight)
     name = f"shard-{peers.rank}-{secrets.token_hex(8)}.safetensors"
 
@@ -152,9 +149,7 @@ def _read_shard(path: Path, checksum: str) -> tuple[files.Tensors, State]:
     return tensors, {k.removeprefix(_STATE): v for k, v in tensors.items() if k.startswith(_STATE)}
 
 
-def _read(
-    directory: Path, peers: Peers, store: Store, optimizer: torch.optim.Optimizer | None
-) -> tuple[Snapshot, State]:
+def _read(directory: Path, peers: Peers, store: Store, optimizer: Optimizer | None) -> tuple[Snapshot, State]:
     kind = _kind_of(optimizer, store.weight)
     _, facts = files.read(directory / _MANIFEST, _MANIFEST_KIND)
     if kind not in ("", facts["optimizer"]):
@@ -181,9 +176,7 @@ def _read(
     return table, {**scalars, **recut_state(peers, states)} if kind else {}
 
 
-def load_directory(
-    directory: Path, peers: Peers, store: Store, optimizer: torch.optim.Optimizer | None
-) -> None:
+def load_directory(directory: Path, peers: Peers, store: Store, optimizer: Optimizer | None) -> None:
     found = []
     # No rank changes anything until all have read their part.
     peers.gather("load()", lambda: found.append(_read(directory, peers, store, optimizer)))

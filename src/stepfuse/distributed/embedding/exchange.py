@@ -16,7 +16,6 @@ from stepfuse.bridge.tensors.adapter import TORCH
 from stepfuse.bridge.tensors.shards import transport_device
 from stepfuse.distributed.groups import get_rank, get_world_size
 from stepfuse.nn.embedding import routines
-from stepfuse.nn.embedding.index import run
 
 T = TypeVar("T")
 
@@ -29,9 +28,7 @@ class Peers:
         self.routes = 0  # how many the ranks have made together
         self._process = os.getpid()
         if self.rank < 0:
-            raise ValueError(
-                f"group={group!r} does not hold this process. Build the table on its ranks only."
-            )
+            raise ValueError(f"group={group!r} does not hold this process. Build the table on its ranks.")
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _process=os.getpid())
@@ -57,7 +54,8 @@ class Peers:
 
     def owners(self, keys: np.ndarray) -> np.ndarray:
         owners = np.empty(len(keys), np.int64)
-        run(routines.pick_shards, np.require(keys, np.int64, ("C", "A")), len(keys), self.size, owners)
+        keys = np.require(keys, np.int64, ("C", "A"))
+        routines.run(routines.pick_shards, keys, len(keys), self.size, owners)
         return owners
 
     def owns(self, keys: np.ndarray) -> np.ndarray:

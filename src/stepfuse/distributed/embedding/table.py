@@ -1,11 +1,7 @@
 """A hashed table whose rows live on their owner ranks: a parameter server's job, with no server."""
 
-from __future__ import annotations
-
-import functools
 import os
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,19 +11,12 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from stepfuse.bridge.tensors import private
-from stepfuse.distributed.embedding.checkpoints import (
-    State,
-    by_rows,
-    load_directory,
-    recut_state,
-    recut_table,
-    save_directory,
-)
+from stepfuse.distributed.embedding import checkpoints
+from stepfuse.distributed.embedding.checkpoints import State, by_rows, recut_state, recut_table
 from stepfuse.distributed.embedding.exchange import Fetch, KeyRoute, Peers
 from stepfuse.nn.embedding import HashEmbedding, exports, snapshot
 from stepfuse.nn.embedding.arguments import flat_keys, flat_rows
 from stepfuse.nn.embedding.hook import TableHook
-from stepfuse.nn.embedding.settings import TableSettings
 from stepfuse.nn.embedding.store import Store
 from stepfuse.nn.embedding.table import locked
 
@@ -51,7 +40,7 @@ class ShardedHook(TableHook):
         owners = peers.owners(keys)
         order = np.argsort(owners, kind="stable")
         sent = np.bincount(owners, minlength=peers.size).tolist()
-        call = f"a step on (keys, values) of the table with seed {store.initializer.seed}"
+        call = f"a step on (keys, values) of the table with seed {store.settings.seed}"
         received = peers.announce(f"{call} and rows of {rows.shape[1]}", sent)
         # The type follows the weight, since a rank with no keys may have given any.
         wide = rows[store.beside(order)].to(torch.promote_types(store.weight.dtype, torch.float32))
@@ -62,9 +51,7 @@ class ShardedHook(TableHook):
         """The weight's optimizer state on all ranks, in a form that any one of them can save."""
         store, rows = self.store(), by_rows(state)
         if store is None:
-            raise RuntimeError(
-                "The optimizer's ShardedEmbedding has been deleted. Keep it until after saving."
-            )
+            raise RuntimeError("The optimizer's ShardedEmbedding has been deleted. Keep it while you save.")
 
         def own() -> tuple[torch.Tensor, torch.Tensor, State]:
             keys, generations = map(torch.from_numpy, (store.index.keys, store.index.generations))
@@ -116,17 +103,15 @@ class ShardedEmbedding(HashEmbedding):
         super().__init__(embedding_dim, **options)
         self._peers, store = Peers(group), self._store
         self._last_lookup = store.clock
-        settings = (self.embedding_dim, self.weight.dtype, TableSettings.of(store))
-        seeds = self._peers.gather(f"ShardedEmbedding{settings}", lambda: store.initializer.seed)
-        store.initializer = replace(store.initializer, seed=seeds[0])
+        settings = (self.embedding_dim, self.weight.dtype, store.settings.saved())
+        seeds = self._peers.gather(f"ShardedEmbedding{settings}", lambda: store.settings.seed)
+        store.settings.seed = seeds[0]
         self._connect(self._new_hook())
 
     def _new_hook(self) -> ShardedHook:
         return ShardedHook(self._store, self._peers)
 
-    def _load_from_state_dict(
-        self, state_dict: dict[str, Any], prefix: str, *rest: Any, **named: Any
-    ) -> None:
+    def _load_from_state_dict(self, state_dict: State, prefix: str, *rest: Any, **named: Any) -> None:
         if all(prefix + name in state_dict for name in snapshot.NAMES):  # a HashEmbedding's, so one shard
             state_dict = dict(state_dict)
             whole = {name: state_dict.pop(prefix + name) for name in snapshot.NAMES}
@@ -156,7 +141,7 @@ class ShardedEmbedding(HashEmbedding):
     @property
     def _label(self) -> str:
         """What tells a model's tables apart, on every rank alike."""
-        seed = self._store.initializer.seed
+        seed = self._store.settings.seed
         return f"the table with seed {seed} and rows of {self.embedding_dim} {self.weight.dtype}"
 
     @private.untraced
@@ -203,26 +188,20 @@ class ShardedEmbedding(HashEmbedding):
     @locked
     def save(self, directory: str | os.PathLike[str], optimizer: torch.optim.Optimizer | None = None) -> None:
         """Replaces the checkpoint in a shared directory, atomically. Each rank writes its own rows."""
-        save_directory(Path(directory), self._peers, self._store, optimizer)
+        checkpoints.save_directory(Path(directory), self._peers, self._store, optimizer)
 
     @locked
     def load(self, directory: str | os.PathLike[str], optimizer: torch.optim.Optimizer | None = None) -> None:
         """Loads what `save` wrote, at any world size. On an error, no rank changes anything."""
-        load_directory(Path(directory), self._peers, self._store, optimizer)
+        checkpoints.load_directory(Path(directory), self._peers, self._store, optimizer)
 
     @locked
     def export_file(self, path: str | os.PathLike[str], incremental: bool = False) -> None:
         """Has the first rank write one file for the whole table, which a `HashEmbedding` can import."""
         call, peers = f"export_file(incremental={bool(incremental)})", self._peers
-        own, digests = exports.collect(self._store, incremental)
-        parts = peers.gather(call, lambda: own)
-        whole = replace(
-            own,
-            keys=np.concatenate([part.keys for part in parts]),
-            values=torch.cat([part.values for part in parts]),
-            erased=np.concatenate([part.erased for part in parts]),
-        )
-        confirm = functools.partial(exports.confirm, self._store, own, digests)
+        own, confirm = exports.collect(self._store, incremental)
+        keys, rows, erased = zip(*peers.gather(call, lambda: (own.keys, own.values, own.erased)))
+        whole = own._replace(keys=np.concatenate(keys), values=torch.cat(rows), erased=np.concatenate(erased))
         checksums = peers.gather(call, lambda: "" if peers.rank else exports.write(path, whole, confirm))
         if peers.rank:
             confirm(checksums[0])
@@ -235,4 +214,4 @@ class ShardedEmbedding(HashEmbedding):
         ((export, export_id),) = found
         own = self._peers.owns(export.keys)
         values = export.values[torch.from_numpy(own)]
-        exports.apply(self._store, replace(export, keys=export.keys[own], values=values), export_id)
+        exports.apply(self._store, export._replace(keys=export.keys[own], values=values), export_id)

@@ -4,8 +4,6 @@ All that can fail is worked out first, and leaves the table alone. What remains 
 which give the same result however often they are begun again. So whoever finds them unfinished repeats them.
 """
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable
 from typing import Any

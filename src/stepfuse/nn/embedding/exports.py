@@ -4,37 +4,33 @@ A table keeps a 64-bit digest of each row as it was last exported, and compares 
 costs a read of the table, but it notices every change, whoever made it and whenever.
 """
 
-from __future__ import annotations
-
 import json
 import os
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from stepfuse.nn.embedding import files, routines, settings
-from stepfuse.nn.embedding.arguments import FLOATS
+from stepfuse.nn.embedding import files, routines
+from stepfuse.nn.embedding.arguments import Settings
 from stepfuse.nn.embedding.change import Change
-from stepfuse.nn.embedding.index import NONE, run
-from stepfuse.nn.embedding.settings import TableSettings
+from stepfuse.nn.embedding.index import NONE
 from stepfuse.nn.embedding.store import Store
+from stepfuse.nn.fused import FLOATS
 
 _KIND = "table export"
 _CHUNK = 2**22  # elements digested at a time
 
 
-@dataclass
-class Export:
-    """What a file holds. `base` is the id of the export that it follows, or 0 if it is full."""
+class Export(NamedTuple):
+    """What a file holds."""
 
     keys: np.ndarray
     values: torch.Tensor
     erased: np.ndarray
-    seed: int
-    base: int
-    settings: TableSettings | None  # format 1 has none
+    settings: Settings
+    base: int  # the id of the export that it follows, or 0 if it is full
 
 
 def _id(checksum: str) -> int:
@@ -48,12 +44,12 @@ def _digests(store: Store, rows: torch.Tensor, picked: np.ndarray) -> np.ndarray
         chunk = chunk.cpu().contiguous().view(torch.uint8)
         if chunk.shape[1] % 8:
             chunk = torch.nn.functional.pad(chunk, (0, -chunk.shape[1] % 8))
-        run(routines.digest_rows, chunk.numpy(), len(chunk), chunk.shape[1] // 8, digests[start:])
+        routines.run(routines.digest_rows, chunk.numpy(), len(chunk), chunk.shape[1] // 8, digests[start:])
     return digests
 
 
-def collect(store: Store, incremental: bool) -> tuple[Export, np.ndarray]:
-    """The next export, and its rows' digests. The table is unchanged until `confirm`."""
+def collect(store: Store, incremental: bool) -> tuple[Export, Callable[[str], None]]:
+    """The next export, and a function to call with its file's checksum, to make it the base of the next."""
     slots, erased, base = store.index.slots(), NONE, store.export_id if incremental else 0
     digests = _digests(store, store.weight.data, slots)
     if base:
@@ -61,50 +57,42 @@ def collect(store: Store, incremental: bool) -> tuple[Export, np.ndarray]:
         slots, digests = slots[changed], digests[changed]
         erased = np.concatenate([erased, *store.erased])
         erased = np.unique(erased[store.index.find(erased) < 0])
-    keys, rows = store.index.keys[slots], store.rows(slots).cpu()
-    return Export(keys, rows, erased, store.initializer.seed, base, TableSettings.of(store)), digests
+    keys = store.index.keys[slots]
+
+    def confirm(checksum: str) -> None:
+        change = Change()
+        change.put(store.index.column("digests", np.int64), store.index.find(keys), digests)
+        change.set(store, export_id=_id(checksum), erased=[])
+        store.commit(change)
+
+    return Export(keys, store.rows(slots).cpu(), erased, store.settings, base), confirm
 
 
-def confirm(store: Store, export: Export, digests: np.ndarray, checksum: str) -> None:
-    """Makes an export that has been written the base of the next."""
-    change = Change()
-    change.put(store.index.column("digests", np.int64), store.index.find(export.keys), digests)
-    change.set(store, export_id=_id(checksum), erased=[])
-    store.commit(change)
-
-
-def write(path: str | os.PathLike[str], export: Export, written: Callable[[str], None]) -> str:
-    """Writes an export, and returns its checksum. `written` is as for `files.write`."""
-    assert export.settings is not None
-    keys, erased = torch.from_numpy(export.keys), torch.from_numpy(export.erased)
-    tensors = {"keys": keys, "values": export.values, "erased": erased}
-    facts = {
-        "seed": str(export.seed),
-        "base": str(export.base),
-        "settings": json.dumps(asdict(export.settings)),
-    }
-    return files.write(path, _KIND, tensors, facts, written)
+def write(path: str | os.PathLike[str], export: Export, confirm: Callable[[str], None]) -> str:
+    """Writes an export, and returns its checksum."""
+    keys, values, erased, settings, base = export
+    tensors = {"keys": torch.from_numpy(keys), "values": values, "erased": torch.from_numpy(erased)}
+    facts = {"seed": str(settings.seed), "base": str(base), "settings": json.dumps(settings.saved())}
+    return files.write(path, _KIND, tensors, facts, confirm)
 
 
 def read(path: str | os.PathLike[str], store: Store) -> tuple[Export, int]:
-    """An export that fits this table, and its id."""
+    """An export that fits this table, with the settings that the table will have, and its id."""
     tensors, facts = files.read(path, _KIND)
-    keys, values, erased = tensors["keys"], tensors["values"], tensors["erased"]
-    width = store.weight.shape[1]
+    keys, values, width, base = tensors["keys"], tensors["values"], store.weight.shape[1], int(facts["base"])
     if values.shape != (len(keys), width) or values.dtype not in FLOATS:
         raise ValueError(
             f"{path} has rows of shape {tuple(values.shape[1:])}, and this table has embedding_dim={width}. "
             "Import it into a table of its own width."
         )
-    saved = None if facts["stepfuse_format"] == "1" else TableSettings(**json.loads(facts["settings"]))
-    export = Export(keys.numpy(), values, erased.numpy(), int(facts["seed"]), int(facts["base"]), saved)
-    if export.base not in (0, store.export_id):
+    if base not in (0, store.export_id):
         raise ValueError(
             f"{path} is an incremental export, and does not follow the file that this table last imported or "
             "exported. Import the full export first, then each incremental one in order."
         )
-    settings.check(store, saved)
-    return export, _id(facts["sha256"])
+    saved = json.loads(facts.get("settings", "{}"))  # format 1 has none
+    settings = store.settings.after_loading(int(facts["seed"]), saved)
+    return Export(keys.numpy(), values, tensors["erased"].numpy(), settings, base), _id(facts["sha256"])
 
 
 def apply(store: Store, export: Export, export_id: int) -> None:
@@ -118,7 +106,9 @@ def apply(store: Store, export: Export, export_id: int) -> None:
     slots = store.write(change, export.keys, rows, leaving)
     change.put(store.index.column("digests", np.int64), slots, _digests(store, rows, np.arange(len(rows))))
     # The file's erasures are part of the base, so the next export need not repeat them.
-    change.set(store, export_id=export_id, erased=list(store.erased) if export.base else [])
-    untimed = [store.index, store.waiting] if store.evict_after is None else []
-    settings.restore(change, store, export.seed, export.settings, store.clock, untimed)
+    erased = list(store.erased) if export.base else []
+    change.set(store, export_id=export_id, erased=erased, settings=export.settings)
+    if store.settings.evict_after is None and export.settings.evict_after is not None:
+        for index in (store.index, store.waiting):  # they have not recorded their keys' last use
+            index.touch(change, slice(None), store.clock)
     store.commit(change)

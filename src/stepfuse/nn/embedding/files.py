@@ -4,8 +4,6 @@ A file is written in a draft: a hidden folder, because safetensors makes a tempo
 the one that it writes. Its writer holds a lock in it, which the system releases however the writer ends.
 """
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import json
@@ -17,7 +15,7 @@ import shutil
 import sys
 import time
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -87,7 +85,7 @@ def draft_in(directory: Path) -> Iterator[Path]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _checksum(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str]) -> str:
+def _checksum(tensors: Tensors, metadata: dict[str, str]) -> str:
     layout = {name: (str(tensor.dtype), list(tensor.shape)) for name, tensor in tensors.items()}
     digest = hashlib.sha256(json.dumps([metadata, layout], sort_keys=True).encode())
     for name in sorted(tensors):
@@ -107,8 +105,8 @@ def _flush(path: Path) -> None:
 def write(
     path: str | os.PathLike[str],
     kind: str,
-    tensors: Mapping[str, torch.Tensor],
-    facts: Mapping[str, str],
+    tensors: Tensors,
+    facts: dict[str, str],
     written: Callable[[str], None] = lambda checksum: None,
 ) -> str:
     """Writes a file so that readers see the old one or all of the new one, and returns its checksum.
@@ -157,14 +155,13 @@ def read(path: str | os.PathLike[str], kind: str) -> tuple[Tensors, dict[str, st
             tensors = {name: file.get_tensor(name) for name in names}
     except (SafetensorError, RuntimeError, ValueError) as error:
         raise ValueError(f"{path} is damaged, or is not a safetensors file ({error}). {remedy}") from None
-    if metadata.get("kind") != kind:
+    found, version = metadata.get("kind"), metadata.get("stepfuse_format")
+    if found != kind:
+        raise ValueError(f"{path} is damaged, or is not a {kind}: its kind is {found!r}. {remedy}")
+    if version not in _READABLE:
         raise ValueError(
-            f"{path} is damaged, or is not a {kind}: its kind is {metadata.get('kind')!r}. {remedy}"
-        )
-    if metadata.get("stepfuse_format") not in _READABLE:
-        raise ValueError(
-            f"{path} has stepfuse_format {metadata.get('stepfuse_format')!r}, and this release reads "
-            f"{_READABLE}. Unless the file is damaged, upgrade stepfuse."
+            f"{path} has stepfuse_format {version!r}, and this release reads {_READABLE}. Unless the file is "
+            "damaged, upgrade stepfuse."
         )
     if metadata.get("sha256") != _checksum(tensors, {k: v for k, v in metadata.items() if k != "sha256"}):
         raise ValueError(f"{path} is damaged: its contents do not match their checksum. {remedy}")

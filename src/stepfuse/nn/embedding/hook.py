@@ -4,8 +4,6 @@ Our optimizers find a `TableHook` on its weight. torch's and third parties' know
 are watched. Nor do they know that slots change owner, so their state is renewed here, or the step is refused.
 """
 
-from __future__ import annotations
-
 import functools
 import weakref
 from collections.abc import Mapping
@@ -18,27 +16,22 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from stepfuse.bridge.tensors import private
 from stepfuse.bridge.tensors.adapter import TORCH
-from stepfuse.nn.embedding import gradient
 from stepfuse.nn.embedding.index import NONE
-from stepfuse.nn.embedding.store import Store
+from stepfuse.nn.embedding.store import Store, by_rows, sparse
 from stepfuse.runtime.gradients import describe_floats
 from stepfuse.step.keywords import KeywordAttributes
-from stepfuse.step.tables import KeylessTable
+from stepfuse.step.tables import HashedTable
 
 _OWNERS = "stepfuse_owners"  # in an optimizer's state: the generation of each slot at its last step
 
 
-class TableHook(KeylessTable):
-    """Implements `step.tables.HashedTable`. Once its table has been dropped, the weight is keyless.
-
-    Attributes:
-        counted: Whether the step that a torch optimizer has begun is on the clock, or will be by other means.
-    """
+class TableHook(HashedTable):
+    """A table's side of a step. Once the table has been dropped, its weight has no keys."""
 
     def __init__(self, store: Store) -> None:
         super().__init__(store.generations)
         self.store = weakref.ref(store)  # a cycle would keep a dropped table in memory
-        self.counted = False
+        self.counted = False  # whether a torch optimizer's step is on the clock, or will be by other means
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         # A weight must pickle without its table, and load under `weights_only`. A table marks its own again.
@@ -82,7 +75,7 @@ class TableHook(KeylessTable):
         def find() -> torch.Tensor:
             slots = store.index.find(keys)
             kept = slots >= 0  # as in backward, a key with no row gets no gradient
-            return gradient.sparse(store.weight, store.beside(slots[kept]), rows[store.beside(kept)], False)
+            return sparse(store.weight, store.beside(slots[kept]), rows[store.beside(kept)], False)
 
         return store.run(find)
 
@@ -98,7 +91,9 @@ class TableHook(KeylessTable):
 
 
 def _tables(optimizer: torch.optim.Optimizer) -> list[tuple[torch.Tensor, TableHook]]:
-    """The optimizer's tables, each with its weight."""
+    """An optimizer's tables, each with its weight. Ours report their own steps, so they have none here."""
+    if isinstance(optimizer, KeywordAttributes):
+        return []
     params = [param for group in optimizer.param_groups for param in group["params"]]
     return [(param, table) for param in params if isinstance(table := TORCH.table(param), TableHook)]
 
@@ -114,18 +109,21 @@ def _wrapped(optimizer: torch.optim.Optimizer) -> list[torch.optim.Optimizer]:
     return [value for value in vars(optimizer).values() if isinstance(value, torch.optim.Optimizer)]
 
 
-def _owners(weight: torch.Tensor, table: TableHook) -> torch.Tensor:
-    # torch loads state in the weight's type, and the narrowest holds whole numbers up to 256.
-    return (table.generations % 251).to(weight.dtype)
+def _owners(table: TableHook) -> torch.Tensor:
+    # As bytes: torch loads state in the weight's type, and the narrowest holds whole numbers up to 256.
+    return table.generations.clone().view(torch.uint8).view(-1, 4)
 
 
-def _renew_state(optimizer: torch.optim.Optimizer, weight: torch.Tensor, table: TableHook) -> None:
+@private.untraced
+def _begin(optimizer: torch.optim.Optimizer, weight: torch.Tensor, table: TableHook) -> None:
     """Gives fresh state to the slots that are new, or have changed owner, since the optimizer's last step."""
+    table.make_whole()
+    table.counted = False
     if weight.grad is None or not (state := _own_state(optimizer, weight)):
         return
-    now = _owners(weight, table)
-    before = state.get(_OWNERS, now)[: len(now)]
-    changed = (before != now[: len(before)]).nonzero()[:, 0]
+    now = _owners(table)
+    before = state.get(_OWNERS, now)[: len(now)].to(now).view(torch.int32)[:, 0]
+    changed = (before != table.generations[: len(before)]).nonzero()[:, 0]
     if isinstance(optimizer, torch.optim.SparseAdam):
         starts = {"exp_avg": 0.0, "exp_avg_sq": 0.0}
     elif isinstance(optimizer, torch.optim.Adagrad):
@@ -145,28 +143,19 @@ def _renew_state(optimizer: torch.optim.Optimizer, weight: torch.Tensor, table: 
 
 
 @private.untraced
-def _begin(optimizer: torch.optim.Optimizer, weight: torch.Tensor, table: TableHook) -> None:
-    table.make_whole()
-    table.counted = False
-    _renew_state(optimizer, weight, table)
-
-
-@private.untraced
 def _end(optimizer: torch.optim.Optimizer, weight: torch.Tensor, table: TableHook) -> None:
     grad = weight.grad
     if grad is not None and (state := _own_state(optimizer, weight)) and _OWNERS not in state:
-        state[_OWNERS] = _owners(weight, table)
+        state[_OWNERS] = _owners(table)
     # A subclass's step may call its parent's, and then both end here.
     if grad is None or table.counted:
         return
     # Only the optimizer inside a wrapper knows whether it stepped. A GradScaler sets `found_inf`.
     if not (_wrapped(optimizer) or getattr(optimizer, "found_inf", False)):
-        table.after_step(grad._indices()[0] if gradient.by_rows(grad) else None)
+        table.after_step(grad._indices()[0] if by_rows(grad) else None)
 
 
 def _before_any_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
-    if isinstance(optimizer, KeywordAttributes):  # ours report their own steps
-        return None
     tables = _tables(optimizer)
     for weight, table in tables:
         _begin(optimizer, weight, table)
@@ -181,13 +170,13 @@ def _before_any_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -
             _begin(optimizer, weight, table)
         return loss
 
-    return (
-        ((args[0], renewing, *args[2:]), kwargs) if len(args) > 1 else (args, {**kwargs, "closure": renewing})
-    )
+    if len(args) > 1:
+        return (args[0], renewing, *args[2:]), kwargs
+    return args, {**kwargs, "closure": renewing}
 
 
 def _after_any_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-    for weight, table in [] if isinstance(optimizer, KeywordAttributes) else _tables(optimizer):
+    for weight, table in _tables(optimizer):
         _end(optimizer, weight, table)
 
 

@@ -4,24 +4,15 @@ from __future__ import annotations
 
 import copy
 import secrets
-from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from stepfuse.nn.embedding import routines
 from stepfuse.nn.embedding.change import Change
+from stepfuse.nn.embedding.routines import run
 
 MIN_CAPACITY, MAX_CAPACITY = 16, 2**31 - 1
 NONE = np.empty(0, np.int64)  # no keys, or no slots
-
-
-def run(routine: Callable[..., Any], *arguments: np.ndarray | int) -> int:
-    """Calls a native routine with the addresses of its arrays."""
-    arrays = [argument for argument in arguments if isinstance(argument, np.ndarray)]
-    assert all(array.flags.c_contiguous and array.flags.aligned for array in arrays)
-    native = routines.UNBROKEN if routine is routines.drop_keys else routines.NATIVE
-    return native[routine](*(a.ctypes.data if isinstance(a, np.ndarray) else a for a in arguments))
 
 
 def _words(array: np.ndarray) -> np.ndarray:

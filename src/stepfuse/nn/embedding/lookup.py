@@ -3,8 +3,6 @@
 For bags, each distinct key is looked up once, so no array holds a row for every key of a batch.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np
@@ -14,21 +12,10 @@ from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
 from stepfuse.bridge.tensors import private
-from stepfuse.nn.embedding import gradient
 from stepfuse.nn.embedding.arguments import flat_keys
-from stepfuse.nn.embedding.change import Change
 from stepfuse.nn.embedding.store import Store
 
 _MODES = ("sum", "mean", "max")
-
-
-def _is_captured(accumulator: Any) -> bool:
-    """Whether this is `torch.autograd.grad`, which wants the gradient back and `.grad` left alone."""
-    try:
-        private.will_run(accumulator)
-    except RuntimeError:  # it refuses to answer for a leaf in just that case
-        return True
-    return False
 
 
 class Lookup(torch.autograd.Function):
@@ -36,14 +23,9 @@ class Lookup(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any,
-        weight: torch.Tensor,
-        store: Store,
-        keys: np.ndarray,
-        insert: bool,
-        repeats: np.ndarray | None,
-    ) -> torch.Tensor:
-        def read() -> torch.Tensor:
+        ctx: Any, weight: Tensor, store: Store, keys: np.ndarray, insert: bool, repeats: np.ndarray | None
+    ) -> Tensor:
+        def read() -> Tensor:
             # Activation checkpointing repeats a lookup during backward, and that is no new sighting.
             is_sighting = insert and private.backward_pass() == -1
             slots = store.visit(keys, repeats) if is_sighting else store.index.find(keys)
@@ -55,11 +37,11 @@ class Lookup(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, rows: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def backward(ctx: Any, rows: Tensor) -> tuple[Tensor | None, ...]:
         return ctx.store.run(_deliver, ctx, rows), None, None, None, None
 
 
-def _deliver(ctx: Any, rows: torch.Tensor) -> torch.Tensor | None:
+def _deliver(ctx: Any, rows: Tensor) -> Tensor | None:
     """Adds the rows' gradient to `.grad`, or returns it, for the keys that have kept their slots."""
     store, slots = ctx.store, ctx.slots
     kept = slots >= 0
@@ -68,13 +50,12 @@ def _deliver(ctx: Any, rows: torch.Tensor) -> torch.Tensor | None:
         kept[kept] = store.index.generations[slots[kept]] == ctx.generations[kept]
     if not kept.all():
         slots, rows = slots[kept], rows[torch.from_numpy(kept)]
-    grad = gradient.summed(store.weight, store.beside(slots), rows.to(store.weight.device))
-    if _is_captured(ctx.next_functions[0][0]):
+    grad = store.summed(store.beside(slots), rows.to(store.weight.device))
+    try:
+        private.will_run(ctx.next_functions[0][0])
+    except RuntimeError:  # it refuses just under `torch.autograd.grad`, which wants `.grad` left alone
         return grad
-    change = Change()
-    store.touch(change, slots)
-    gradient.accumulate(change, store.weight, grad)
-    store.commit(change)
+    store.accumulate(slots, grad)
     return None
 
 
@@ -116,12 +97,9 @@ def checked_weights(weights: Any, mode: str, shape: tuple[int, ...], like: Tenso
 
 
 class Distinct:
-    """A batch's keys without repeats.
+    """A batch's `keys` without repeats, and how many `repeats` each had.
 
-    Attributes:
-        keys, repeats: Each key once, and how often the batch names it.
-        places: For each of the batch's keys, its place in `keys`.
-        order: The batch's positions, sorted by key.
+    `places` has the place in `keys` of each of the batch's, and `order` the batch's positions sorted by key.
     """
 
     def __init__(self, batch: np.ndarray) -> None:

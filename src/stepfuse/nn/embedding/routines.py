@@ -8,7 +8,10 @@ A slot is in use while its generation is positive. A free slot keeps its last ge
 key is the next free slot, or -1.
 """
 
-from __future__ import annotations
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
 
 from stepfuse.backends.llvm.native import Native, peek, peek32, poke, poke32, prefetch
 
@@ -158,9 +161,17 @@ def pick_shards(keys: int, count: int, shards: int, out: int) -> None:
         poke(out, item, (mix(peek(keys, item) + _GOLDEN) >> 32) * shards >> 32)
 
 
-NATIVE = Native(
+_NATIVE = Native(
     *(mix, probe, find_slots, enter_slots, list_free, next_generations, count_free, find_idle),
     *(draw_rows, digest_rows, pick_shards),
 )
 # Buckets that are half moved cannot be repaired by running again. Holding the GIL keeps a fork out.
-UNBROKEN = Native(mix, probe, drop_keys, hold_gil=True)
+_UNBROKEN = Native(mix, probe, drop_keys, hold_gil=True)
+
+
+def run(routine: Callable[..., Any], *arguments: np.ndarray | int) -> int:
+    """Calls a native routine with the addresses of its arrays."""
+    arrays = [argument for argument in arguments if isinstance(argument, np.ndarray)]
+    assert all(array.flags.c_contiguous and array.flags.aligned for array in arrays)
+    native = _UNBROKEN if routine is drop_keys else _NATIVE
+    return native[routine](*(a.ctypes.data if isinstance(a, np.ndarray) else a for a in arguments))

@@ -4,10 +4,7 @@ torch's multiprocessing would put the rows in shared memory and copy the index, 
 row to different keys. Here the weight travels by value, and takes along the index of the same moment.
 """
 
-from __future__ import annotations
-
 import pickle
-from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -23,7 +20,7 @@ _CONTENTS = "_stepfuse_contents"
 
 def _pickled_contents(store: Store) -> bytes:
     contents = store.__getstate__()
-    del contents["initializer"]  # a function may refer to other things that are being sent
+    del contents["settings"]  # an initializer may refer to other things that are being sent
     return pickle.dumps(contents)
 
 
@@ -43,12 +40,12 @@ def _receive_weight(pickled: bytes) -> torch.Tensor:
 
 
 def _send_store(store: Store) -> Any:
-    return object.__new__, (Store,), (store.weight, store.initializer), None, None, _receive_store
+    return object.__new__, (Store,), (store.weight, store.settings), None, None, _receive_store
 
 
 def _receive_store(store: Store, sent: tuple[Any, Any]) -> None:
-    weight, initializer = sent
-    store.__setstate__({**vars(weight).pop(_CONTENTS), "weight": weight, "initializer": initializer})
+    weight, settings = sent
+    store.__setstate__({**vars(weight).pop(_CONTENTS), "weight": weight, "settings": settings})
     store.sent = True
 
 
@@ -56,14 +53,3 @@ def register() -> None:
     """Takes over the sending of tables. All other parameters go on to torch."""
     ForkingPickler.register(torch.nn.Parameter, _send_parameter)
     ForkingPickler.register(Store, _send_store)
-
-
-def refuse_shared_memory(convert: Callable[[torch.Tensor], torch.Tensor], weight: torch.Tensor) -> None:
-    """Raises if a module's conversion is `share_memory()`, before it has touched the weight."""
-    sample = convert(weight.detach().new_zeros(1, weight.shape[1]))
-    if sample.is_cpu and sample.is_shared():
-        raise RuntimeError(
-            "share_memory() cannot apply to a hashed table: each process has its own index, so they would "
-            "give one row to different keys. Leave the call out, and each process gets a copy. To train one "
-            "table on several processes, use a ShardedEmbedding."
-        )

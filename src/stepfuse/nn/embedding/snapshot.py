@@ -1,7 +1,5 @@
 """A table as named tensors. Slots and generations are kept, because optimizer state refers to them."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -9,15 +7,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from stepfuse.nn.embedding import settings
-from stepfuse.nn.embedding.arguments import FLOATS
+from stepfuse.nn.embedding.arguments import FUNCTION, Settings
 from stepfuse.nn.embedding.change import Change
 from stepfuse.nn.embedding.index import NONE, KeyIndex
-from stepfuse.nn.embedding.settings import TableSettings
 from stepfuse.nn.embedding.store import Store
+from stepfuse.nn.fused import FLOATS
 
 FORMAT = 2
-_HEADER_WORDS = {1: 5, FORMAT: 5 + settings.WORDS}
+_HEADER_WORDS = {1: 5, FORMAT: 10}
+_KINDS = ("normal", "zeros", "ones", FUNCTION, "number")  # of initializer; a header holds a place here
 _VECTORS = {
     "header": torch.int64,  # format, seed, clock, first free slot, id of the last export, settings
     "keys": torch.int64,
@@ -32,12 +30,27 @@ _VECTORS = {
 NAMES = ("weight", *_VECTORS)
 
 
+def _as_words(initializer: Any, std: float, admit_after: int, evict_after: int | None) -> list[int]:
+    kind, number = (initializer, 0) if isinstance(initializer, str) else ("number", initializer)
+    floats = np.array([number, std], np.float64).view(np.int64).tolist()
+    return [_KINDS.index(kind), *floats, admit_after, evict_after or 0]
+
+
+def _from_words(words: np.ndarray) -> dict[str, Any]:
+    kind, _, _, admit_after, evict_after = words.tolist()
+    number, std = words[1:3].view(np.float64).tolist()
+    if not 0 <= kind < len(_KINDS):
+        raise ValueError(f"its initializer is of kind {kind}")
+    saved = Settings(number, std, 0, admit_after, evict_after or None).saved()
+    return saved if _KINDS[kind] == "number" else {**saved, "initializer": _KINDS[kind]}
+
+
 def take(store: Store) -> dict[str, torch.Tensor]:
     """Copies of all but the weight."""
     index, waiting, places = store.index, store.waiting, store.waiting.slots()
-    header = [FORMAT, store.initializer.seed, store.clock, index.free, store.export_id]
+    header = [FORMAT, store.settings.seed, store.clock, index.free, store.export_id]
     arrays = {
-        "header": np.array([*header, *TableSettings.of(store).words()], np.int64),
+        "header": np.array([*header, *_as_words(**store.settings.saved())], np.int64),
         "keys": index.keys,
         "generations": index.generations,
         **index.columns,
@@ -45,7 +58,7 @@ def take(store: Store) -> dict[str, torch.Tensor]:
         "waiting_keys": waiting.keys[places],
         **{f"waiting_{name}": column[places] for name, column in waiting.columns.items()},
     }
-    if store.evict_after is None:  # any such columns are out of date
+    if store.settings.evict_after is None:  # any such columns are out of date
         arrays.update(last_used=NONE, waiting_last_used=NONE)
     return {
         name: torch.tensor(arrays.get(name, NONE), dtype=kind, device="cpu")
@@ -61,62 +74,50 @@ class Snapshot:
     index: KeyIndex
     waiting: KeyIndex
     erased: np.ndarray
-    seed: int
     clock: int
     export_id: int
-    settings: TableSettings | None  # format 1 has none
+    settings: Settings  # those that the table will have
 
     def install(self, change: Change, store: Store, weight: torch.Tensor) -> None:
         """Replaces the store's contents. Its gradient goes too, since that names the old slots."""
-        rows = self.weight.detach().to(
-            weight.device, weight.dtype, copy=True, memory_format=torch.contiguous_format
-        )
-        untimed = [index for index in (self.index, self.waiting) if "last_used" not in index.columns]
-        settings.restore(change, store, self.seed, self.settings, self.clock, untimed)
+        rows = self.weight.detach().to(weight, copy=True, memory_format=torch.contiguous_format)
+        for index in (self.index, self.waiting):
+            if self.settings.evict_after is not None and "last_used" not in index.columns:
+                index.touch(change, slice(None), self.clock)
         change.set(weight, grad=None, data=rows)
-        change.set(store, index=self.index, waiting=self.waiting, clock=self.clock)
+        change.set(store, index=self.index, waiting=self.waiting, clock=self.clock, settings=self.settings)
         change.set(store, export_id=self.export_id, erased=[self.erased], departures=store.departures + 1)
         change.call(store.adopt, weight)
 
 
-def _vector(tensors: Mapping[str, Any], name: str) -> np.ndarray:
-    tensor = tensors[name]
+def _vector(tensor: torch.Tensor, name: str) -> np.ndarray:
     if tensor.dtype != _VECTORS[name] or tensor.ndim != 1:
         raise ValueError(f"{name} has dtype {tensor.dtype} and shape {tuple(tensor.shape)}")
     return tensor.numpy(force=True).copy()
 
 
-def _column(arrays: Mapping[str, np.ndarray], name: str, length: int) -> np.ndarray | None:
-    if len(arrays[name]) not in (0, length):
-        raise ValueError(f"{name} has length {len(arrays[name])}, not {length}")
-    return arrays[name] if len(arrays[name]) else None
+def _fill(index: KeyIndex, places: np.ndarray | slice, name: str, column: np.ndarray, length: int) -> None:
+    if len(column) not in (0, length):
+        raise ValueError(f"{name} has length {len(column)}, not {length}")
+    if len(column):
+        index.column(name.removeprefix("waiting_"), column.dtype.type)[places] = column
 
 
-def _parse(tensors: Mapping[str, Any]) -> Snapshot:
-    arrays = {name: _vector(tensors, name) for name in _VECTORS}
-    header = arrays["header"]
-    if len(header) != _HEADER_WORDS[int(header[0])]:
-        raise ValueError(f"its header has length {len(header)}")
-    version, seed, clock, free, export_id = header[:5].tolist()
-    saved = None if version == 1 else TableSettings.from_words(header[5:])
-    index = KeyIndex(arrays["keys"], arrays["generations"], free)
-    if not 0 < index.capacity == len(tensors["weight"]):
-        raise ValueError(f"it has {len(tensors['weight'])} rows for {index.capacity} slots")
-    if not 0 <= clock < 2**62:
-        raise ValueError(f"its clock reads {clock}")
-    for name in ("last_used", "digests"):
-        if (column := _column(arrays, name, index.capacity)) is not None:
-            index.columns[name] = column
-    keys = arrays["waiting_keys"]
+def _indexes(arrays: Mapping[str, np.ndarray], free: int, rows: int) -> tuple[KeyIndex, KeyIndex]:
+    """The index of the rows, and that of the keys which wait for one."""
+    index, keys = KeyIndex(arrays["keys"], arrays["generations"], free), arrays["waiting_keys"]
+    if not 0 < index.capacity == rows:
+        raise ValueError(f"it has {rows} rows for {index.capacity} slots")
     if len(np.unique(keys)) != len(keys):
         raise ValueError("waiting_keys repeats a key")
     waiting, change = KeyIndex.empty().with_room_for(len(keys)), Change()
     places = waiting.exchange(change, NONE, keys)
     change.apply()
-    for name in ("sightings", "last_used"):
-        if (column := _column(arrays, f"waiting_{name}", len(keys))) is not None:
-            waiting.column(name, np.int32)[places] = column
-    return Snapshot(tensors["weight"], index, waiting, arrays["erased"], seed, clock, export_id, saved)
+    for name in ("last_used", "digests"):
+        _fill(index, slice(None), name, arrays[name], rows)
+    for name in ("waiting_sightings", "waiting_last_used"):
+        _fill(waiting, places, name, arrays[name], len(keys))
+    return index, waiting
 
 
 def check(tensors: Mapping[str, Any], store: Store) -> Snapshot:
@@ -137,8 +138,16 @@ def check(tensors: Mapping[str, Any], store: Store) -> Snapshot:
             f"table has embedding_dim={width}. Load the checkpoint that belongs to this model."
         )
     try:
-        parsed = _parse(tensors)
+        arrays = {name: _vector(tensors[name], name) for name in _VECTORS}
+        header = arrays["header"]
+        if len(header) != _HEADER_WORDS[version[0]]:
+            raise ValueError(f"its header has length {len(header)}")
+        seed, clock, free, export_id = header[1:5].tolist()
+        if not 0 <= clock < 2**62:
+            raise ValueError(f"its clock reads {clock}")
+        saved = {} if version == [1] else _from_words(header[5:])
+        index, waiting = _indexes(arrays, free, len(weight))
     except ValueError as error:
         raise ValueError(f"The table's checkpoint is damaged: {error}. Load another one.") from None
-    settings.check(store, parsed.settings)
-    return parsed
+    settings = store.settings.after_loading(seed, saved)
+    return Snapshot(weight, index, waiting, arrays["erased"], clock, export_id, settings)

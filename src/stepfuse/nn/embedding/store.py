@@ -1,6 +1,4 @@
-"""A table's contents: rows in one Parameter, the index over them, and the lock that guards both."""
-
-from __future__ import annotations
+"""A table's contents: rows in one Parameter, their gradient, the index over them, and the lock on all."""
 
 import os
 import threading
@@ -13,30 +11,37 @@ import torch
 
 from stepfuse.bridge.tensors import private
 from stepfuse.bridge.tensors.adapter import TORCH
-from stepfuse.nn.embedding import gradient
+from stepfuse.nn.embedding.arguments import Settings
 from stepfuse.nn.embedding.change import Change
 from stepfuse.nn.embedding.index import NONE, KeyIndex
-from stepfuse.nn.embedding.initializer import Initializer
 
 T = TypeVar("T")
 _UNSAVED = ("hook", "generations", "sent", "_locks", "_unfinished", "_shape")
+
+
+def by_rows(grad: torch.Tensor) -> bool:
+    """Whether a gradient is sparse, and names whole rows."""
+    return grad.is_sparse and grad.sparse_dim() == 1
+
+
+def sparse(weight: torch.Tensor, slots: torch.Tensor, rows: torch.Tensor, merged: bool) -> torch.Tensor:
+    """A gradient for these slots of the weight. `merged` says that they are distinct and ascending."""
+    return torch.sparse_coo_tensor(
+        slots[None], rows, weight.shape, device=weight.device, check_invariants=False, is_coalesced=merged
+    )
 
 
 class Store:
     """It is read and edited inside `run`, and every edit ends in `commit`.
 
     Attributes:
-        chosen: Which of `admit_after` and `evict_after` the constructor was given. No file replaces those.
         hook: What optimizers find on the weight. The module supplies it.
         generations: The index's generations on the rows' device. On the CPU the two share memory.
         sent: Whether the table has crossed to or from another process since its last step.
     """
 
-    def __init__(
-        self, weight: torch.Tensor, initializer: Initializer, admit_after: int, evict_after: int | None
-    ) -> None:
-        self.initializer, self.admit_after, self.evict_after = initializer, admit_after, evict_after
-        self.chosen: tuple[str, ...] = ()
+    def __init__(self, weight: torch.Tensor, settings: Settings) -> None:
+        self.weight, self.settings = weight, settings
         self.index = KeyIndex.empty(len(weight))
         self.waiting = KeyIndex.empty()  # keys seen too seldom for a row, with the column `sightings`
         self.clock = 0  # optimizer steps so far
@@ -44,7 +49,6 @@ class Store:
         # The last export, and those of its keys that have gone since. Its rows are the column `digests`.
         self.export_id = 0
         self.erased: list[np.ndarray] = []
-        self.weight = weight
         self._start()
 
     def _start(self) -> None:
@@ -58,13 +62,14 @@ class Store:
         return self.run(lambda: {name: value for name, value in vars(self).items() if name not in _UNSAVED})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        if "chosen" not in state:  # a pickle of release 0.1.0
-            defaults = {"admit_after": 1, "evict_after": None}
-            self.chosen = tuple(name for name in defaults if state[name] != defaults[name])
-            del vars(self)["_version"], vars(self)["_generations"]
+        if "settings" not in state:  # a pickle of release 0.1.0 or 0.2.0
+            defaults, old = {"admit_after": 1, "evict_after": None}, state.pop("initializer")
+            chosen = state.pop("chosen", tuple(name for name in defaults if state[name] != defaults[name]))
+            limits = {name: state.pop(name) for name in defaults}
+            self.settings = Settings(old.start, old.std, old.seed, **limits, chosen=chosen)
             for name in ("_stepfuse_generations", "_stepfuse_partition"):
-                vars(self.weight).pop(name, None)
+                vars(state["weight"]).pop(name, None)
+        vars(self).update({name: state[name] for name in state.keys() - {"_version", "_generations"}})
         self._start()
 
     def adopt(self, weight: torch.Tensor) -> None:
@@ -98,8 +103,7 @@ class Store:
             raise
 
     def _finish(self) -> None:
-        change = self._unfinished
-        if change is not None:
+        if (change := self._unfinished) is not None:
             change.apply()
             self._unfinished = None
 
@@ -138,8 +142,15 @@ class Store:
             return self.rows(slots)
         distinct, which = np.unique(keys[absent], return_inverse=True)
         rows = self.rows(np.maximum(slots, 0))
-        rows[self.beside(absent)] = self.initializer.rows(distinct, self.weight)[self.beside(which)]
+        rows[self.beside(absent)] = self.settings.first_rows(distinct, self.weight)[self.beside(which)]
         return rows
+
+    def summed(self, slots: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+        """A sparse gradient in new memory, with each slot's rows added in the order given."""
+        distinct, sums = TORCH.merge_rows(slots, rows)
+        if sums.data_ptr() == rows.data_ptr():  # unscaling and clipping write to a gradient
+            sums = sums.clone()
+        return sparse(self.weight, distinct, sums.to(self.weight.dtype), merged=True)
 
     # Edits. Those that take a `Change` add their writes to it, and the rest commit.
 
@@ -151,8 +162,12 @@ class Store:
         grown = weight.new_empty(index.capacity, weight.shape[1])
         grown[: len(weight)] = weight
         grown[len(weight) :] = 0
-        change = Change()
-        change.set(weight, data=grown, grad=gradient.lengthened(weight.grad, grown))
+        change, grad = Change(), weight.grad
+        if grad is not None and by_rows(grad):
+            grad = sparse(grown, grad._indices()[0], grad._values(), grad.is_coalesced())
+        elif grad is not None:
+            grad = torch.nn.functional.pad(grad.to_dense(), (0, 0, 0, len(grown) - len(grad)))
+        change.set(weight, data=grown, grad=grad)
         change.set(self, index=index)
         change.call(self.adopt, weight)
         self.commit(change)
@@ -164,13 +179,23 @@ class Store:
         """Frees distinct slots, and returns slots for distinct new keys, whose rows the caller writes."""
         if not (len(leaving) or len(keys)):
             return NONE
-        index = self.index
+        index, weight, grad = self.index, self.weight, self.weight.grad
         slots = index.exchange(change, leaving, keys)
-        gradient.discard(change, self.weight, self.beside(leaving), self.beside(slots))
+        # No key may inherit another's gradient.
+        if grad is not None and not by_rows(grad):  # a dense one covers free slots too
+            dense = grad.to_dense()
+            change.put(dense, self.beside(np.concatenate([leaving, slots])), 0)
+            change.set(weight, grad=dense)
+        elif grad is not None and len(leaving):
+            named = grad._indices()[0]
+            kept = ~torch.isin(named, self.beside(leaving))
+            if not kept.all():
+                rest = sparse(weight, named[kept], grad._values()[kept], grad.is_coalesced())
+                change.set(weight, grad=rest)
         if not self.generations.is_cpu:
             change.call(self._publish, np.concatenate([leaving, slots]))
         if len(leaving):
-            change.put(self.weight.data, self.beside(leaving), 0)
+            change.put(weight.data, self.beside(leaving), 0)
             change.set(self, departures=self.departures + 1)
         if "digests" in index.columns:
             exported = leaving[index.columns["digests"][leaving] != 0]
@@ -180,7 +205,7 @@ class Store:
 
     def touch(self, change: Change, slots: np.ndarray) -> None:
         """Puts off the eviction of these slots' keys."""
-        if self.evict_after is not None:
+        if self.settings.evict_after is not None:
             self.index.touch(change, slots[slots >= 0], self.clock)
 
     def visit(self, keys: np.ndarray, repeats: np.ndarray | None) -> np.ndarray:
@@ -199,8 +224,8 @@ class Store:
         places = self.waiting.find(keys)
         known = places >= 0
         sightings[known] += self.waiting.column("sightings", np.int32)[places[known]]
-        ready = sightings >= self.admit_after
-        rows = self.initializer.rows(keys[ready], self.weight)
+        ready = sightings >= self.settings.admit_after
+        rows = self.settings.first_rows(keys[ready], self.weight)
         admitted, first_seen = places[ready & known], ~ready & ~known
         self._grow(len(rows))
         waiting = self.waiting = self.waiting.with_room_for(int(first_seen.sum()) - len(admitted))
@@ -210,7 +235,7 @@ class Store:
         change.put(self.weight.data, self.beside(slots[ready]), rows)
         places[first_seen] = waiting.exchange(change, admitted, keys[first_seen])
         change.put(waiting.column("sightings", np.int32), places[~ready], sightings[~ready])
-        if self.evict_after is not None:
+        if self.settings.evict_after is not None:
             waiting.touch(change, places[~ready], self.clock)
         return slots
 
@@ -244,12 +269,24 @@ class Store:
         self.waiting.exchange(change, self.waiting.slots_of(keys), NONE)
         self.commit(change)
 
+    def accumulate(self, used: np.ndarray, grad: torch.Tensor) -> None:
+        """Adds what `summed` gave to `.grad`, which is dense only if the weight was also used directly."""
+        change, old, slots, rows = Change(), self.weight.grad, grad._indices()[0], grad._values()
+        if old is not None and by_rows(old):
+            grad = self.summed(torch.cat([old._indices()[0], slots]), torch.cat([old._values(), rows]))
+        elif old is not None:
+            grad = old.to_dense()
+            change.put(grad, slots, grad[slots] + rows)
+        self.touch(change, used)
+        change.set(self.weight, grad=grad)
+        self.commit(change)
+
     def count_step(self, slots: np.ndarray) -> None:
         """Advances the clock for a step that used these slots, and evicts the keys that are now too old."""
         use = Change()
         self.touch(use, slots)
         self.commit(use)
-        change, clock, limit = Change(), self.clock + 1, self.evict_after
+        change, clock, limit = Change(), self.clock + 1, self.settings.evict_after
         change.set(self, clock=clock)
         if limit is not None:
             self._exchange(change, self.index.idle(change, clock, limit), NONE)

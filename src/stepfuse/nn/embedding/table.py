@@ -13,12 +13,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 from stepfuse.bridge.tensors import private
 from stepfuse.nn.embedding import exports, lookup, sharing, snapshot
-from stepfuse.nn.embedding.arguments import FLOATS, flat_keys, flat_rows, whole_number
+from stepfuse.nn.embedding.arguments import Settings, Start, flat_keys, flat_rows, whole_number
 from stepfuse.nn.embedding.change import Change
 from stepfuse.nn.embedding.hook import TableHook, watch_optimizers
 from stepfuse.nn.embedding.index import MIN_CAPACITY
-from stepfuse.nn.embedding.initializer import Initializer, Start
 from stepfuse.nn.embedding.store import Store
+from stepfuse.nn.fused import FLOATS
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -48,7 +48,7 @@ def _noting_choices(constructor: Method) -> Method:
     @functools.wraps(constructor)
     def wrapper(table: HashEmbedding, *arguments: Any, **keywords: Any) -> None:
         constructor(table, *arguments, **keywords)
-        table._store.chosen = tuple(name for name in ("admit_after", "evict_after") if name in keywords)
+        table._store.settings.chosen = tuple(sorted(keywords.keys() & {"admit_after", "evict_after"}))
 
     return cast(Method, wrapper)
 
@@ -99,17 +99,15 @@ class HashEmbedding(torch.nn.Module):
         super().__init__()
         self.embedding_dim = whole_number("embedding_dim", embedding_dim, 1)
         capacity = max(whole_number("capacity", capacity, 0), 1)
-        admit_after = whole_number("admit_after", admit_after, 1)
-        evict_after = None if evict_after is None else whole_number("evict_after", evict_after, 1)
         if dtype is not None and dtype not in FLOATS:
             raise TypeError(f"dtype={dtype!r} cannot hold a table's rows. Give one of {FLOATS}.")
         if seed is None:
             seed = int(torch.randint(2**62, (), device="cpu"))
-        start = Initializer(initializer, std, whole_number("seed", seed, -(2**63), 2**63 - 1))
+        settings = Settings(initializer, std, seed, admit_after, evict_after)
         with torch.inference_mode(False):
             rows = torch.zeros(capacity, self.embedding_dim, device=device, dtype=dtype)
             self.weight = torch.nn.Parameter(rows)
-            self._store = Store(self.weight, start, admit_after, evict_after)
+            self._store = Store(self.weight, settings)
             self._connect(TableHook(self._store))
 
     @private.untraced  # the lookup is native code with side effects, so it runs between graphs
@@ -223,25 +221,20 @@ class HashEmbedding(torch.nn.Module):
         return self._store.index_bytes
 
     def _settings(self) -> dict[str, Any]:
-        store, start = self._store, self._store.initializer
-        return {
-            **{"initializer": start.start, "std": start.std, "seed": start.seed},
-            **{"admit_after": store.admit_after, "evict_after": store.evict_after},
-            **{"device": self.weight.device, "dtype": self.weight.dtype},
-        }
+        keywords = {name: value for name, value in vars(self._store.settings).items() if name != "chosen"}
+        return {**keywords, "device": self.weight.device, "dtype": self.weight.dtype}
 
     def clone(self, initializer: Start | None = None) -> HashEmbedding:
         """An empty table with the same settings, and another initializer if one is given."""
         changes = {} if initializer is None else {"initializer": initializer}
         twin = type(self)(self.embedding_dim, **{**self._settings(), **changes})
-        twin._store.chosen = self._store.chosen
+        twin._store.settings.chosen = self._store.settings.chosen
         return twin
 
     @locked
     def export_file(self, path: str | os.PathLike[str], incremental: bool = False) -> None:
         """Writes keys and rows as safetensors: all, or the changes since the last export or import."""
-        export, digests = exports.collect(self._store, incremental)
-        exports.write(path, export, functools.partial(exports.confirm, self._store, export, digests))
+        exports.write(path, *exports.collect(self._store, incremental))
 
     @locked
     def import_file(self, path: str | os.PathLike[str]) -> None:
@@ -281,7 +274,13 @@ class HashEmbedding(torch.nn.Module):
 
     @locked
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
-        sharing.refuse_shared_memory(fn, self.weight)
+        sample = fn(self.weight.detach().new_zeros(1, self.embedding_dim))
+        if sample.is_cpu and sample.is_shared():
+            raise RuntimeError(
+                "share_memory() cannot apply to a hashed table: each process has its own index, so they "
+                "would give one row to different keys. Leave the call out, and each process gets a copy. To "
+                "train one table on several processes, use a ShardedEmbedding."
+            )
         try:
             super()._apply(fn, recurse)
             self._store.adopt(self.weight)
