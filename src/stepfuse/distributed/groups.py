@@ -31,11 +31,6 @@ def _reconciled(name: str, given: Any, least: int) -> int:
     return given if launched is None else launched
 
 
-def _names(backend: Any) -> list[str]:
-    """The back ends in a choice such as "cpu:gloo,cuda:nccl"."""
-    return [choice.rpartition(":")[2] for choice in str(backend).lower().split(",")]
-
-
 def init_process_group(
     backend: str | None = None,
     init_method: str | None = None,
@@ -67,7 +62,8 @@ def init_process_group(
     world_size, rank = _reconciled("world_size", world_size, 1), _reconciled("rank", rank, 0)
     if not (timeout is None or isinstance(timeout, timedelta)):
         raise TypeError(f"timeout={timeout!r} is not a duration. Give a datetime.timedelta.")
-    if backend is not None and not all(map(dist.is_backend_available, _names(backend))):
+    names = [choice.rpartition(":")[2] for choice in str(backend).lower().split(",")]  # as in "cpu:gloo"
+    if backend is not None and not all(map(dist.is_backend_available, names)):
         raise ValueError(f"backend={backend!r} is not available. Leave it out, or give 'gloo' or 'nccl'.")
     if init_method is not None and store is not None:
         raise ValueError(f"init_method={init_method!r} and store both say where ranks meet. Give one.")

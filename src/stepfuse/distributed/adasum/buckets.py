@@ -6,8 +6,6 @@ their spans. A shorter last block hands its spans to the block before it, and wa
 the same paths, in reverse. So no rank sends more than twice the vector, whatever the number of ranks.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise

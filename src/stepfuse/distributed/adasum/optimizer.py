@@ -1,10 +1,9 @@
 """`AdaSum`: any optimizer, with the ranks' updates combined by adaptive summation in place of a mean."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import sys
+import zlib
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -14,14 +13,16 @@ import torch.distributed as dist
 
 from stepfuse.bridge.tensors import private, shards
 from stepfuse.bridge.tensors.adapter import TORCH
-from stepfuse.distributed.adasum import modes, rank_agreement
+from stepfuse.distributed.adasum import modes
 from stepfuse.distributed.adasum.buckets import Bucket, fuse
 from stepfuse.distributed.groups import get_world_size
 from stepfuse.integrations.wrappers import Wrappable
 from stepfuse.interrupts import uninterrupted
 from stepfuse.optim.core.base import FusedOptimizer
+from stepfuse.rules.adasum import keep
 from stepfuse.runtime.gradients import describe_floats
 from stepfuse.step.keywords import NAMES
+from stepfuse.step.request import Group, StepOptions
 from stepfuse.step.totals import GradientStatistics
 from stepfuse.step.updater import Updater
 
@@ -62,6 +63,36 @@ def _check_params(params: Sequence[torch.Tensor]) -> None:
                 "copies. Give it an optimizer of its own."
             )
         describe_floats(TORCH, param, f"parameter {position}")
+
+
+def _largest(values: Sequence[float], group: Any, size: int) -> list[float]:
+    """Compares notes with the other ranks, in one all-reduce."""
+    if size == 1:
+        return list(values)
+    tensor = torch.tensor(values, dtype=torch.float64, device="cpu")
+    return shards.all_reduce(tensor, "max", (group,)).tolist()
+
+
+def _require_same_model(params: Sequence[torch.Tensor], mode: str, group: Any, size: int) -> None:
+    """Refuses ranks whose messages would differ in size, which gloo answers by aborting the process."""
+    digest = zlib.crc32(repr([mode, *((tuple(p.shape), p.dtype, p.device.type) for p in params)]).encode())
+    highest, negated = _largest([digest, -digest], group, size)
+    if highest != -negated:
+        raise ValueError(
+            f"AdaSum's ranks differ in mode or parameters: this one has mode={mode!r} and {len(params)} "
+            f"tensors of {sum(p.numel() for p in params)} elements in all. Give every rank the same mode, "
+            "and the same shapes and dtypes in the same order."
+        )
+
+
+@torch.no_grad()
+def _copy_from_first_rank(params: Sequence[torch.Tensor], group: Any) -> None:
+    """Gives every rank the first one's weights."""
+    for param in params:
+        sent = param.detach().to(shards.transport_device(group, param.device), copy=True).contiguous()
+        dist.broadcast(sent.view(-1).view(torch.uint8), group=group, group_src=0)
+        # Through `data`, a graph that was built before this call stays valid where nothing changes.
+        (param.data if torch.equal(sent.to(param.device), param) else param).copy_(sent)
 
 
 @contextlib.contextmanager
@@ -125,7 +156,7 @@ class AdaSum(Wrappable):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, skipped=False, _layout=None, _deltas=None, _model=None)
-        self._reader = Updater(TORCH)  # looks for overflow
+        self._reader = Updater(TORCH)
         self._optimizer_step_pre_hooks = OrderedDict()
         self._optimizer_step_post_hooks = OrderedDict()
         self._patch_step_function()
@@ -181,23 +212,30 @@ class AdaSum(Wrappable):
         model = (group, [(param.shape, param.dtype, param.device) for param in params])
         if model != self._model:
             _check_params(params)
-            rank_agreement.require_same_model(params, self.mode, group, size)
+            _require_same_model(params, self.mode, group, size)
             if size > 1:
-                rank_agreement.copy_from_first_rank(params[self._joined :], group)
+                _copy_from_first_rank(params[self._joined :], group)
                 self._joined = len(params)
             self._model, self._layout, self._deltas = model, None, None
         return params, size
 
     def _buckets_for(self, params: Sequence[torch.Tensor], forms: Sequence[int]) -> list[Bucket]:
         """The buckets for the parameters that have a gradient on some rank."""
-        layout = [position for position, form in enumerate(forms) if form != rank_agreement.ABSENT]
+        layout = [position for position, form in enumerate(forms) if form != modes.ABSENT]
         if layout != self._layout:
             self._layout, self._deltas, self._buckets = None, None, []  # frees the old weights first
             adds = self.mode == "delta"
             self._buckets = fuse({p: params[p] for p in layout if params[p].numel()}, self._model[0], adds)
-            self._deltas = modes.Deltas(self._buckets) if adds else None
+            self._deltas = modes.Deltas(self.optimizer, self._buckets) if adds else None
             self._layout = layout
         return self._buckets
+
+    def _overflows(self, params: Sequence[torch.Tensor]) -> bool:
+        """Whether a gradient on this rank holds an inf or a NaN. A step that changes nothing reads them."""
+        states: list[dict[str, Any]] = [{} for _ in params]
+        grads, options = [param.grad for param in params], StepOptions(skip_nonfinite=True)
+        self._reader.step([Group(keep, params, {})], grads, states, states.__setitem__, options)
+        return bool(self._reader.statistics.skip)
 
     @private.untraced
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -211,19 +249,19 @@ class AdaSum(Wrappable):
         scale = 1.0 if scale is None else float(scale)
         combines_gradients, combines_deltas = (size > 1 and self.mode == mode for mode in ("grad", "delta"))
         now = modes.clock(inner) if combines_deltas else 0
-        grads = [param.grad for param in params]
-        overflowed = found_inf or rank_agreement.overflows(self._reader, params)
-        agreed = rank_agreement.reach(grads, overflowed, scale, now, group, size)
-        self.skipped = agreed.overflow
-        if agreed.overflow:
+        # All ranks must take one path, so they use the least scale, the latest clock and the widest forms.
+        notes = [found_inf or self._overflows(params), -scale, now, *(modes.form_of(p.grad) for p in params)]
+        overflowed, negated, latest, *widest = _largest(notes, group, size)
+        self.skipped, forms = bool(overflowed), list(map(int, widest))
+        if overflowed:
             if isinstance(inner, FusedOptimizer):
                 norm = torch.tensor(math.nan) if inner._keywords.step_options.measures else None
                 inner._updater.note(GradientStatistics(norm, skip=True))
             return loss
-        buckets = self._buckets_for(params, agreed.forms) if size > 1 else []
+        buckets = self._buckets_for(params, forms) if size > 1 else []
         if combines_gradients:
-            modes.combine_gradients(buckets, params, agreed.forms, agreed.scale / scale, group)
-            scale = agreed.scale
+            modes.combine_gradients(buckets, params, forms, -negated / scale, group)
+            scale = -negated
         unread = [loss]
 
         def evaluate() -> Any:
@@ -232,10 +270,10 @@ class AdaSum(Wrappable):
                 return unread.pop()
             again = closure()
             if combines_gradients:
-                modes.combine_gradients(buckets, params, agreed.forms, 1.0, group)
+                modes.combine_gradients(buckets, params, forms, 1.0, group)
             return again
 
-        combining = self._deltas.combining(inner, agreed.clock) if self._deltas else contextlib.nullcontext()
+        combining = self._deltas.combining(int(latest)) if self._deltas else contextlib.nullcontext()
         # Ctrl-C between the local step and the combination would leave each rank with weights of its own.
         whole = uninterrupted if self._deltas else contextlib.nullcontext()
         with whole, combining, _unscaling(inner, params, scale):
