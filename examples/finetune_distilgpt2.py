@@ -66,10 +66,6 @@ def finetune(recipe: str, rows: list[list[int]], options: argparse.Namespace) ->
     """The median seconds a step, the peak memory, and the mean training loss."""
     dtype = torch.float32 if recipe == AUTOCAST else torch.bfloat16
     model = AutoModelForCausalLM.from_pretrained(options.model, dtype=dtype)
-    optimizer = None  # the Trainer then makes torch's fused AdamW
-    if recipe == STEPFUSE:
-        # The Trainer's own `learning_rate` does not reach an optimizer that is passed in.
-        optimizer = (sf.optim.AdamW, {"lr": LEARNING_RATE, "master_weights": True, "max_grad_norm": 1.0})
     stopwatch = Stopwatch()
     with tempfile.TemporaryDirectory() as folder:
         arguments = TrainingArguments(
@@ -77,8 +73,7 @@ def finetune(recipe: str, rows: list[list[int]], options: argparse.Namespace) ->
             max_steps=options.steps,
             per_device_train_batch_size=options.batch_size,
             learning_rate=LEARNING_RATE,
-            weight_decay=0.01,  # the Trainer's groups carry this to either optimizer
-            max_grad_norm=0 if recipe == STEPFUSE else 1.0,  # stepfuse clips inside its step
+            weight_decay=0.01,
             optim="adamw_torch_fused",
             bf16=recipe == AUTOCAST,
             use_cpu=not torch.cuda.is_available(),
@@ -90,10 +85,11 @@ def finetune(recipe: str, rows: list[list[int]], options: argparse.Namespace) ->
             model,
             arguments,
             train_dataset=[{"input_ids": row, "labels": row} for row in rows],
-            optimizer_cls_and_kwargs=optimizer,
             callbacks=[stopwatch],
         )
         trainer.remove_callback(PrinterCallback)
+        if recipe == STEPFUSE:
+            sf.prepare(trainer, master_weights=True)
         loss = trainer.train().training_loss
     return statistics.median(stopwatch.seconds[1:] or stopwatch.seconds), peak_bytes(), loss
 

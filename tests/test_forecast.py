@@ -13,9 +13,9 @@ from stepfuse.forecast import recipes
 SIZES = {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 4, "num_attention_heads": 4}
 
 
-def llama(**sizes):
+def llama(dtype=torch.bfloat16, **sizes):
     config = transformers.LlamaConfig(**{"vocab_size": 4096, **SIZES, **sizes}, use_cache=False)
-    return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
 
 
 def batch(shape=(4, 128)):

@@ -21,8 +21,8 @@ def by_name(lines):
 
 def test_no_extra_installs_a_triton_over_torchs_own(project):
     extras = project["optional-dependencies"]
-    assert extras["gpu"] == extras["torch"]
-    assert "triton" not in by_name([*project["dependencies"], *extras["gpu"]])
+    assert list(extras) == ["torch"]
+    assert "triton" not in by_name([*project["dependencies"], *extras["torch"]])
 
 
 def test_llvmlite_is_capped_at_the_tested_release(project):

@@ -1,7 +1,10 @@
 """`sf.prepare`, against the same trainer unprepared."""
 
+import os
+
 import pytest
 import torch
+from support import processes
 from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
 
 import stepfuse as sf
@@ -159,6 +162,23 @@ def test_a_trainer_with_its_own_optimizer_is_refused(tmp_path):
         sf.prepare(trainer_in(tmp_path, given={"optimizer_cls_and_kwargs": (torch.optim.SGD, {"lr": 1.0})}))
     with pytest.raises(TypeError, match="trainer is a LlamaForCausalLM"):
         sf.prepare(llama())
+
+
+def on_each_rank(folder):
+    rank = torch.distributed.get_rank()
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", MASTER_ADDR="127.0.0.1")
+    settings = {**SETTINGS, "save_strategy": "steps", "save_steps": 2, "ddp_find_unused_parameters": False}
+    ours = sf.prepare(trainer_in(folder / "ours", **settings))
+    assert_alike(ours, trainer_in(folder / "theirs", **settings))
+    assert isinstance(ours.model_wrapped, torch.nn.parallel.DistributedDataParallel)
+    resumed = sf.prepare(trainer_in(folder / "ours", **settings))
+    resumed.train(resume_from_checkpoint=str(folder / "ours" / "checkpoint-2"))
+    torch.testing.assert_close(resumed.model.state_dict(), ours.model.state_dict(), rtol=0, atol=0)
+
+
+def test_it_trains_and_resumes_under_ddp(tmp_path):
+    with processes.Ranks(2) as ranks:
+        ranks.run(on_each_rank, tmp_path)
 
 
 def tokenizer():
