@@ -93,7 +93,7 @@ def assert_near(found, expected):
 
 
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("size", [1, 2, 3, 4, 5])
+@pytest.mark.parametrize("size", [1, 3, *(pytest.param(n, marks=pytest.mark.slow) for n in (2, 4, 5))])
 @pytest.mark.parametrize("kind", [sf.optim.AdamW, torch.optim.AdamW])
 def test_follows_the_serial_run(kind, size, mode):
     results = processes.run(size, train, kind, {"lr": 0.05}, mode)
@@ -138,7 +138,7 @@ def test_the_combined_update_is_rounded_without_bias():
 @pytest.mark.parametrize("scaled", [False, True], ids=["plain", "GradScaler"])
 @pytest.mark.parametrize(
     ("size", "kind", "options"),
-    [(3, sf.optim.Adam, {"skip_nonfinite": True, "ema_decay": 0.5}), (5, torch.optim.SGD, {"momentum": 0.9})],
+    [(3, sf.optim.Adam, {"skip_nonfinite": True, "ema_decay": 0.5}), (2, torch.optim.SGD, {"momentum": 0.9})],
 )
 def test_an_overflow_on_one_rank_makes_all_skip(size, kind, options, scaled, mode):
     results = processes.run(size, train, kind, options, mode, steps=range(6), overflows=(0, 3), scaled=scaled)

@@ -13,6 +13,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 import stepfuse as sf
 
 SHAPES = [(161, 8), (1, 8), (5, 70), (5, 70), (2, 1)]
+CLIPPED = {"max_grad_norm": 1.0, "ema_decay": 0.5}
 OPTIMIZERS = {"calls": sf.optim.from_rule(with_calls), "totals": sf.optim.from_rule(with_totals)}
 OPTIMIZERS |= {"Muon": sf.optim.Muon, "MuonAdamW": sf.optim.MuonAdamW}
 
@@ -30,25 +31,32 @@ def trained(name, place, keywords):
     return snapshot(params, optimizer)
 
 
-def compare(shape, placements):
+def on_shards(shape, placements, keywords):
     def place(tensor):
         return distribute_tensor(tensor, mesh(*shape), placements, src_data_rank=None)
 
-    for name in OPTIMIZERS:
-        for keywords in ({}, {"max_grad_norm": 1.0, "ema_decay": 0.5}):
-            torch.testing.assert_close(trained(name, place, keywords), trained(name, torch.clone, keywords))
+    return {name: trained(name, place, keywords) for name in OPTIMIZERS}
 
 
-@pytest.mark.parametrize("axis", [0, 1])
-def test_cut_along_one_axis(axis):
-    processes.run(3, compare, (), [Shard(axis)])
+def compare(size, shape, placements, keywords):
+    """The whole tensors are trained here, so that the ranks need not all compile those kernels too."""
+    results = processes.run(size, on_shards, shape, placements, keywords)
+    expected = {name: trained(name, torch.clone, keywords) for name in results[0]}
+    torch.testing.assert_close(results, [expected] * size)
+
+
+@pytest.mark.parametrize("case", every(2, [(0, {}), (0, CLIPPED), (1, CLIPPED), (1, {})]), ids=str)
+def test_cut_along_one_axis(case):
+    axis, keywords = case
+    compare(3, (), [Shard(axis)], keywords)
 
 
 @pytest.mark.parametrize(
     "placements", every(3, [[Shard(0), Shard(1)], [Shard(0), Shard(0)], [Replicate(), Shard(0)]]), ids=str
 )
-def test_two_dimensional_meshes(placements):
-    processes.run(4, compare, (2, 2), placements)
+@pytest.mark.parametrize("keywords", every(2, [CLIPPED, {}]), ids=str)
+def test_two_dimensional_meshes(placements, keywords):
+    compare(4, (2, 2), placements, keywords)
 
 
 def worked_on(fail):

@@ -87,6 +87,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 def test_a_spawned_process_does_not_overwrite_its_parents_rows(tmp_path):
     (tmp_path / "script.py").write_text(SPAWN)
     done = subprocess.run(

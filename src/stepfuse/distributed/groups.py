@@ -1,5 +1,7 @@
 """Process groups: torch's, with a world of one where there is no launcher."""
 
+from __future__ import annotations  # a torch that was built without process groups has no `Store`
+
 import os
 from datetime import timedelta
 from typing import Any

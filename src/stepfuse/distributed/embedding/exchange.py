@@ -1,7 +1,5 @@
 """Takes keys to the ranks that own them, brings rows back, and returns gradients the same way."""
 
-from __future__ import annotations
-
 import os
 import zlib
 from collections.abc import Callable
@@ -33,7 +31,7 @@ class Peers:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _process=os.getpid())
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Peers:
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Peers":
         return self
 
     @property

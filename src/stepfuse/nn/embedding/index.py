@@ -1,7 +1,5 @@
 """Maps int64 keys to slots, and keeps the other facts that there are about each slot."""
 
-from __future__ import annotations
-
 import copy
 import secrets
 
@@ -49,7 +47,7 @@ class KeyIndex:
             raise ValueError("a key has two slots")
 
     @classmethod
-    def empty(cls, capacity: int = MIN_CAPACITY) -> KeyIndex:
+    def empty(cls, capacity: int = MIN_CAPACITY) -> "KeyIndex":
         return cls(np.append(np.arange(1, capacity), -1), np.zeros(capacity, np.int32), 0)
 
     @staticmethod
@@ -96,7 +94,7 @@ class KeyIndex:
         slots = self.find(keys)
         return np.unique(slots[slots >= 0])
 
-    def with_room_for(self, extra: int) -> KeyIndex:
+    def with_room_for(self, extra: int) -> "KeyIndex":
         """This index if more keys fit, or else a larger copy. Growing by a third keeps to 48 bytes a key."""
         old, needed = self.capacity, self.count + extra
         if needed > MAX_CAPACITY:

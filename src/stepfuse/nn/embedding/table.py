@@ -1,7 +1,5 @@
 """The table that users see: a torch module round a store."""
 
-from __future__ import annotations
-
 import functools
 import os
 from collections.abc import Callable, Mapping
@@ -27,7 +25,7 @@ def locked(method: Method) -> Method:
     """Runs a table's method inside its store's `run`."""
 
     @functools.wraps(method)
-    def wrapper(table: HashEmbedding, *arguments: Any, **keywords: Any) -> Any:
+    def wrapper(table: "HashEmbedding", *arguments: Any, **keywords: Any) -> Any:
         def call() -> Any:
             if table.weight is not table._store.weight:
                 raise RuntimeError(
@@ -46,7 +44,7 @@ def _noting_choices(constructor: Method) -> Method:
     """Records which keywords were given, since even a default value outlasts a load if it was asked for."""
 
     @functools.wraps(constructor)
-    def wrapper(table: HashEmbedding, *arguments: Any, **keywords: Any) -> None:
+    def wrapper(table: "HashEmbedding", *arguments: Any, **keywords: Any) -> None:
         constructor(table, *arguments, **keywords)
         table._store.settings.chosen = tuple(sorted(keywords.keys() & {"admit_after", "evict_after"}))
 
@@ -224,7 +222,7 @@ class HashEmbedding(torch.nn.Module):
         keywords = {name: value for name, value in vars(self._store.settings).items() if name != "chosen"}
         return {**keywords, "device": self.weight.device, "dtype": self.weight.dtype}
 
-    def clone(self, initializer: Start | None = None) -> HashEmbedding:
+    def clone(self, initializer: Start | None = None) -> "HashEmbedding":
         """An empty table with the same settings, and another initializer if one is given."""
         changes = {} if initializer is None else {"initializer": initializer}
         twin = type(self)(self.embedding_dim, **{**self._settings(), **changes})
