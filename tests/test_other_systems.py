@@ -25,7 +25,7 @@ from stepfuse.bridge.tensors import private_sharded, shards
 from stepfuse.bridge.tensors.adapter import TORCH
 from stepfuse.compiler.program import program_for
 from stepfuse.compiler.storage import Format
-from stepfuse.runtime.executor import Launch
+from stepfuse.runtime.batches import Launch
 from stepfuse.runtime.tasks import Task
 
 
@@ -69,7 +69,7 @@ def test_no_kernel_gets_memory_from_another_device():
     buffers = {name: TORCH.describe(torch.ones(3), name) for name in ("target", "value")}
     buffers["value"] = buffers["value"]._replace(device="cuda:0")
     with pytest.raises(ValueError, match="value is on cuda:0, but is needed on cpu"):
-        Launch(TORCH, [(program_for(target.stores(value.load().node), "float32"), Task((3,), buffers))])
+        Launch(TORCH, [Task(program_for(target.stores(value.load().node), "float32"), (3,), buffers)])
 
 
 def offloaded_shard():

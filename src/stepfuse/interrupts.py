@@ -5,8 +5,6 @@ handler that raises, or that saves a checkpoint, never meets half a step. Python
 thread alone, so on other threads there is nothing to hold back.
 """
 
-from __future__ import annotations
-
 import _signal  # type: ignore[import-not-found]  # `signal` wraps these in Python, at thirty times the cost
 import ctypes
 import os

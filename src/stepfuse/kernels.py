@@ -4,16 +4,30 @@ from __future__ import annotations
 
 import functools
 import inspect
+import math
 import sys
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any, overload
 
+import numpy as np
+
 from stepfuse.bridge import adapter_for
 from stepfuse.bridge.arrays import NUMPY
-from stepfuse.lang.formula import Formula
+from stepfuse.ir.dtypes import compute_dtype
+from stepfuse.ir.extents import Shape, extent_within
+from stepfuse.lang.formula import Formula, Signature
+from stepfuse.lang.tracing import split
 from stepfuse.runtime import formulas
-from stepfuse.runtime.kernel_call import KernelCall, Request, require_independent
+from stepfuse.runtime.adapter import Adapter
+from stepfuse.runtime.gradients import describe_floats
+from stepfuse.runtime.overlap import Footprint, Use, require_distinct_elements, shared_memory_error
+from stepfuse.runtime.tasks import Buffer
+
+
+def is_array(value: Any) -> bool:
+    """Whether a value is some library's array, and not a number."""
+    return hasattr(value, "shape") and not isinstance(value, np.generic)
 
 
 def _destinations(names: Sequence[str], inplace: Iterable[tuple[int, int]]) -> dict[int, str]:
@@ -56,32 +70,181 @@ class Kernel:
         return run_together([self._request(self._formula.bind(args, kwargs))])[0]
 
     def _request(
-        self, values: Mapping[str, Any], alike: Collection[str] = (), labels: Mapping[str, str] | None = None
-    ) -> Request:
-        """One call, for `run_together`."""
-        return Request(
-            self._formula, values, self._bound, self._scalars, alike, self._mixed_dtypes, labels or {}
+        self, values: Mapping[str, Any], alike: Collection[str] = (), labels: Mapping[str, str] = {}
+    ) -> KernelCall:
+        return KernelCall(self, values, alike, labels)
+
+
+class KernelCall:
+    """One call of a kernel, for `run_together`.
+
+    Args:
+        alike: The arguments that must be arrays of one shape.
+        labels: How errors refer to an argument, if not by its name.
+
+    Attributes:
+        arrays: The arguments that may be swept, which is to say read element by element.
+        written: Those that outputs are written into.
+    """
+
+    def __init__(
+        self, kernel: Kernel, values: Mapping[str, Any], alike: Collection[str], labels: Mapping[str, str]
+    ) -> None:
+        self._kernel, self._values, self._alike = kernel, values, alike
+        self.labels = {**{name: name for name in values}, **labels}
+        self.arrays = {name: v for name, v in values.items() if is_array(v) and name not in kernel._scalars}
+        self.written = [values[name] for name in kernel._bound.values()]
+
+    def _swept(self) -> list[str]:
+        if self._alike:
+            return list(self._alike)
+        if not self.arrays:
+            raise TypeError(f"{self._kernel._formula.name} was given no array. Pass at least one.")
+        if larger := [name for name, array in self.arrays.items() if math.prod(array.shape) != 1]:
+            return larger
+        # Every array could be a scalar. Those that look like the main one are taken for arrays.
+        looks = {n: (tuple(v.shape), str(getattr(v, "dtype", "")).lower()) for n, v in self.arrays.items()}
+        candidates = self._kernel._bound.values() or looks
+        main = max(candidates, key=lambda name: ("float" in looks[name][1], len(looks[name][0])))
+        return [name for name in looks if looks[name] == looks[main]]
+
+    def check(self, adapter: Adapter) -> formulas.Work:
+        """Checks the arguments, and makes the arrays for the outputs."""
+        self._adapter, formula, bound, labels = (
+            adapter,
+            self._kernel._formula,
+            self._kernel._bound,
+            self.labels,
         )
+        self.destinations = {name: self._describe(name, write=True) for name in bound.values()}
+        self.inputs = {n: self.destinations.get(n) or self._describe(n, write=False) for n in self._swept()}
+        self._require_alike()
+        # A scalar's rank counts towards a new array's shape, as in NumPy, but never widens a destination.
+        shaping = self.inputs if bound else self.arrays
+        shape = formulas.common_shape({labels[name]: tuple(array.shape) for name, array in shaping.items()})
+        signature = Signature.of({name: buffer.shape for name, buffer in self.inputs.items()}, shape)
+
+        others = {name: value for name, value in self._values.items() if name not in self.inputs}
+        arguments, self.numbers = split(
+            others, lambda name, value: adapter.number(labels.get(name, name), value)
+        )
+        self._operator = operator = formula.trace(signature, arguments, self.numbers)
+        if max(bound, default=0) >= len(operator.outputs):
+            raise ValueError(
+                f"inplace binds output {max(bound)}, which is out of range: {formula.name} returns "
+                f"{len(operator.outputs)}. Count outputs from 0."
+            )
+        dtypes = {buffer.dtype for buffer in self.inputs.values()}
+        compute = compute_dtype(*dtypes)
+        dtype = dtypes.pop() if len(dtypes) == 1 else compute
+        self._results = [self._output(index, signature, dtype) for index in range(len(operator.outputs))]
+        inputs = [self._readable(index, buffer) for index, buffer in enumerate(self.inputs.values())]
+        return formulas.Work(operator, shape, compute, [*inputs, *self._results])
+
+    def _describe(self, name: str, write: bool) -> Buffer:
+        value, label = self._values[name], self.labels[name]
+        if not is_array(value):
+            raise TypeError(f"{label} is a {type(value).__name__}, where an array is needed. Give an array.")
+        buffer = describe_floats(self._adapter, value, label, write)
+        if buffer.shard is not None or len(buffer.shape) != len(value.shape):
+            raise TypeError(f"{label} is complex or sharded. Give its real view, or its local part.")
+        if write:
+            require_distinct_elements(buffer, label)
+        return buffer
+
+    def _require_alike(self) -> None:
+        (first, lead), *rest = self.inputs.items()
+        shared = {"device": True, "shape": bool(self._alike), "dtype": not self._kernel._mixed_dtypes}
+        for what in filter(shared.get, shared):
+            for name, buffer in rest:
+                if getattr(buffer, what) != getattr(lead, what):
+                    raise (TypeError if what == "dtype" else ValueError)(
+                        f"{self.labels[name]} has {what} {getattr(buffer, what)}, but {self.labels[first]} "
+                        f"has {getattr(lead, what)}. Make them agree."
+                    )
+
+    def _new(self, shape: Shape, dtype: str, is_contiguous: bool = False) -> Buffer:
+        """An array, by default laid out as the first input of its shape is."""
+        adapter, inputs = self._adapter, self.inputs.values()
+        like = next((buffer for buffer in inputs if buffer.shape == shape and not is_contiguous), None)
+        if like is None:
+            array = adapter.empty(math.prod(shape), dtype, next(iter(inputs)).device)[0].reshape(shape)
+        else:
+            array = adapter.empty_like(like.array, dtype)
+        return adapter.describe(array, "an output")
+
+    def _readable(self, index: int, buffer: Buffer) -> Buffer:
+        if not formulas.needs_copy(self._operator, index, buffer.strides, bool(self.destinations)):
+            return buffer
+        copy = self._new(buffer.shape, buffer.dtype, is_contiguous=True)
+        with self._adapter.recording(False):
+            copy.array[...] = buffer.array
+        return copy
+
+    def _output(self, index: int, signature: Signature, dtype: str) -> Buffer:
+        value, name = self._operator.outputs[index], self._kernel._bound.get(index)
+        if name is None:
+            return self._new(signature.output_shape(value), dtype)
+        buffer = self.destinations[name]
+        if value.is_scalar and name not in self.inputs:
+            return self._new((), "float64")  # `finish` copies it
+        if name not in self.inputs or not extent_within(buffer.shape, signature.shape) <= value.extent:
+            raise ValueError(
+                f"{self.labels[name]} has shape {buffer.shape} and is written in place, so it cannot "
+                f"broadcast to {signature.output_shape(value)}. Give it that shape, or reduce the others."
+            )
+        return buffer
+
+    def finish(self) -> Any:
+        """What the call returns, once its program has run."""
+        results = []
+        for index, buffer in enumerate(self._results):
+            name = self._kernel._bound.get(index)
+            if name is not None and name not in self.inputs:
+                with self._adapter.recording(False):
+                    self.destinations[name].array[...] = buffer.array
+            results.append(buffer.array if name is None else self._values[name])
+        return tuple(results) if self._operator.is_tuple else results[0]
 
 
-def _run(requests: Sequence[Request]) -> list[Any]:
-    written = [request.values[name] for request in requests for name in request.bound.values()]
+def _view(buffer: Buffer) -> tuple[Any, ...]:
+    """Which elements a buffer visits, and in what order. An axis of length one has no say."""
+    axes = [(size, stride) for size, stride in zip(buffer.shape, buffer.strides) if size != 1]
+    return buffer.address, buffer.dtype, buffer.device, *axes
+
+
+def _require_independent(calls: Sequence[KernelCall]) -> None:
+    """Refuses destinations that overlap each other or an input, unless that input is the very same view."""
+    uses: list[Use] = []
+    for call in calls:
+        own = set(map(_view, call.destinations.values()))
+        for name, buffer in (call.destinations | call.inputs).items():
+            if name in call.destinations or _view(buffer) not in own:
+                uses.append(Use(call.labels[name], buffer, len(uses), name in call.destinations))
+    addresses = np.array([use.buffer.address for use in uses], np.int64)
+    for reader, writer in Footprint(uses).endangered(addresses).items():
+        raise shared_memory_error(writer, reader)
+
+
+def _run(calls: Sequence[KernelCall]) -> list[Any]:
+    written = [array for call in calls for array in call.written]
     # torch's adapter takes other libraries' arrays too, and it alone tells torch's autograd of a write.
-    leading = [value for value in written if adapter_for([value]) is not NUMPY] or written
-    adapter = adapter_for(leading or (value for request in requests for value in request.arrays.values()))
-    calls = [KernelCall(adapter, request) for request in requests]
-    require_independent(calls)
-    run = formulas.prepare_together(adapter, [call.work for call in calls], [call.numbers for call in calls])
+    leading = [array for array in written if adapter_for([array]) is not NUMPY] or written
+    adapter = adapter_for(leading or (array for call in calls for array in call.arrays.values()))
+    works = [call.check(adapter) for call in calls]
+    if written:
+        _require_independent(calls)
+    run = formulas.prepare_together(adapter, works, [call.numbers for call in calls])
     adapter.mark_written(written)
     run()
     return [call.finish() for call in calls]
 
 
-def run_together(requests: Sequence[Request]) -> list[Any]:
+def run_together(calls: Sequence[KernelCall]) -> list[Any]:
     """Checks every call, and only then runs them, with one launch for all calls of a kind."""
     if "torch._dynamo" in sys.modules:  # torch.compile may be tracing, and must not follow raw addresses
-        return sys.modules["torch"].compiler.disable(_run)(requests)
-    return _run(requests)
+        return sys.modules["torch"].compiler.disable(_run)(calls)
+    return _run(calls)
 
 
 @overload

@@ -1,7 +1,5 @@
 """`Stepper`: a rule on plain arrays of any framework."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -9,8 +7,13 @@ from typing import Any
 from stepfuse.bridge import adapter_for
 from stepfuse.lang.rule import Rule, require_rule
 from stepfuse.runtime.gradients import describe_floats
-from stepfuse.step.checkpoints import awaited_state, format_of, loaded_state, require_known_format
-from stepfuse.step.evaluation import evaluation_weights
+from stepfuse.step.checkpoints import (
+    awaited_state,
+    evaluation_weights,
+    format_of,
+    loaded_state,
+    require_known_format,
+)
 from stepfuse.step.keywords import KeywordAttributes, Keywords, separate, storable
 from stepfuse.step.request import Group, TracedGroup, check_rule
 from stepfuse.step.updater import Updater

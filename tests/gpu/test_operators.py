@@ -12,7 +12,7 @@ from stepfuse.compiler.program import program_for
 from stepfuse.ir.extents import TENSOR
 from stepfuse.ir.graph import Slot
 from stepfuse.lang.expr import leaf
-from stepfuse.runtime.executor import Launch
+from stepfuse.runtime.batches import Launch
 from stepfuse.runtime.tasks import Task
 
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 1e-40, -1e-40, 6e-8, 65520.0, 3e38, 2.5, math.inf, -math.inf, math.nan]
@@ -121,12 +121,14 @@ def test_kernels_read_arguments_and_skip_by_themselves(device, dtype):
         {"values": torch.ones(1100, device=device), "count": torch.zeros((), device=device)} for _ in "ab"
     ]
     tasks = [
-        Task((1100,), {name: TORCH.describe(array, name) for name, array in own.items()}, group=group)
+        Task(
+            program, (1100,), {name: TORCH.describe(array, name) for name, array in own.items()}, group=group
+        )
         for group, own in enumerate(arrays)
     ]
     factor = torch.tensor(-3, dtype=dtype, device=device)
     rows = [{"factor": factor, "skip": torch.tensor(skip, device=device)} for skip in (False, True)]
-    Launch(TORCH, [(program, task) for task in tasks]).run(rows)
+    Launch(TORCH, tasks).run(rows)
     assert [(own["values"].unique().tolist(), float(own["count"])) for own in arrays] == [([-3], 1), ([1], 0)]
 
 

@@ -12,11 +12,11 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import stepfuse as sf
-from stepfuse.bridge.arrays import DirectCopies
 from stepfuse.bridge.tensors.stand_in import StandIn
 from stepfuse.compat import mindspore, paddle
 from stepfuse.optim.gradients import consumer, spent
 from stepfuse.runtime import offload
+from stepfuse.runtime.adapter import CopyStream
 
 each_place = pytest.mark.parametrize("place", [None, "cpu"])
 
@@ -131,7 +131,7 @@ def test_with_offload_clipping_and_any_number_of_passes_are_exact(place, tmp_pat
 
 def test_gradients_leave_while_backward_goes_on(monkeypatch):
     """A GPU's copies are asynchronous. This stand-in holds each back until someone waits for it."""
-    queue, lengths, copy_now = [], [], DirectCopies.send
+    queue, lengths, copy_now = [], [], CopyStream.send
 
     def wait(self, ticket=None):
         lengths.append(len(queue))
@@ -139,9 +139,9 @@ def test_gradients_leave_while_backward_goes_on(monkeypatch):
             copy_now(self, queue.pop(0))
 
     monkeypatch.setattr(offload, "BUCKET", 1500)
-    monkeypatch.setattr(DirectCopies, "send", lambda self, pairs: queue.append(pairs) or pairs)
-    monkeypatch.setattr(DirectCopies, "wait", wait)
-    monkeypatch.setattr(DirectCopies, "finish", wait)
+    monkeypatch.setattr(CopyStream, "send", lambda self, pairs: queue.append(pairs) or pairs)
+    monkeypatch.setattr(CopyStream, "wait", wait)
+    monkeypatch.setattr(CopyStream, "finish", wait)
     assert_ordinary(sf.optim.AdamW, passes=2, offload="cpu")
     model = Network()
     optimizer = sf.optim.AdamW(model.parameters(), in_backward=True, offload="cpu")

@@ -82,6 +82,7 @@ def test_gradients_may_move_within_a_bucket():
 
 @each([case for case in CASES if case.elementwise])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
+@pytest.mark.filterwarnings("ignore:State .* is float16")
 def test_every_tail_equals_the_one_element_result(case, dtype):
     params = [torch.full((size,), 0.75, dtype=dtype) for size in (1, 7, 8, 9, 63, 64, 65, 4099)]
     optimizer = case.ours(params, stochastic_rounding=False)
@@ -94,6 +95,7 @@ def test_every_tail_equals_the_one_element_result(case, dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.filterwarnings("ignore:State .* is float16")
 def test_a_16_bit_step_is_the_float32_step_rounded_once(dtype):
     (narrow,), (wide,) = (
         trained(ADAMW.ours, [(999,)], 1, kind, stochastic_rounding=False) for kind in (dtype, torch.float32)

@@ -18,9 +18,9 @@ from support.optimizers import (
 )
 
 from stepfuse.backends.llvm.driver import CHUNK
-from stepfuse.bridge.arrays import DirectCopies
 from stepfuse.bridge.tensors.adapter import TORCH
 from stepfuse.runtime import double_buffer, offload
+from stepfuse.runtime.adapter import CopyStream
 
 SHAPES = [(3,), (301, 7, 70), (0, 2), (), (CHUNK + 5,)]
 
@@ -51,7 +51,7 @@ def test_offloading_changes_no_bit_in_any_storage_or_layout(storage):
 
 def test_copies_may_finish_as_late_as_their_tickets_allow(monkeypatch):
     """A GPU's copies are asynchronous. This stand-in holds each back until someone waits for it."""
-    queue, sizes, copy = [], [], DirectCopies.send
+    queue, sizes, copy = [], [], CopyStream.send
 
     def send(self, pairs):
         queue.append(pairs)
@@ -63,7 +63,7 @@ def test_copies_may_finish_as_late_as_their_tickets_allow(monkeypatch):
             copy(self, queue.pop(0))
 
     for name, method in (("send", send), ("wait", wait), ("finish", wait)):
-        monkeypatch.setattr(DirectCopies, name, method)
+        monkeypatch.setattr(CopyStream, name, method)
     assert_same(trained(ADAMW.ours, SHAPES, 3, offload="cpu"), trained(ADAMW.ours, SHAPES, 3))
     assert len(sizes) > 12 and max(sizes) <= 2 * offload.BUCKET
 
@@ -93,7 +93,7 @@ def test_each_of_two_devices_is_waited_for(monkeypatch):
         storages = [tensor.untyped_storage().data_ptr() for p in params[::2] for tensor in (p, p.grad)]
         return "cuda:1" if view.untyped_storage().data_ptr() in storages else "cuda:0"
 
-    class LateCopies(DirectCopies):
+    class LateCopies(CopyStream):
         def __init__(self, device):
             super().__init__(TORCH)
             self.device, self.queue = device, queues.setdefault(device, [])

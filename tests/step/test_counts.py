@@ -11,8 +11,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import stepfuse as sf
 from stepfuse.bridge.tensors.adapter import TORCH
 from stepfuse.optim.linalg.newton_schulz import orthogonalized
-from stepfuse.runtime import batches
+from stepfuse.runtime import batches, calls
 from stepfuse.runtime.cache import Cache
+from stepfuse.runtime.tasks import Task
 
 BLOCK = [(8,), (8,), (8, 24), (24,), (8, 8), (8,), (8,), (8,), (8, 32), (32,), (32, 8), (8,)]
 MIXED = [(50, 8), (16, 8), *BLOCK * 6, (8,), (8,)]  # 76 tensors, as DistilGPT2 has
@@ -114,7 +115,7 @@ def test_python_calls_with_a_group_for_each_tensor():
     ]
     calls = python_calls(warm(sf.optim.AdamW(groups), params))
     assert calls.total() <= 600, calls
-    assert calls["_stages"] == 2  # with decay, and without
+    assert calls["stages"] == 2  # with decay, and without
 
 
 @pytest.mark.parametrize("shapes", [MIXED, ALTERNATING], ids=["mixed", "alternating"])
@@ -140,17 +141,25 @@ def test_more_matrices_of_a_shape_take_no_more_operators():
     assert counts[0] == counts[1] and counts[0]["baddbmm"] == 2 * 2 * 5 and not counts[0]["stack"]
 
 
-def test_a_gpu_stacks_large_matrices_within_a_bound():
+@pytest.mark.parametrize(("width", "stacks"), [(768, [12, 2, 10, 16, 32]), (2048, [2] * 12 + [8] * 6)])
+def test_a_gpu_stacks_muons_matrices_within_a_bound(width, stacks, monkeypatch):
+    """Twelve blocks' matrices, on the meta device. Each stack is one Newton-Schulz iteration."""
     params = parameters([(4, 4)])
     optimizer = sf.optim.Muon(params)
     warm(optimizer, params)()
-    (binding, places), *_ = list(optimizer._updater._planner._plans.values())[-1].located
-    program, backend, _, cuts = binding.update.kind
-    sizes = {}
-    for device in ("cpu", "cuda:0"):
-        entry = binding.update._replace(kind=(program, backend, device, cuts), whole=(2048, 2048))
-        sizes[device] = [len(batch.entries) for batch in batches.batches_of(TORCH, [(entry, places)] * 10)]
-    assert sizes == {"cpu": [1] * 10, "cuda:0": [8, 2]}
+    (small,) = list(optimizer._updater._planner._plans.values())[-1].updates[0].tasks
+    tasks = []
+    for shape in [*[(width, width)] * 4, (4 * width, width), (width, 4 * width)] * 12:
+        large = {"shape": shape, "strides": (shape[1], 1), "device": "meta"}
+        buffers = {name: b._replace(**large) if b.shape else b for name, b in small.buffers.items()}
+        tasks.append(Task(small.program, shape, buffers, collections.defaultdict(float)))
+    monkeypatch.setenv("STEPFUSE_BACKEND", "eager")
+    found = []
+    for batch in batches.batches_of(TORCH, [(task, collections.defaultdict(int)) for task in tasks], True):
+        column = [torch.empty(task.whole, device="meta") for task in batch.tasks]
+        assert sum(matrix.numel() for matrix in column) <= batches.MOST_SCRATCH_ON_DEVICE
+        found += map(len, calls._stacks([column], len(column)))
+    assert found == stacks
 
 
 def test_off_the_cpu_a_tall_matrix_is_never_transposed():

@@ -189,7 +189,7 @@ def counts(monkeypatch):
         return counted
 
     monkeypatch.setattr(batches.Batch, "build", counting("jobs", batches.Batch.build))
-    monkeypatch.setattr(plan, "bind", counting("bindings", plan.bind))
+    monkeypatch.setattr(plan, "Binding", counting("bindings", plan.Binding))
     return found
 
 
@@ -259,4 +259,4 @@ def test_plans_for_ever_new_sets_of_gradients_are_bounded():
             counts[position] += param.grad is not None
         optimizer.step()
     assert_same(-torch.stack(params)[:, 0], counts)
-    assert len(optimizer._updater._planner._plans) < 25
+    assert len(set(optimizer._updater._planner._plans.values())) < 25

@@ -1,7 +1,5 @@
 """One adapter for each kind of array."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Iterable
 from typing import Any

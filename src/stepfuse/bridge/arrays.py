@@ -1,11 +1,9 @@
 """The adapter for NumPy arrays, and for any CPU array that can be seen as one."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -18,7 +16,7 @@ from stepfuse.ir.extents import ELEMENT
 from stepfuse.ir.graph import Slot
 from stepfuse.ir.interpreter import NumpyArrays
 from stepfuse.runtime import disk
-from stepfuse.runtime.adapter import ABSENT, IRREGULAR, fingerprint
+from stepfuse.runtime.adapter import ABSENT, IRREGULAR, Adapter, fingerprint
 from stepfuse.runtime.tasks import Buffer
 
 _COMPLEX: dict[str, np.dtype] = {"float32": np.dtype(np.complex64), "float64": np.dtype(np.complex128)}
@@ -55,26 +53,6 @@ def row_indices(indices: Any, name: str) -> np.ndarray:
     return rows.astype(np.int64)[None]
 
 
-class DirectCopies:
-    """Implements `runtime.adapter.CopyStream` for memory that is already on the host."""
-
-    def __init__(self, adapter: Any) -> None:
-        self._adapter = adapter
-
-    def host_array(self, count: int, dtype: str) -> Any:
-        return self._adapter.empty(count, dtype, "cpu")[0]
-
-    def send(self, pairs: Sequence[tuple[Any, Any]]) -> None:
-        for target, source in pairs:
-            target[...] = source
-
-    def wait(self, ticket: None) -> None:
-        """`send` has already finished."""
-
-    def finish(self) -> None:
-        """`send` has already finished."""
-
-
 class HostQueue:
     """Implements `backends.work.Queue` for Triton's interpreter, where all work is done at once."""
 
@@ -89,8 +67,9 @@ class HostQueue:
         target[:] = words
 
 
-class NumpyAdapter(NumpyArrays):
-    """Implements `runtime.adapter.Adapter`."""
+class NumpyAdapter(NumpyArrays, Adapter):
+    __hash__ = object.__hash__
+    mark_written = staticmethod(mark_written)
 
     def threads(self) -> Threads:
         limit = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
@@ -106,9 +85,6 @@ class NumpyAdapter(NumpyArrays):
 
     def recording(self, enabled: bool) -> Any:
         return np.errstate(all="ignore")
-
-    def device_for_sums(self, params: Sequence[Any]) -> str:
-        return "cpu"
 
     def queue(self, device: str) -> contextlib.AbstractContextManager[Queue]:
         return contextlib.nullcontext(HostQueue())
@@ -176,9 +152,6 @@ class NumpyAdapter(NumpyArrays):
     def empty_like(self, array: Any, dtype: str) -> Any:
         return np.empty_like(array, numpy_dtype(dtype))
 
-    def aligned(self, grad: Any, param: Any) -> Any:
-        return grad
-
     def sparse_parts(self, grad: Any, name: str) -> tuple[Any, Any, tuple[int, ...] | None] | None:
         pair = sparse_pair(grad, name)
         return None if pair is None else (row_indices(pair[0], name), pair[1], None)
@@ -192,29 +165,6 @@ class NumpyAdapter(NumpyArrays):
         with np.errstate(all="ignore"):
             np.add.at(sums.reshape(-1), places.reshape(-1), values.astype(sums.dtype, copy=False).reshape(-1))
         return distinct, sums
-
-    def table(self, param: Any) -> None:
-        return None
-
-    def mark_written(self, arrays: list[Any]) -> None:
-        mark_written(arrays)
-
-    def all_reduce(self, array: Any, op: str, groups: tuple[Any, ...]) -> Any:
-        if groups:
-            raise ValueError("norm_group needs torch tensors. Leave it as None for other arrays.")
-        return array
-
-    def all_to_all(self, sent: list[list[Any]], forms: Any, group: Any, device: str) -> list[list[Any]]:
-        return sent
-
-    def world_size(self, group: Any) -> int:
-        return 1
-
-    def rank(self, group: Any) -> int:
-        return 0
-
-    def copy_stream(self, device: str) -> DirectCopies:
-        return DirectCopies(self)
 
 
 NUMPY = NumpyAdapter()

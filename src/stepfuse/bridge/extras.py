@@ -1,7 +1,5 @@
 """Says which extra to install when torch is missing."""
 
-from __future__ import annotations
-
 import importlib
 
 # By path, because a package called stepfuse on the index would be someone else's.

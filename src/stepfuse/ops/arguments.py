@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Set
 from numbers import Real
 from typing import Any
 
-from stepfuse.runtime.kernel_call import is_array
+from stepfuse.kernels import is_array
 
 
 def scalar(name: str, value: Any) -> Any:

@@ -1,7 +1,5 @@
 """A cache of bounded size, for prepared launches."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Hashable
 from typing import Generic, TypeVar

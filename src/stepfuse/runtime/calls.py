@@ -7,19 +7,21 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from operator import attrgetter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from stepfuse.compiler.program import Program
 from stepfuse.compiler.stages import Call
-from stepfuse.ir.extents import ARRAY, TENSOR, Shape, shape_at
+from stepfuse.ir.extents import ARRAY, TENSOR, Shape
 from stepfuse.ir.graph import Callee, Node, Slot, attributes
 from stepfuse.ir.interpreter import Interpreter, evaluate
 from stepfuse.lang.calls import NEVER_WRITES
 from stepfuse.runtime.adapter import Adapter
-from stepfuse.runtime.batches import Batch, BatchMemory
-from stepfuse.runtime.owners import Owners, Pieces
+from stepfuse.runtime.owners import Pieces
+
+if TYPE_CHECKING:
+    from stepfuse.runtime.batches import Batch, BatchMemory
 
 # On a CPU a stack has up to this many elements, so that its copy is still in the cache when it is used.
 _CACHED_STACK = 1 << 19
@@ -80,10 +82,9 @@ class LibraryCalls:
 
     def __init__(self, batch: Batch, memory: BatchMemory, numbers: Any) -> None:
         self._adapter, self._batch, self._memory, self._numbers = batch.adapter, batch, memory, numbers
-        self._program = batch.program
+        self._program, self._owners = batch.program, batch.owners
         self._reads, self._last_reader = _reads(batch.program)
-        self._owners = Owners(batch) if batch.cuts else None
-        self._tasks = self._owners.own_tasks if self._owners else list(range(len(batch.entries)))
+        self._tasks = self._owners.own_tasks if self._owners else list(range(len(batch.tasks)))
         self._values: dict[Slot, list[Any]] = {}
         self._stacked: dict[Slot, list[tuple[list[int], Any]]] = {}  # the same, as a batched function gave it
 
@@ -92,7 +93,7 @@ class LibraryCalls:
         in_memory = {*self._program.slots, *self._program.scratch}
         read = dict.fromkeys(slot for stage in stages for slot in self._reads[stage] if slot in in_memory)
         written = [stage.result for stage in stages if stage.result in in_memory]
-        everyone, array = range(len(self._batch.entries)), self._memory.array
+        everyone, array = range(len(self._batch.tasks)), self._memory.array
         given = {(task, slot): array(task, slot) for slot in read for task in everyone}
         if self._owners is not None:
             given = self._owners.gather(given)
@@ -137,12 +138,12 @@ class LibraryCalls:
 
     def _fitted(self, task: int, stage: Call, value: Any) -> Any:
         """A result with the shape of the memory that it goes to."""
-        entry, slot = self._batch.entries[task], stage.result
-        shape = entry.shaped[slot] if slot.extent == ARRAY else shape_at(slot.extent, entry.whole)
+        slot, position = stage.result, self._batch.tasks[task].position
+        shape = self._batch.tasks[task].whole_shape(slot)
         if not _broadcasts(_shape(value), shape):
             target = f"state.{slot.name} has" if slot.extent == ARRAY else "the rule uses it at"
             raise ValueError(
-                f"For parameter {entry.position}, a library call gave shape {_shape(value)}, but {target} "
+                f"For parameter {position}, a library call gave shape {_shape(value)}, but {target} "
                 f"shape {shape}. Return that shape, or combine the arrays inside sf.call."
             )
         is_state = stage.value.op == "load" and stage.value.attr in self._program.slots
@@ -154,18 +155,18 @@ class LibraryCalls:
 
     def _column(self, arg: Node) -> list[Any]:
         """An argument for each task: an array, or for a scalar a Python number."""
-        value, entries = arg.args[0] if arg.op == "whole" else arg, self._batch.entries
+        value = arg.args[0] if arg.op == "whole" else arg
         if value.op == "load":
             return list(map(float, self._values[value.attr])) if value.is_scalar else self._values[value.attr]
         column = []
-        for task in self._tasks:
-            numbers = self._numbers[entries[task].layout.group]
+        for task in map(self._batch.tasks.__getitem__, self._tasks):
+            numbers = self._numbers[task.group]
             if value.op == "arg":
                 found = numbers[value.attr]
                 column.append(found if type(found) is int else float(found))
             else:
                 known = {name: float(numbers[name]) for name in attributes([value], "arg")}
-                known.update(zip(self._program.constants, entries[task].constants))
+                known.update(zip(self._program.constants, task.constants))
                 column.append(evaluate(value, known))
         return column
 
@@ -204,6 +205,7 @@ class LibraryCalls:
 
     def _call(self, stage: Call, columns: Sequence[list[Any]]) -> list[Any]:
         callee, count = stage.value.attr, len(self._tasks)
+        adapter, device = self._adapter, self._batch.device
         results: list[Any] = [None] * count
         for indices in _stacks(columns, count) if callee.batched else [[index] for index in range(count)]:
             args = []
@@ -215,8 +217,7 @@ class LibraryCalls:
                     args.append(column[indices[0]])
             for place, _, constant in callee.constants:
                 args.insert(place, constant)
-            parts = checked_results(callee, callee.function(*args), len(indices))
-            parts = [own_array(self._adapter, part, self._batch.device) for part in parts]
+            parts = checked_results(callee, callee.function(*args), len(indices), adapter, device)
             if callee.batched and callee.results == 1:
                 self._stacked.setdefault(stage.result, []).append((indices, parts[0]))
             for index, own in zip(indices, zip(*parts) if callee.batched else [parts]):
@@ -224,15 +225,8 @@ class LibraryCalls:
         return results
 
 
-def own_array(adapter: Adapter, result: Any, device: Any) -> Any:
-    """A result as the parameters' kind of array. The function may have gone through NumPy, as SciPy's do."""
-    if not isinstance(result, (np.ndarray, np.generic)) or adapter.xp is np:
-        return result
-    return adapter.xp.asarray(np.array(result), device=device)
-
-
-def checked_results(callee: Callee, returned: Any, count: int) -> Sequence[Any]:
-    """What a function returned, as a sequence of arrays."""
+def checked_results(callee: Callee, returned: Any, count: int, adapter: Adapter, device: str) -> list[Any]:
+    """What a function returned, as a list of the parameters' kind of array."""
     parts = returned if isinstance(returned, (tuple, list)) else (returned,)
     if len(parts) != callee.results or not all(
         hasattr(part, "shape") or isinstance(part, (int, float)) for part in parts
@@ -248,7 +242,9 @@ def checked_results(callee: Callee, returned: Any, count: int) -> Sequence[Any]:
                 f"{callee.name} was given stacks of {count}, and returned shape {_shape(part)}. With "
                 "batched=True, keep the first axis."
             )
-    return parts
+    # The function may have gone through NumPy, as SciPy's do.
+    foreign = () if adapter.xp is np else (np.ndarray, np.generic)
+    return [adapter.xp.asarray(np.array(p), device=device) if isinstance(p, foreign) else p for p in parts]
 
 
 def _reduce(xp: Any, array: Any, op: str, axes: tuple[int, ...] | None) -> Any:

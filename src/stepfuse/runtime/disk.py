@@ -5,8 +5,6 @@ ends. Kernels use it as any other memory. A step reads its pages ahead a bucket 
 from the process, which loses nothing: the file has them.
 """
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import mmap

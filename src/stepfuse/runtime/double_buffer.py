@@ -1,7 +1,5 @@
 """Moves large arrays between their devices and the host a piece at a time, while the host works."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Hashable, Iterable
 from typing import Any

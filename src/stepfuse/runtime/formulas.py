@@ -19,7 +19,7 @@ from stepfuse.ir.extents import TENSOR, Shape, extent_within, size_along
 from stepfuse.ir.graph import COLUMN, Slot
 from stepfuse.lang.formula import Operator
 from stepfuse.runtime.adapter import Adapter
-from stepfuse.runtime.executor import Launch
+from stepfuse.runtime.batches import Launch
 from stepfuse.runtime.tasks import Buffer, Task
 
 ALIGNMENT = 16  # bytes
@@ -127,14 +127,14 @@ def _columns(adapter: Adapter, width: int, device: str) -> Buffer:
 _lasting_columns = functools.lru_cache(maxsize=16)(_columns)
 
 
-def _task(adapter: Adapter, work: Work, group: int = 0) -> tuple[Program, Task]:
+def _task(adapter: Adapter, work: Work, group: int = 0) -> Task:
     """A call as one of a job's tasks. Its buffers are the lead, and then each slot's."""
     program, buffers = _program(work), list(work.buffers)
     places = _places(work.operator, program)
     if len(buffers) in places:
         buffers.append(_columns(adapter, work.shape[-1], work.lead.device))
     named = {slot.name: buffers[place] for slot, place in zip(program.slots, places)}
-    return program, Task(work.shape, {"<lead>": work.lead, **named}, group=group)
+    return Task(program, work.shape, {"<lead>": work.lead, **named}, group=group)
 
 
 class Prepared:

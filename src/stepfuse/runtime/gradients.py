@@ -1,7 +1,5 @@
 """Checks a gradient against its parameter, and merges the repeated rows of a sparse one."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from stepfuse.backends.geometry import is_flat
@@ -23,9 +21,8 @@ def _require_match(name: str, what: str, found: object, wanted: object) -> None:
         raise ValueError(f"{name} has {what} {found}, where its parameter needs {wanted}. Make them agree.")
 
 
-def describe_codes(adapter: Adapter, codes: Any, param: Buffer, name: str) -> Buffer:
-    """The buffer of a gradient's 8-bit codes."""
-    buffer = adapter.describe(codes, name, write=False)
+def require_like(buffer: Buffer, param: Buffer, name: str) -> Buffer:
+    """Refuses a dense gradient whose shape or device is not its parameter's."""
     _require_match(name, "shape", buffer.shape, param.shape)
     _require_match(name, "device", buffer.device, param.device)
     return buffer
@@ -50,10 +47,7 @@ def describe_gradient(
     """The gradient's buffer, and its rows if it is sparse. A table that `grows` may have outgrown it."""
     parts = adapter.sparse_parts(grad, name)
     if parts is None:
-        buffer = describe_floats(adapter, grad, name, write=False)
-        _require_match(name, "shape", buffer.shape, param.shape)
-        _require_match(name, "device", buffer.device, param.device)
-        return buffer, None
+        return require_like(describe_floats(adapter, grad, name, write=False), param, name), None
     indices, values, shape = parts
     dims = len(indices)
     if param.shard is not None and not grows:
@@ -67,10 +61,8 @@ def describe_gradient(
     _require_match(name, "values of shape", given.shape, (indices.shape[1], *param.shape[dims:]))
     _require_match(name, "device", given.device, param.device)
     flat = _flat_indices(indices, param.shape, name)
-    found: tuple[Buffer, ...] = (adapter.describe(flat, name, write=False), given)
+    found = [adapter.describe(flat, name, write=False), given]
     # Checked, since a tensor's own claim to be coalesced can be false, and threads would then race.
     if not (all(is_flat(part.shape, part.strides) for part in found) and (flat[1:] > flat[:-1]).all()):
-        found = tuple(
-            adapter.describe(part, name, write=False) for part in adapter.merge_rows(flat, given.array)
-        )
+        found = [adapter.describe(part, name, write=False) for part in adapter.merge_rows(flat, given.array)]
     return found[1], Rows(found[0], dims, lazy)

@@ -4,8 +4,6 @@ Buckets are runs of the CPU back end's own chunks, so the result has the same bi
 While one bucket is computed, the next is fetched and the previous one is sent back.
 """
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence

@@ -3,119 +3,79 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable
+from operator import attrgetter
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from stepfuse.ir.dtypes import ITEMSIZE
+from stepfuse.ir.extents import Shape
 from stepfuse.runtime.tasks import Buffer
 
+_outline = attrgetter("dtype", "shape", "strides")
+
 
 @functools.lru_cache(maxsize=4096)
-def _reach(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, int]:
-    if 0 in shape:
-        return 0, 0
-    steps = [(size - 1) * stride for size, stride in zip(shape, strides)]
-    return sum(step for step in steps if step < 0), sum(step for step in steps if step > 0) + 1
+def _reach(dtype: str, shape: Shape, strides: Shape) -> tuple[int, int]:
+    """The bytes from a buffer's first element to its last, relative to its address."""
+    steps = [(size - 1) * stride * ITEMSIZE[dtype] for size, stride in zip(shape, strides)]
+    return sum(step for step in steps if step < 0), sum(step for step in steps if step > 0) + ITEMSIZE[dtype]
 
 
-def _outline(buffer: Buffer) -> np.ndarray:
-    """An array with the buffer's addresses, for NumPy to reason about. It is never read."""
-    size = ITEMSIZE[buffer.dtype]
-    interface = {"version": 3, "typestr": f"<i{size}", "data": (buffer.address, True), "shape": buffer.shape}
-    return np.asarray(
-        SimpleNamespace(__array_interface__={**interface, "strides": tuple(s * size for s in buffer.strides)})
-    )
+def _ghost(address: int, dtype: str, shape: Shape, strides: Shape) -> np.ndarray:
+    """An array for NumPy to reason about. It is never read."""
+    size = ITEMSIZE[dtype]
+    interface = {"version": 3, "typestr": f"<i{size}", "data": (address, True), "shape": shape}
+    interface["strides"] = tuple(stride * size for stride in strides)
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
-def _share_memory(a: Buffer, b: Buffer) -> bool:
+@functools.lru_cache(maxsize=4096)
+def _share_memory(first: tuple[Any, ...], second: tuple[Any, ...], distance: int) -> bool:
     """Whether any byte is in both. Interleaved views, such as two columns of a matrix, share none."""
-    return a.device == b.device and bool(np.shares_memory(_outline(a), _outline(b)))
-
-
-@functools.lru_cache(maxsize=4096)
-def _repeats(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
-    axes = sorted((abs(stride), size) for size, stride in zip(shape, strides) if size > 1)
-    covered = 1
-    for stride, size in axes if 0 not in shape else ():
-        if stride < covered:
-            return True
-        covered += (size - 1) * stride
-    return False
+    return bool(np.shares_memory(_ghost(2**48, *first), _ghost(2**48 + distance, *second)))
 
 
 def require_distinct_elements(buffer: Buffer, name: str) -> None:
     """Refuses a destination whose elements may lie on one another, as an expanded tensor's do."""
-    if _repeats(buffer.shape, buffer.strides):
-        raise ValueError(
-            f"{name} has shape {buffer.shape} and strides {buffer.strides}, so its elements overlap in "
-            "memory "
-            "and cannot be updated in place. Make a contiguous copy of it."
-        )
+    covered = 1
+    for stride, size in sorted(zip(map(abs, buffer.strides), buffer.shape)):
+        if size > 1 and stride < covered and 0 not in buffer.shape:
+            raise ValueError(
+                f"{name} has shape {buffer.shape} and strides {buffer.strides}, so its elements overlap in "
+                "memory and cannot be updated in place. Make a contiguous copy of it."
+            )
+        covered += (size - 1) * stride
 
 
-# Something that names a buffer, the buffer, and the place of its latest address in a vector.
-Item = tuple[Any, Buffer, int]
+def shared_memory_error(first: str, second: str) -> ValueError:
+    return ValueError(
+        f"{first} and {second} share memory, so the result would depend on which is written first. "
+        "List each tensor once, or give one of them a copy."
+    )
 
 
-class _Spans:
-    """The bytes from each buffer's first element to its last, relative to its address."""
+class Use(NamedTuple):
+    """A buffer that a run reads or writes."""
 
-    def __init__(self, items: Sequence[Item]) -> None:
-        self.items = [item for item in items if 0 not in item[1].shape]
-        rows = [(at, ITEMSIZE[b.dtype], *_reach(b.shape, b.strides)) for _, b, at in self.items]
-        self.places, sizes, low, high = np.array(rows, np.int64).reshape(-1, 4).T
-        self.low, self.high = low * sizes, high * sizes
-
-    def at(self, index: int, addresses: np.ndarray) -> tuple[Any, Buffer]:
-        name, buffer, place = self.items[index]
-        return name, buffer._replace(address=int(addresses[place]))
-
-    @classmethod
-    def joined(cls, parts: Sequence[_Spans]) -> _Spans:
-        whole = object.__new__(cls)
-        whole.items = [item for part in parts for item in part.items]
-        for name in ("places", "low", "high"):
-            setattr(whole, name, np.concatenate([getattr(part, name) for part in parts]))
-        return whole
+    name: Any
+    buffer: Buffer
+    place: int  # of its address, among a run's
+    is_written: bool
 
 
 class Footprint:
-    """The memory that some buffers are written at and others are read from, wherever they move."""
+    """The memory of some uses, and of those in an `earlier` footprint, wherever their arrays move."""
 
-    def __init__(self, written: Sequence[Item], read: Sequence[Item]) -> None:
-        self._written, self._read = _Spans(written), _Spans(read)
-        self._sorted_for: bytes | None = None  # the addresses that the last checks were made at
-        self._clear_for: bytes | None = None
-
-    def __add__(self, other: Footprint) -> Footprint:
-        both = Footprint((), ())
-        both._written = _Spans.joined([self._written, other._written])
-        both._read = _Spans.joined([self._read, other._read])
-        return both
-
-    def _sharers(self, buffer: Buffer, addresses: np.ndarray, candidates: np.ndarray) -> list[Any]:
-        others = [self._written.at(index, addresses) for index in self._order[candidates].tolist()]
-        return [name for name, other in others if _share_memory(buffer, other)]
-
-    def _sort(self, addresses: np.ndarray) -> None:
-        spans = self._written
-        bases = addresses[spans.places]
-        if bases.tobytes() == self._sorted_for:
-            return
-        self._sorted_for, self._order = None, np.argsort(bases + spans.low, kind="stable")
-        self._starts, self._ends = (bases + spans.low)[self._order], (bases + spans.high)[self._order]
-        # How far the spans before each one reach.
-        self._reaches = np.concatenate([[-1], np.maximum.accumulate(self._ends)])
-        for rank in np.flatnonzero(self._starts < self._reaches[:-1]).tolist():
-            name, buffer = spans.at(self._order[rank], addresses)
-            for other in self._sharers(
-                buffer, addresses, np.flatnonzero(self._ends[:rank] > self._starts[rank])
-            ):
-                raise shared_memory_error(other, name)
-        self._sorted_for = bases.tobytes()
+    def __init__(self, uses: Iterable[Use], earlier: Footprint | None = None) -> None:
+        self._uses: list[Use] = [use for use in uses if 0 not in use.buffer.shape]
+        rows = [(place, *_reach(b.dtype, b.shape, b.strides)) for _, b, place, _ in self._uses]
+        self._table: np.ndarray = np.array(rows, np.int64).reshape(-1, 3).T.copy()
+        if earlier is not None:
+            self._uses, self._table = earlier._uses + self._uses, np.hstack([earlier._table, self._table])
+        self._clear_for: bytes | None = None  # the addresses that passed the last check
 
     def endangered(self, addresses: np.ndarray) -> dict[Any, Any]:
         """For each buffer that is read from written memory, one that writes it.
@@ -124,21 +84,26 @@ class Footprint:
         """
         if addresses.tobytes() == self._clear_for:
             return {}
-        self._sort(addresses)
-        bases = addresses[self._read.places]
-        starts, ends = bases + self._read.low, bases + self._read.high
-        found = {}
-        for index in (self._reaches[self._starts.searchsorted(ends)] > starts).nonzero()[0].tolist():
-            name, buffer = self._read.at(index, addresses)
-            near = np.flatnonzero((self._starts < ends[index]) & (self._ends > starts[index]))
-            for other in self._sharers(buffer, addresses, near):
-                found[name] = other
+        bounds = addresses[self._table[0]] + self._table[1:]
+        bounds.sort()  # spans lie apart just if their starts and ends, each in order, take turns
+        found = self._search(addresses) if len((bounds[0, 1:] < bounds[1, :-1]).nonzero()[0]) else {}
         self._clear_for = None if found else addresses.tobytes()
         return found
 
-
-def shared_memory_error(first: str, second: str) -> ValueError:
-    return ValueError(
-        f"{first} and {second} share memory, so the result would depend on which is written first. "
-        "List each tensor once, or give one of them a copy."
-    )
+    def _search(self, addresses: np.ndarray) -> dict[Any, Any]:
+        """Looks closely at each pair whose spans meet."""
+        bounds = addresses[self._table[0]] + self._table[1:]
+        order = np.argsort(bounds[0], kind="stable")
+        starts, ends = bounds[:, order]
+        stops, found = starts.searchsorted(ends), {}  # the spans that start inside each one stop here
+        writes = np.array([use.is_written for use in self._uses])
+        for rank in np.flatnonzero(stops > np.arange(1, len(stops) + 1)).tolist():
+            one, others = self._uses[order[rank]], order[rank + 1 : stops[rank]]
+            for other in map(self._uses.__getitem__, others[writes[others] | one.is_written].tolist()):
+                a, b, distance = one.buffer, other.buffer, int(addresses[other.place] - addresses[one.place])
+                if a.device == b.device and _share_memory(_outline(a), _outline(b), distance):
+                    if one.is_written and other.is_written:
+                        raise shared_memory_error(one.name, other.name)
+                    reader, writer = (other, one) if one.is_written else (one, other)
+                    found[reader.name] = writer.name
+        return found

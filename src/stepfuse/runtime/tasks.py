@@ -1,17 +1,13 @@
 """Checked memory, and one tensor's part in running a program."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from stepfuse import backends
 from stepfuse.backends.geometry import row_major
 from stepfuse.backends.work import Access, Layout, Library
 from stepfuse.compiler.program import Program
-from stepfuse.ir.extents import ARRAY, TENSOR, Shape, size_along
+from stepfuse.ir.extents import ARRAY, TENSOR, Shape, shape_at, size_along
 from stepfuse.ir.graph import Size, Slot
 
 # Each process group across which a tensor is cut, with the axis, counted from the end.
@@ -71,56 +67,68 @@ class Rows(NamedTuple):
         return dense.reshape(shape)
 
 
-class Entry(NamedTuple):
-    """A task, as the executor takes it. It holds no arrays, so it serves for as long as their layout does."""
-
-    kind: tuple[Program, str, str, Cuts]  # with the back end and the device: what a batch has in common
-    layout: Layout
-    order: tuple[int, ...]  # the axes from slowest to fastest, as the layout has them
-    names: tuple[str | None, ...]  # of the buffers behind the program's slots, and then of the indices
-    constants: tuple[float, ...]
-    position: int
-    whole: Shape  # the shape of all ranks' parts together
-    shaped: Mapping[Slot, Shape]  # likewise, for each piece of shaped state
-
-
-@dataclass
 class Task:
-    """One tensor's share of a program. Buffers broadcast to its shape."""
+    """A program on one tensor. All but its `buffers` depends on their layouts alone, and so may be kept.
 
-    shape: Shape
-    buffers: dict[str, Buffer]  # by slot name; the first sets the order in which elements are visited
-    constants: Mapping[Any, float] = field(default_factory=dict)
-    group: int = 0  # which row of arguments it reads
-    rows: Rows | None = None
-    shard: Shard | None = None
-    position: int = 0  # its place among the terms of a sum over the step
+    Args:
+        shape: The tensor's. Buffers broadcast to it.
+        buffers: By slot name. The first sets the order in which elements are visited.
+        group: Which row of arguments it reads.
+        position: Its place among the terms of a sum over the step.
 
-    def __post_init__(self) -> None:
-        if self.rows is not None:
-            self.buffers[INDICES] = self.rows.indices
+    Attributes:
+        order: The axes from slowest to fastest, as the `layout` has them.
+        names: Of the buffers behind the program's slots, and then of the indices.
+        whole: The shape of all ranks' parts together.
+        kind: What the tasks of a batch have in common.
+    """
 
-    def _order(self, program: Program) -> tuple[int, ...]:
-        """As in memory, unless named rows, the program or other ranks rely on the logical order."""
-        order, lead = list(range(len(self.shape))), next(iter(self.buffers.values()))
-        fixed = self.rows is not None or program.needs_logical_order or (program.axes and self.shard)
-        if not fixed and len(lead.shape) == len(order):
+    def __init__(
+        self,
+        program: Program,
+        shape: Shape,
+        buffers: Mapping[str, Buffer],
+        constants: Mapping[Any, float] = {},
+        *,
+        group: int = 0,
+        rows: Rows | None = None,
+        shard: Shard | None = None,
+        position: int = 0,
+        differentiable: bool = False,
+    ) -> None:
+        self.buffers = {**buffers, INDICES: rows.indices} if rows else dict(buffers)
+        self.group, self.position, self.differentiable = group, position, differentiable
+        lead, order = next(iter(buffers.values())), list(range(len(shape)))
+        # Elements go as they lie in memory, unless named rows, the program or other ranks forbid that.
+        is_fixed = rows or program.needs_logical_order or (program.axes and shard)
+        if not is_fixed and len(lead.shape) == len(shape):
             long = [axis for axis in order if lead.shape[axis] > 1]
-            for place, axis in zip(
-                long, sorted(long, key=lambda axis: -abs(lead.strides[axis]) or -math.inf)
-            ):
+            by_stride = sorted(long, key=lambda axis: -abs(lead.strides[axis]) or -math.inf)
+            for place, axis in zip(long, by_stride):
                 order[place] = axis
-        return tuple(order)
+        self.order = tuple(order)
+        self.program = program.permuted(self.order) if program.axes and order != sorted(order) else program
+        self.layout = self._layout(tuple([shape[axis] for axis in order]), rows)
+        self.names = (*(slot.name for slot in self.program.slots), INDICES if rows else None)
+        self.whole = shard.shape if shard else self.layout.visited if self.layout.lazy else shape
+        self.constants = [
+            size_along(name.axes, self.whole) if isinstance(name, Size) else constants[name]
+            for name in self.program.constants
+        ]
+        self.is_remote = Access.REMOTE in self.layout.access
+        self.device = "cpu" if self.is_remote or lead.access == Access.REMOTE else lead.device
+        self.devices = {b.device: name for name, b in self.buffers.items() if b.access != Access.REMOTE}
+        self.cuts = shard.cuts if shard else ()
+        self.kind = (self.program, self.device, self.cuts, self.is_remote, differentiable)
 
-    def _layout(self, program: Program, order: tuple[int, ...]) -> Layout:
-        shape = tuple([self.shape[axis] for axis in order])
-        layout = Layout(shape, (), (), self.group)
-        if self.rows is not None:
-            indices, dims, lazy = self.rows
-            layout = layout._replace(named_dims=dims, named_count=indices.size, lazy=lazy)
+    def _layout(self, shape: Shape, rows: Rows | None) -> Layout:
+        layout = Layout(shape, (), ())
+        if rows is not None:
+            layout = layout._replace(named_dims=rows.dims, named_count=rows.indices.size, lazy=rows.lazy)
         strides: list[Shape] = []
-        for slot in program.slots:
+        for slot in self.program.slots:
             buffer = self.buffers[slot.name]
+            assert buffer.dtype == slot.dtype, f"A kernel would take {buffer.dtype} for {slot}"
             if slot.per_block == 1:
                 layout = layout._replace(blocks_by_row=len(buffer.shape) > 1)
             if slot.per_block or slot.extent in (TENSOR, ARRAY) or buffer.access == Access.SCATTERED:
@@ -131,41 +139,17 @@ class Task:
                 own = [0 if size == 1 else stride for size, stride in zip(buffer.shape, buffer.strides)]
                 ndim = len(shape if buffer.access == Access.GATHERED else layout.visited)
                 own = [0] * (ndim - len(own)) + own
-                strides.append(tuple(own if self.rows else [own[axis] for axis in order]))
-        access = tuple([self.buffers[slot.name].access for slot in program.slots])
+                strides.append(tuple(own if rows else [own[axis] for axis in self.order]))
+        access = tuple([self.buffers[slot.name].access for slot in self.program.slots])
         return layout._replace(strides=tuple(strides), access=access)
 
-    def _place(self, program: Program, library: Library, differentiable: bool) -> tuple[str, str]:
-        """The back end and the device."""
-        buffers = [self.buffers[slot.name] for slot in program.slots]
-        remote = any(buffer.access == Access.REMOTE for buffer in buffers)
-        lead = next(iter(self.buffers.values()))
-        device = "cpu" if remote or lead.access == Access.REMOTE else lead.device
-        backend = "eager" if differentiable else backends.choose(device, library)
-        if backend == "eager":
-            return backend, device
-        # Kernels follow raw pointers, so memory on another device would crash them.
-        for name, buffer in self.buffers.items():
-            if buffer.device != device and buffer.access != Access.REMOTE:
-                raise ValueError(f"{name} is on {buffer.device}, but is needed on {device}. Move it there.")
-        return "offload" if remote else backend, device
+    def whole_shape(self, slot: Slot) -> Shape:
+        """The shape of all ranks' parts of one slot together."""
+        if slot.extent == ARRAY:
+            buffer = self.buffers[slot.name]
+            return (buffer.shard or buffer).shape
+        return shape_at(slot.extent, self.whole)
 
-    def entry(self, program: Program, library: Library, differentiable: bool = False) -> Entry:
-        order = self._order(program)
-        if program.axes and order != tuple(range(len(order))):
-            program = program.permuted(order)
-        layout = self._layout(program, order)
-        whole = self.shard.shape if self.shard else layout.visited if layout.lazy else self.shape
-        constants = [
-            size_along(name.axes, whole) if isinstance(name, Size) else self.constants[name]
-            for name in program.constants
-        ]
-        names = (*(slot.name for slot in program.slots), INDICES if self.rows else None)
-        kind = (
-            program,
-            *self._place(program, library, differentiable),
-            self.shard.cuts if self.shard else (),
-        )
-        own = {slot: self.buffers[slot.name] for slot in program.slots if slot.extent == ARRAY}
-        shaped = {slot: (buffer.shard or buffer).shape for slot, buffer in own.items()}
-        return Entry(kind, layout, order, names, tuple(constants), self.position, whole, shaped)
+    def drop_arrays(self) -> None:
+        """Readies it to be kept between steps. Holding arrays would keep replaced tensors in memory."""
+        self.buffers = {name: buffer._replace(array=None) for name, buffer in self.buffers.items()}

@@ -1,20 +1,17 @@
-"""State outside a step: a parameter's first state, and what a checkpoint must hold."""
-
-from __future__ import annotations
+"""State outside a step: a parameter's first state, its evaluation weights, and checkpoints."""
 
 import warnings
 from collections.abc import Iterable, Mapping
 from numbers import Real
 from typing import Any
 
-from stepfuse.compiler.recipe import Dtypes, recipe
+from stepfuse.compiler.recipe import Dtypes, Recipe, recipe
 from stepfuse.compiler.storage import coded_formats, keys_of
-from stepfuse.ir.graph import Fresh, attributes
+from stepfuse.ir.graph import Fresh, Shared, attributes
 from stepfuse.lang.gradients import GradientHandling
 from stepfuse.lang.rule_graph import Trace
 from stepfuse.lang.state import AVERAGE, AVERAGE_COUNT, LIVE_WEIGHTS, MASTER_BITS, MASTER_COPY, STORAGE_KEYS
 from stepfuse.runtime.adapter import Adapter
-from stepfuse.step.conversion import adopt
 from stepfuse.step.request import Offload, TracedGroup
 from stepfuse.step.state import ParamState
 
@@ -47,20 +44,41 @@ def require_known_format(version: Any) -> None:
         )
 
 
+def _complete(state: ParamState, trace: Trace, held: Mapping[str, Any], numbers: Mapping[Any, Any]) -> Recipe:
+    """Gives a parameter all of the rule's state. The weight average waits for an update."""
+    with state.adapter.recording(False):
+        dtypes = Dtypes(state.param.dtype, state.param.dtype, state.adopt(trace, held))
+        chosen = recipe(trace, state.storage._replace(ema=False), GradientHandling(), dtypes)
+        state.complete(chosen, numbers)
+    return chosen
+
+
 def initial_state(
     adapter: Adapter, traced: TracedGroup, param: Any, position: int, offload: Offload | None
 ) -> dict[str, Any]:
-    """The rule's state before a parameter's first update. The weight average waits for that update."""
-    state, trace = (
-        ParamState(adapter, traced.group, param, position, offload),
-        traced.trace_for(param, position, {}),
-    )
-    dtypes = Dtypes(state.param.dtype, state.param.dtype, adopt(state, trace, {}, traced.group.scalar_dtype))
-    with adapter.recording(False):
-        state.complete(
-            recipe(trace, state.storage._replace(ema=False), GradientHandling(), dtypes), traced.numbers
-        )
+    """The rule's state before a parameter's first update."""
+    state = ParamState(adapter, traced.group, param, position, offload)
+    _complete(state, traced.trace_for(param, position, {}), {}, traced.numbers)
     return state.arrays
+
+
+def evaluation_weights(
+    adapter: Adapter,
+    traced: TracedGroup,
+    param: Any,
+    position: int,
+    held: Mapping[str, Any],
+    offload: Offload | None,
+) -> Any:
+    """The weights that a rule names for evaluation, kept where its state is. None before any update."""
+    trace = traced.trace_for(param, position, held)
+    if trace.evaluation is None or not held.keys() - trace.shared.keys():
+        return None
+    state = ParamState(adapter, traced.group, param, position, offload, write=False)
+    numbers = {**traced.numbers, **{Shared(name): held[name] for name in trace.shared}}
+    weights = _complete(state, trace, held, numbers).evaluation
+    assert weights is not None
+    return state.computed(weights, state.param.dtype, numbers)
 
 
 def _missing(trace: Trace, saved: Mapping[str, Any]) -> list[str]:
@@ -101,17 +119,6 @@ def _was_switched_on(adapter: Adapter, traced: TracedGroup, ndim: int, saved: Ma
     return False
 
 
-def _warn_of_loss(name: str, dtype: str) -> None:
-    if name == AVERAGE:
-        message = "The checkpoint's weight average is dropped. Pass ema_decay to this optimizer to keep it."
-    else:
-        message = (
-            f"The checkpoint's master weights are dropped, and training goes on from the {dtype} weights "
-            "alone. To keep them, pass master_weights=True, with parameters of the type that was saved."
-        )
-    warnings.warn(message, stacklevel=1)
-
-
 def loaded_state(
     adapter: Adapter,
     traced: TracedGroup,
@@ -138,11 +145,15 @@ def loaded_state(
         warnings.warn(f"{lacks}, which will start afresh.", stacklevel=1)
     own = set(adapter.fingerprints(list(held.values()))[0].tolist()) if held else set()
     with adapter.recording(False):
-        adopt(state, trace, saved, traced.group.scalar_dtype, loading=True, own=own)
-    if lost := [
-        name
-        for name in (AVERAGE, MASTER_BITS, MASTER_COPY)
-        if saved.get(name) is not None and name not in state.arrays
-    ]:
-        _warn_of_loss(lost[0], state.param.dtype)
+        state.adopt(trace, saved, own)
+    lost = {name for name, value in saved.items() if value is not None} - state.arrays.keys()
+    if AVERAGE in lost:
+        message = "The checkpoint's weight average is dropped. Pass ema_decay to this optimizer to keep it."
+        warnings.warn(message, stacklevel=1)
+    elif MASTER_BITS in lost or MASTER_COPY in lost:
+        warnings.warn(
+            f"The checkpoint's master weights are dropped, and training goes on from the {state.param.dtype} "
+            "weights alone. To keep them, pass master_weights=True, with parameters of the saved type.",
+            stacklevel=1,
+        )
     return state.arrays

@@ -21,8 +21,7 @@ from stepfuse.lang.rule import rule
 from stepfuse.lang.state import State, StateSpec, call_by_names, shape_of
 from stepfuse.runtime.gradients import describe_floats
 from stepfuse.step.plain_functions import PlainFunctions, Unfinished
-from stepfuse.step.plan import Beside
-from stepfuse.step.request import Step
+from stepfuse.step.request import Beside, Step
 from stepfuse.step.shared import held_value
 from stepfuse.step.state import ParamState
 

@@ -4,8 +4,6 @@ They are written afresh, from the array library's own operators, so that they ca
 random numbers are the compiler's, so that a run can be reproduced.
 """
 
-from __future__ import annotations
-
 import functools
 import itertools
 import math
@@ -19,7 +17,7 @@ from stepfuse.lang import bits
 from stepfuse.lang.functions import Axis, from_the_end, plain_functions
 from stepfuse.lang.state import STEP
 from stepfuse.runtime.adapter import Adapter
-from stepfuse.runtime.calls import checked_results, own_array
+from stepfuse.runtime.calls import checked_results
 from stepfuse.runtime.tasks import Buffer
 
 _SAME_NAME = ("sqrt", "exp", "expm1", "log", "log1p", "tanh", "sin", "cos", "abs", "minimum", "maximum")
@@ -178,10 +176,8 @@ class PlainFunctions:
             elif hasattr(value, "shape"):
                 value = float(value)
             args.append(value)
-        parts = checked_results(
-            Callee(function, batched=batched, results=results), function(*args, **options), 1
-        )
-        parts = [own_array(self._adapter, part, self._param.device) for part in parts]
+        callee = Callee(function, batched=batched, results=results)
+        parts = checked_results(callee, function(*args, **options), 1, self._adapter, self._param.device)
         parts = [part[0] if batched else part for part in parts]
         parts = [part if "int" in str(getattr(part, "dtype", "")) else self._real(part) for part in parts]
         return tuple(parts) if results > 1 else parts[0]

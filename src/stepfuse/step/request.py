@@ -25,6 +25,8 @@ from stepfuse.runtime.adapter import Adapter
 States = Sequence[dict[str, Any]]  # each parameter's, by its position
 # Called with a position and a state mapping, where a parameter's state gains or replaces an array.
 SaveState = Callable[[int, dict[str, Any]], None]
+# For each gradient, the small arrays that come with it, such as its scales, by name.
+Beside = Sequence[Mapping[str, Any]]
 
 _NUMBERS = frozenset({float, int})
 _IMMUTABLE = _NUMBERS | {bool, str, type(None)}
@@ -139,39 +141,22 @@ class TracedGroup:
     """
 
     def __init__(self, adapter: Adapter, group: Group) -> None:
-        self.group, self._adapter = group, adapter
+        self._adapter = adapter
+        self._form: Hashable = None  # all but the values of its hyper-parameters
         self._traces: dict[int | None, Trace] = {}
         self._sized: dict[Shape, Trace] = {}
         self._deciding: set[str] = set()  # the numbers on which those traces depend
         self._reads_state = False  # whether they depend on a parameter's state too
-        self._read()
-
-    def _read(self) -> None:
-        adapter, group = self._adapter, self.group
-        hypers = {**group.hypers, **dict.fromkeys(group.inputs, True)} if group.inputs else group.hypers
-        given: dict[Any, Any] = {
-            Option.EMA_DECAY: group.ema_decay,
-            Option.MAX_TENSOR_NORM: group.max_tensor_norm,
-        }
-        options = _option_numbers(adapter, given)
-        self._arguments, self._readable = split(hypers, adapter.number)
-        self.numbers: dict[Any, Any] = {**self._readable, **options}
-        if group.differentiable:
-            self.numbers.update(split(group.hypers, lambda _, value: (value.reshape(()), True))[1])
-        flags = (group.lazy, group.differentiable, group.max_tensor_norm is None)
-        self.settings = (group.storage, *flags, group.scalar_dtype, *group.inputs)
-        self._form = (group.rule, *self.settings, *group.hypers)
-        self._values: dict[Any, Any] = {**group.hypers, **given}
-        self._is_immutable = all(map(_is_immutable, self._values.values()))
+        self.renew(group)
 
     def renew(self, group: Group) -> bool:
-        """Takes the group as it is in a later step, and says whether every trace is sure to be as it was.
+        """Takes the group as it is now, and says whether every trace is sure to be as it was.
 
         Mostly nothing has changed but a number that no branch reads, such as the rate.
         """
-        self.group = group
         flags = (group.lazy, group.differentiable, group.max_tensor_norm is None)
-        form = (group.rule, group.storage, *flags, group.scalar_dtype, *group.inputs, *group.hypers)
+        self.group, self.settings = group, (group.storage, *flags, group.scalar_dtype, *group.inputs)
+        form = (group.rule, self.settings, *group.hypers)
         is_alike = form == self._form and not self._reads_state
         if is_alike and self._is_immutable:
             values = (*group.hypers.values(), group.ema_decay, group.max_tensor_norm)
@@ -183,15 +168,32 @@ class TracedGroup:
                 self._values[name] = self.numbers[name] = self._readable[name] = new
             else:
                 return True
-        arguments, before = self._arguments, self._readable
-        self._read()
-        is_alike = is_alike and arguments == self._arguments
-        for name in self._deciding.intersection(before) if is_alike else ():
-            old, new = before[name], self.numbers[name]
-            is_alike = is_alike and type(old) is type(new) and type(new) in _NUMBERS and old == new
+        # A group that is refused below leaves no trace to be taken for its own.
+        self._form, before = None, self._decisive() if is_alike else None
+        self._read(group)
+        self._form, is_alike = form, before is not None and before == self._decisive()
         if not is_alike:
             self._traces, self._sized, self._reads_state = {}, {}, False
         return is_alike
+
+    def _read(self, group: Group) -> None:
+        given: dict[Any, Any] = {
+            Option.EMA_DECAY: group.ema_decay,
+            Option.MAX_TENSOR_NORM: group.max_tensor_norm,
+        }
+        hypers = {**group.hypers, **dict.fromkeys(group.inputs, True)}
+        self._arguments, self._readable = split(hypers, self._adapter.number)
+        self.numbers: dict[Any, Any] = {**self._readable, **_option_numbers(self._adapter, given)}
+        if group.differentiable:
+            self.numbers.update(split(group.hypers, lambda _, value: (value.reshape(()), True))[1])
+        self._values: dict[Any, Any] = {**group.hypers, **given}
+        self._is_immutable: bool = all(map(_is_immutable, self._values.values()))
+
+    def _decisive(self) -> tuple[Any, ...] | None:
+        """All that the traces were picked by, or None if that includes an array, which may have changed."""
+        numbers = [self._readable.get(name, 0) for name in self._deciding]
+        kinds = list(map(type, numbers))
+        return (self._arguments, numbers, kinds) if _NUMBERS.issuperset(kinds) else None
 
     def trace(self, ndim: int) -> Trace:
         """The trace for parameters with this many axes. The rule runs only if it takes a new branch."""
@@ -214,9 +216,7 @@ class TracedGroup:
             return trace
         shape = tuple(param.shape)
         if shape not in self._sized:
-            self._sized[shape] = self._with_shapes(
-                trace.decided(lambda name: self._number(name, shape)), shape
-            )
+            self._sized[shape] = self._with_shapes(trace.decided(lambda n: self._number(n, shape)), shape)
         self._reads_state |= bool(self._sized[shape].gates)
         return self._sized[shape].decided(lambda name: self._number(name, shape, state))
 
@@ -225,9 +225,7 @@ class TracedGroup:
         names = [name for name in trace.starts if name in trace.used and trace.state[name].extent == ARRAY]
         if any(callable(declared[name].shape) for name in names):
             self._deciding.update(self._readable)
-        return trace.with_shapes(
-            tuple((name, shape_of(name, declared[name], shape, hypers)) for name in names)
-        )
+        return trace.with_shapes(tuple((n, shape_of(n, declared[n], shape, hypers)) for n in names))
 
     def _number(self, name: Any, shape: Shape, state: Mapping[str, Any] | None = None) -> float | None:
         """A number that a branch reads, if the host can know it before the step."""
@@ -315,9 +313,7 @@ class Step:
         if self.options.offload:
             disk.release_all()
 
-    def inputs_of(
-        self, positions: Sequence[int], beside: Sequence[Mapping[str, Any]] | None = None
-    ) -> list[dict[str, Any]]:
+    def inputs_of(self, positions: Sequence[int], beside: Beside | None = None) -> list[dict[str, Any]]:
         """Some parameters' second tensors, and the arrays that come `beside` their gradients."""
         found: list[dict[str, Any]] = list(map(dict, beside or repeat({}, len(positions))))
         for own, position in zip(found, positions if self.has_inputs else ()):
@@ -329,11 +325,8 @@ class Step:
     def choice(self, position: int) -> tuple[Trace, Hashable]:
         """All that a parameter's programs take from its group, and from its branches."""
         number = self.owners[position]
-        traced = self.traced[number]
-        return traced.trace_for(self.params[position], position, self.states[position]), (
-            number,
-            traced.settings,
-        )
+        trace = self.traced[number].trace_for(self.params[position], position, self.states[position])
+        return trace, (number, self.traced[number].settings)
 
     def choices(self, samples: Sequence[int], positions: Sequence[int]) -> Hashable:
         """The choices of some parameters. Unless a rule calls the library, the samples stand for all."""

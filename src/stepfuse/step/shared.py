@@ -3,8 +3,6 @@
 Every parameter's state holds the same 0-d array for a shared name. So any way of saving state saves it.
 """
 
-from __future__ import annotations
-
 import graphlib
 import math
 from collections.abc import Iterable, Sequence
@@ -18,8 +16,7 @@ from stepfuse.ir.interpreter import evaluate
 from stepfuse.lang.expr import leaf
 from stepfuse.lang.gradients import GradientHandling
 from stepfuse.lang.rule_graph import COUNTS, PARAMETERS, SQUARED_COUNTS, Trace
-from stepfuse.runtime import executor
-from stepfuse.runtime.batches import Arrays
+from stepfuse.runtime import batches
 from stepfuse.runtime.tasks import Task
 from stepfuse.step.plan import Plan
 from stepfuse.step.request import Step
@@ -45,9 +42,8 @@ def _rounds(traces: Iterable[Trace]) -> list[list[Total]]:
 
 def held_value(step: Step, name: str, device: str) -> Any:
     """The array that holds some shared state, or None before it is created."""
-    copies = list(
-        {id(state[name]): state[name] for state in step.states if state.get(name) is not None}.values()
-    )
+    by_id = {id(state[name]): state[name] for state in step.states if state.get(name) is not None}
+    copies = list(by_id.values())
     if len(copies) > 1 and len(values := {repr(float(copy)) for copy in copies}) > 1:
         raise ValueError(
             f"State {name!r} is shared, but parameters hold different values of it: {sorted(values)}. Change "
@@ -90,9 +86,7 @@ class SharedWork:
                 array = step.adapter.convert(evaluate(start, known), "float64", self._device)
                 self.is_new = True
             self._numbers[Shared(name)] = self.arrays[name] = array
-        written = {
-            name for _, trace in traces for name, own in trace.shared.items() if own.update is not None
-        }
+        written = {n for _, trace in traces for n, own in trace.shared.items() if own.update is not None}
         self._updates = {name: self._agreed(name, "update") for name in self.arrays if name in written}
 
     def _agreed(self, name: str, part: str) -> tuple[int, Node]:
@@ -115,16 +109,16 @@ class SharedWork:
                     )
         return first, formula
 
-    def add_up(self, sums: Sums, plan: Plan, arrays: Arrays, numbers: Numbers) -> Numbers:
+    def add_up(self, sums: Sums, plan: Plan, arrays: batches.Arrays, numbers: Numbers) -> Numbers:
         """Takes the totals, and returns the arguments with those and the shared state among them."""
         step, known, waiting = self._step, dict(self._numbers), plan.sums
-        terms: executor.Terms = {}
+        terms: batches.Terms = {}
         rounds = _rounds(trace for _, trace in self._traces)
         missing = {name for names in rounds for name in names}
         for names in rounds:
             ready = [batch for batch in waiting if missing.isdisjoint(batch.program.arguments)]
             waiting = [batch for batch in waiting if batch not in ready]
-            terms.update(executor.run(step.adapter, ready, arrays, [own | known for own in numbers]))
+            terms.update(batches.run(ready, arrays, [own | known for own in numbers]))
             known.update(sums.add_up(step, plan, tuple(names), terms, self._device)[0])
             missing.difference_update(names)
         if COUNTS in known and not math.isclose(
@@ -139,7 +133,7 @@ class SharedWork:
     def attach(self, plan: Plan) -> None:
         """Puts the arrays in the state of each parameter that was stepped, and in place of any other copy."""
         step = self._step
-        stepped = {binding.position for binding, _ in plan.located if binding.read} or {0}
+        stepped = {binding.position for binding, _ in plan.members if binding.read} or {0}
         for position, state in enumerate(step.states if self.arrays else ()):
             holds = position in stepped or not self.arrays.keys().isdisjoint(state)
             if holds and not all(map(is_, map(state.get, self.arrays), self.arrays.values())):
@@ -148,27 +142,23 @@ class SharedWork:
     def store(self, numbers: Numbers) -> None:
         """Writes the new values. It comes last, since the parameters' kernels read the old ones."""
         step, adapter = self._step, self._step.adapter
-        enabled = node(
-            "and", GradientHandling(skip=step.may_skip).enabled, (leaf("arg", PARAMETERS) > 0).node
-        )
+        has_members = (leaf("arg", PARAMETERS) > 0).node
+        enabled = node("and", GradientHandling(skip=step.may_skip).enabled, has_members)
         by_group: dict[int, dict[Slot, Node]] = {}
         for name, (group, formula) in self._updates.items():
             by_group.setdefault(group, {})[Slot(name, "float64", TENSOR)] = formula
-        work = []
+        tasks = []
         for group, stores in by_group.items():
             buffers = {slot.name: adapter.describe(self.arrays[slot.name], slot.name) for slot in stores}
-            work.append((program_for(stores, "float64", enabled), Task((), buffers, group=group)))
-        old = {
-            Shared(name): adapter.convert(array, "float64", self._device)
-            for name, array in self.arrays.items()
-        }
-        executor.Launch(adapter, work).run({group: {**numbers[group], **old} for group in by_group})
+            tasks.append(Task(program_for(stores, "float64", enabled), (), buffers, group=group))
+        old = {Shared(n): adapter.convert(array, "float64", self._device) for n, array in self.arrays.items()}
+        batches.Launch(adapter, tasks).run({group: {**numbers[group], **old} for group in by_group})
 
 
 def shared_work(step: Step, plan: Plan) -> SharedWork | None:
     """The work, if the rule has any."""
-    if plan.traces:
-        return SharedWork(step, plan.traces, plan.device) if plan.sums else None
+    if traces := list({(binding.group, binding.trace): None for binding, _ in plan.members if binding.read}):
+        return SharedWork(step, traces, plan.device) if plan.sums else None
     # The other ranks may have gradients, and will wait for this one's share of the totals.
     ranks = [len(group.params[0].shape) if group.params else 2 for group in step.groups]
     traces = [(number, step.traced[number].trace(ndim)) for number, ndim in enumerate(ranks)]

@@ -9,7 +9,7 @@ from stepfuse.compiler.recipe import NEW_ROWS, Recipe
 from stepfuse.ir.extents import TENSOR
 from stepfuse.ir.graph import Size
 from stepfuse.lang.state import GENERATIONS
-from stepfuse.runtime.tasks import Rows, Task
+from stepfuse.runtime.tasks import Buffer, Rows
 from stepfuse.step.state import ParamState
 
 
@@ -60,23 +60,26 @@ class HashedTable:
 
 
 class TableUpdate:
-    """One table's part in one step, and all that the updater knows of tables. It completes the task."""
+    """One table's part in one step, and all that the updater knows of tables. It adds to the task's
+    `buffers`, and gives its `shard`."""
 
-    def __init__(self, state: ParamState, recipe: Recipe, task: Task) -> None:
+    def __init__(self, state: ParamState, recipe: Recipe, rows: Rows | None) -> None:
         assert state.table is not None
-        self._state, self._table, self._recipe, self._task = state, state.table, recipe, task
-        adapter, count = state.adapter, task.rows.indices.size if task.rows else task.shape[0]
+        self._state, self._table, self._recipe, self._rows = state, state.table, recipe, rows
+        adapter, count = state.adapter, rows.indices.size if rows else state.param.shape[0]
+        self.buffers: dict[str, Buffer] = {}
+        self.shard = state.param.shard
         if NEW_ROWS in recipe.update.slots:
             flags = adapter.zeros((count, 1), "float32", state.device)
-            task.buffers[NEW_ROWS.name] = adapter.describe(flags, "flags")
-        if task.shard and any(isinstance(name, Size) for name in recipe.update.constants):
+            self.buffers[NEW_ROWS.name] = adapter.describe(flags, "flags")
+        if self.shard and any(isinstance(name, Size) for name in recipe.update.constants):
             # A mean runs over all ranks' rows.
             total = adapter.all_reduce(adapter.convert(count, "float64", "cpu"), "sum", self._table.groups)
-            task.shard = task.shard._replace(shape=(int(total), *task.shape[1:]))
+            self.shard = self.shard._replace(shape=(int(total), *state.param.shape[1:]))
 
     def before_update(self, numbers: Mapping[Any, Any]) -> None:
         """Starts afresh the rows that have changed owner, and flags them for `state.fresh`."""
-        state, recipe, rows = self._state, self._recipe, self._task.rows
+        state, recipe, rows = self._state, self._recipe, self._rows
         seen, owners = state.buffers[GENERATIONS].array, self._table.generations
         named = state.adapter.arange(len(seen), state.device) if rows is None else rows.indices.array
         is_new = seen[named] != owners[named]
@@ -84,7 +87,7 @@ class TableUpdate:
         if not len(stale):
             return
         if NEW_ROWS in recipe.update.slots:
-            self._task.buffers[NEW_ROWS.name].array[:, 0] = is_new
+            self.buffers[NEW_ROWS.name].array[:, 0] = is_new
         started = {slot.name for form in recipe.state.values() for slot in form.slots}
         for name, buffer in state.buffers.items():
             if len(buffer.shape) > 1 and len(buffer.array) == len(seen) and name not in started:
@@ -96,5 +99,5 @@ class TableUpdate:
         seen[stale] = owners[stale]
 
     def after_update(self) -> None:
-        rows = self._task.rows
+        rows = self._rows
         self._table.after_step(rows.indices.array if rows is not None and rows.dims == 1 else None)

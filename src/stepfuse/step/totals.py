@@ -4,8 +4,6 @@ The tensors' terms meet in a matrix with a column for each parameter, so a sum d
 were sorted into jobs. Results stay in the same memory, so that a CUDA graph's replay refreshes them too.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 import warnings
@@ -17,7 +15,7 @@ import numpy as np
 from stepfuse.ir.graph import Total
 from stepfuse.lang.gradients import FINITE, SQUARES, Option
 from stepfuse.runtime.adapter import Adapter
-from stepfuse.runtime.executor import Terms
+from stepfuse.runtime.batches import Terms
 from stepfuse.step.plan import Plan
 from stepfuse.step.request import Step
 
@@ -67,6 +65,8 @@ class Sums:
         self, step: Step, plan: Plan, names: tuple[Total, ...], terms: Terms, device: str
     ) -> tuple[dict[Total, Any], Any]:
         """The named sums, and the matrix of their terms. A sum over a group is a list with every group's."""
+        if not names:
+            return {}, None
         adapter, ranks = self._adapter, step.options.norm_group
         vectors = [self._kept["zero", 1, device][0]]
         for (_, batch), values in terms.items():
@@ -122,7 +122,7 @@ def _places(names: tuple[Total, ...], terms: Terms, count: int) -> np.ndarray:
     """For each sum and each parameter, where its term lies in a zero followed by all the terms."""
     places, start = np.zeros((len(names), count), np.int64), 1
     for total, batch in terms:
-        positions = [entry.position for entry in batch.entries]
+        positions = [task.position for task in batch.tasks]
         if total in names:
             places[names.index(total), positions] = range(start, start + len(positions))
         start += len(positions)

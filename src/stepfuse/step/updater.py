@@ -1,10 +1,9 @@
 """A step: `begin`, then `apply` for some parameters at a time, then `end`."""
 
-from __future__ import annotations
-
 import math
-import warnings
+import weakref
 from collections.abc import Collection, Sequence
+from functools import partial
 from itertools import compress, count, repeat
 from operator import is_not
 from typing import Any
@@ -13,12 +12,12 @@ from stepfuse import forks, interrupts
 from stepfuse.lang.functions import is_debugging
 from stepfuse.lang.gradients import FINITE, SQUARES, Option
 from stepfuse.lang.state import AVERAGE
-from stepfuse.runtime import disk, executor
+from stepfuse.runtime import batches, disk
 from stepfuse.runtime.adapter import Adapter
-from stepfuse.runtime.batches import Arrays, Batch
-from stepfuse.step import capture, debugging
-from stepfuse.step.plan import Beside, Plan, Planner
-from stepfuse.step.request import Group, SaveState, States, Step, StepOptions
+from stepfuse.runtime.batches import Arrays
+from stepfuse.step import debugging
+from stepfuse.step.plan import Plan, Planner
+from stepfuse.step.request import Beside, Group, SaveState, States, Step, StepOptions
 from stepfuse.step.shared import SharedWork, shared_work
 from stepfuse.step.totals import NOT_MEASURED, GradientStatistics, SkipCounter, Sums
 
@@ -37,9 +36,9 @@ class Updater:
     def __init__(self, adapter: Adapter, may_debug: bool = True) -> None:
         self._adapter, self._may_debug = adapter, may_debug
         self._step, self._planner, self._sums = Step(adapter), Planner(), Sums(adapter)
-        self._has_warned = False
         self.turn = interrupts.Turn()
         self.is_torn = False
+        self._tear = partial(setattr, weakref.proxy(self), "is_torn", True)
         self.statistics = NOT_MEASURED
         self.skips = SkipCounter(adapter)
 
@@ -90,10 +89,10 @@ class Updater:
             return
         step.is_captured = adapter.capturing()
         if step.is_captured:
-            capture.require_dense(adapter, grads, step.options)
+            _require_capturable(step, positions, grads)
         plan, arrays = self._planner.plan(step, positions, grads, beside)
         if step.is_captured:
-            capture.require_warm(plan, step)
+            _require_warm(step, plan)
         if plan.needs_library:
             with adapter.recording(step.is_differentiable):
                 self._run(plan, arrays)
@@ -156,23 +155,18 @@ class Updater:
                     return
         if shared is not None:
             numbers = shared.add_up(self._sums, plan, arrays, numbers)
-        if plan.cautions and not self._has_warned:
-            self._has_warned = True
-            warnings.warn(plan.cautions[0], stacklevel=1)
         self._write(plan, arrays, numbers, shared)
 
     def _measure(self, plan: Plan, arrays: Arrays) -> list[dict[Any, Any]]:
         """Sets the statistics, and returns each group's arguments with the sums among them."""
         step = self._step
-        terms = executor.run(self._adapter, plan.measurements, arrays, step.group_numbers)
+        terms = batches.run(plan.measurements, arrays, step.group_numbers)
         # A rank with no gradient at all joins in only if a keyword tells it that the others will.
         names = [SQUARES, FINITE] if step.measures else []
         for total, _ in terms:
             if total not in names:
                 names.append(total)
-        sums, matrix = (
-            self._sums.add_up(step, plan, tuple(names), terms, plan.device) if names else ({}, None)
-        )
+        sums, matrix = self._sums.add_up(step, plan, tuple(names), terms, plan.device)
         self.statistics = self._sums.statistics(step, sums, matrix, plan.device)
         common = {**step.numbers, **sums, Option.SKIP: self.statistics.skip}
         numbers = list(map(dict.__or__, step.group_numbers, repeat(common)))
@@ -186,17 +180,13 @@ class Updater:
         self, plan: Plan, arrays: Arrays, numbers: list[dict[Any, Any]], shared: SharedWork | None
     ) -> None:
         """The only part of a step that changes anything. New state is stored last."""
-        step, adapter = self._step, self._adapter
-        writers: list[Batch] = []
-        try:
-            for binding in plan.transient:
-                if binding.hook is not None:
-                    self.is_torn = True
-                    binding.hook.before_update(numbers[binding.group])
-            adapter.mark_written(list(map(step.params.__getitem__, plan.moved)))
-            executor.run(adapter, plan.updates, arrays, numbers, writers=writers)
-        finally:
-            self.is_torn = self.is_torn or bool(writers)
+        step = self._step
+        for binding in plan.transient:
+            if binding.hook is not None:
+                self._tear()
+                binding.hook.before_update(numbers[binding.group])
+        self._adapter.mark_written(list(map(step.params.__getitem__, plan.moved)))
+        batches.run(plan.updates, arrays, numbers, before_write=self._tear)
         if shared is not None:
             shared.attach(plan)  # first, since it saves the state that the step began with
         for binding in plan.transient:
@@ -207,3 +197,35 @@ class Updater:
         if shared is not None:
             shared.store(numbers)
         self.is_torn = False
+
+
+def _require_capturable(step: Step, positions: Sequence[int], grads: list[Any]) -> None:
+    """A CUDA graph's replays repeat only the device's work. This refuses, before it waits, any other."""
+    if step.options.offload:
+        raise RuntimeError(
+            "offload updates on the host, so its step cannot be captured in a CUDA graph. "
+            "Drop offload, or step outside the graph."
+        )
+    for position, grad in zip(positions, grads):
+        is_pair = isinstance(grad, (tuple, dict))  # `sparse_parts` would copy its indices to the host
+        if is_pair or (grad is not None and step.adapter.sparse_parts(grad, "gradient") is not None):
+            raise RuntimeError(
+                f"The gradient of parameter {position} is sparse, and merging its rows waits for the device, "
+                "so the step cannot be captured in a CUDA graph. Use dense gradients, or step outside it."
+            )
+
+
+def _require_warm(step: Step, plan: Plan) -> None:
+    """Refuses a step that creates state, which every replay would reset, or that asks the host to decide."""
+    for binding in plan.transient:
+        if binding.new_state is not None:
+            raise RuntimeError(
+                f"This step creates or converts the state of parameter {binding.position}, so it cannot be "
+                "captured in a CUDA graph: every replay would start that state again. Take one ordinary "
+                "step first, with a gradient for every parameter."
+            )
+    if any(binding.hook for binding in plan.transient) or (step.may_skip and plan.calls):
+        raise RuntimeError(
+            "This step waits for the device (it has a hashed table, or its rule has library calls and may be "
+            "skipped), so it cannot be captured in a CUDA graph. Step outside the graph."
+        )

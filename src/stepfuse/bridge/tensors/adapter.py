@@ -1,12 +1,10 @@
 """Describes, allocates and marks torch tensors for the runtime."""
 
-from __future__ import annotations
-
 import functools
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
@@ -16,9 +14,8 @@ import torch
 from stepfuse import forks
 from stepfuse.backends.llvm.jit import address_of
 from stepfuse.backends.work import Threads
-from stepfuse.bridge.arrays import NUMPY, DirectCopies, row_indices, sparse_pair
+from stepfuse.bridge.arrays import NUMPY, row_indices, sparse_pair
 from stepfuse.bridge.tensors import fingerprints, pages, private, queues, shards
-from stepfuse.bridge.tensors.copy_stream import CudaCopyStream
 from stepfuse.bridge.tensors.stand_in import StandIn
 from stepfuse.compiler.storage import Format, Scalar, Shaped
 from stepfuse.ir.dtypes import ITEMSIZE
@@ -49,31 +46,22 @@ _threads_lent = ContextVar("threads_lent", default=0)
 
 
 @contextmanager
-def _without_autocast(inner: Callable[[], AbstractContextManager[Any]]) -> Iterator[None]:
-    """A rule's library calls choose their own types, wherever the step is taken."""
-    devices = list(filter(torch.is_autocast_enabled, _AUTOCAST_DEVICES))
-    for device in devices:
-        torch.set_autocast_enabled(device, False)
-    try:
-        with inner():
-            yield
-    finally:
-        for device in devices:
-            torch.set_autocast_enabled(device, True)
+def _undisturbed(recording: bool) -> Iterator[None]:
+    """Lifts autocast, since a rule's library calls choose their own types.
 
-
-@contextmanager
-def _without_openmp(recording: bool) -> Iterator[None]:
-    """Keeps torch's own operators on one thread, as they must be in a forked child. Kernels get the rest."""
-    before = torch.get_num_threads()
-    token = _threads_lent.set(_threads_lent.get() or before)
-    torch.set_num_threads(1)
-    try:
-        with torch.set_grad_enabled(recording):
-            yield
-    finally:
-        torch.set_num_threads(before)
-        _threads_lent.reset(token)
+    In a forked child it keeps torch's own operators on one thread, as they must be. Kernels get the rest.
+    """
+    with ExitStack() as undo, torch.set_grad_enabled(recording):
+        for device in filter(torch.is_autocast_enabled, _AUTOCAST_DEVICES):
+            undo.callback(torch.set_autocast_enabled, device, True)
+            torch.set_autocast_enabled(device, False)
+        if forks.is_child():
+            undo.callback(
+                _threads_lent.reset, _threads_lent.set(_threads_lent.get() or torch.get_num_threads())
+            )
+            undo.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(1)
+        yield
 
 
 def _borrow(array: Any, name: str, write: bool) -> torch.Tensor:
@@ -103,10 +91,8 @@ class TorchAdapter:
         return _threads(_threads_lent.get() or torch.get_num_threads(), os.getpid())
 
     def recording(self, enabled: bool) -> AbstractContextManager[Any]:
-        if any(map(torch.is_autocast_enabled, _AUTOCAST_DEVICES)):
-            return _without_autocast(lambda: self.recording(enabled))
-        if forks.is_child():
-            return _without_openmp(enabled)
+        if any(map(torch.is_autocast_enabled, _AUTOCAST_DEVICES)) or forks.is_child():
+            return _undisturbed(enabled)
         return _UNCHANGED if torch.is_grad_enabled() == enabled else torch.set_grad_enabled(enabled)
 
     def empty(self, count: int, dtype: str, device: str) -> tuple[torch.Tensor, int]:
@@ -209,9 +195,8 @@ class TorchAdapter:
             raise ValueError(f"Complex parameters cannot have {slot.dtype} state. Use state_dtype=None.")
         part = shards.local(param)
         if slot.per_block or slot.extent != ELEMENT:
-            blank = torch.empty(
-                form.shape(slot, tuple(part.shape)), dtype=getattr(torch, slot.dtype), device=device
-            )
+            shape = form.shape(slot, tuple(part.shape))
+            blank = torch.empty(shape, dtype=getattr(torch, slot.dtype), device=device)
         else:
             dtype = _COMPLEX[slot.dtype] if param.is_complex() else getattr(torch, slot.dtype)
             order = torch.contiguous_format if slot.dtype == "int8" else torch.preserve_format
@@ -259,7 +244,7 @@ class TorchAdapter:
             torch.autograd.graph.increment_version([a for a in arrays if isinstance(a, torch.Tensor)])
 
     def copy_stream(self, device: str) -> CopyStream:
-        return CudaCopyStream(device) if device.startswith("cuda") else DirectCopies(self)
+        return queues.CudaCopyStream(device) if device.startswith("cuda") else CopyStream(self)
 
 
 TORCH = TorchAdapter()

@@ -6,8 +6,6 @@ tensor keeps its C++ object, and where that keeps its dispatch keys, which hold 
 wrapper subclasses. Both are found by probing sample tensors. If that fails, the Python loop is used.
 """
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import itertools

@@ -4,13 +4,10 @@ A lazy step visits scattered rows, and with small pages spends most of its time 
 And a temporary is new memory at each step, whose faults take a sixth of the time with huge pages.
 """
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import mmap
 import sys
-from typing import Any
 
 import torch
 
@@ -19,19 +16,16 @@ from stepfuse.runtime import disk
 _SMALLEST = 32 << 20  # bytes; from here on, malloc gives each array a mapping of its own
 _MOST_FREED = 8 << 20
 TEMPORARY = 1 << 20  # smaller ones lie side by side on the heap, where they can share a huge page
-
-
-@functools.cache
-def _madvise() -> Any:
-    return ctypes.CDLL(None).madvise
+_LIBC = ctypes.CDLL(None) if sys.platform == "linux" else None
+_trim = getattr(_LIBC, "malloc_trim", None)
 
 
 def advise_huge(tensor: torch.Tensor, smallest: int = _SMALLEST) -> torch.Tensor:
     """Marks a dense tensor that has not been written yet, and returns it. The system may decline."""
-    if tensor.nbytes >= smallest and tensor.is_cpu and hasattr(mmap, "MADV_HUGEPAGE"):
+    if tensor.nbytes >= smallest and tensor.is_cpu and _LIBC and hasattr(mmap, "MADV_HUGEPAGE"):
         before = tensor.data_ptr() % mmap.PAGESIZE
         start, length = ctypes.c_void_p(tensor.data_ptr() - before), ctypes.c_size_t(tensor.nbytes + before)
-        _madvise()(start, length, mmap.MADV_HUGEPAGE)
+        _LIBC.madvise(start, length, mmap.MADV_HUGEPAGE)
     return tensor
 
 
@@ -45,18 +39,13 @@ def zeroed(blank: torch.Tensor, directory: str | None) -> torch.Tensor:
     return torch.empty(0, dtype=blank.dtype, device="cpu").set_(storage, 0, blank.shape, blank.stride())
 
 
-@functools.cache
-def _trim() -> Any:
-    return getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
-
-
 def return_freed() -> None:
     """Gives the heap's holes back to the system.
 
     Small, lasting allocations split the place of each freed tensor, so glibc cannot use it for the next.
     """
-    if _trim() is not None:
-        _trim()(0)
+    if _trim is not None:
+        _trim(0)
 
 
 class HeapLimit:
@@ -68,7 +57,7 @@ class HeapLimit:
 
     def note_freed(self, length: int) -> None:
         self._freed += length
-        if self._freed < _MOST_FREED or _trim() is None:
+        if self._freed < _MOST_FREED or _trim is None:
             return
         if disk.resident_bytes()[0] + self._freed > self._needed:
             return_freed()

@@ -1,7 +1,5 @@
 """The private names of DTensor and of both versions of FSDP."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,6 +1,8 @@
-"""torch's current stream, as the Triton back end uses it."""
+"""torch's streams: the current one, for the Triton back end, and one beside it for offloaded buckets."""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -8,6 +10,7 @@ import torch
 from stepfuse.backends.work import Location
 from stepfuse.bridge.tensors import private
 from stepfuse.ir.dtypes import dtype_name
+from stepfuse.runtime.adapter import CopyStream
 
 
 def capturing() -> bool:
@@ -64,3 +67,27 @@ def integers(values: np.ndarray, device: str) -> torch.Tensor:
         else:
             queue.upload(target, words)
     return target.reshape(values.shape)
+
+
+class CudaCopyStream(CopyStream):
+    """Copies between a GPU and pinned host memory, beside the device's other work."""
+
+    def __init__(self, device: str) -> None:
+        self._device = torch.device(device)
+        self._stream = torch.cuda.Stream(self._device)
+
+    def host_array(self, count: int, dtype: str) -> torch.Tensor:
+        return torch.empty(count, dtype=getattr(torch, dtype), device="cpu", pin_memory=True)
+
+    def send(self, pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> torch.cuda.Event:
+        self._stream.wait_stream(torch.cuda.current_stream(self._device))
+        with torch.cuda.stream(self._stream):
+            for target, source in pairs:
+                target.copy_(source, non_blocking=True)
+        return self._stream.record_event()
+
+    def wait(self, ticket: torch.cuda.Event) -> None:
+        ticket.synchronize()
+
+    def finish(self) -> None:
+        torch.cuda.current_stream(self._device).wait_stream(self._stream)

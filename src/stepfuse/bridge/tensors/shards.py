@@ -1,7 +1,5 @@
 """DTensors: kernels see the local shard, and reductions cross the ranks that hold the others."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import sys

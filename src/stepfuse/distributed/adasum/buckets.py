@@ -20,7 +20,7 @@ from stepfuse.compiler.program import Program, program_for
 from stepfuse.compiler.storage import Format
 from stepfuse.ir.dtypes import dtype_name
 from stepfuse.rules.adasum import adasum
-from stepfuse.runtime.executor import Launch
+from stepfuse.runtime.batches import Launch
 from stepfuse.runtime.tasks import Shard, Task
 
 Transfers = Sequence[tuple[int, torch.Tensor]]  # (rank in the group, contiguous tensor) pairs
@@ -122,7 +122,7 @@ class _Merge:
             a, b = (ours, theirs) if level.is_first else (theirs, ours)
             buffers = {"out": TORCH.describe(_at(out, piece), "a bucket"), "a": a, "b": b}
             shard = Shard(((None, -1),), (len(span),), piece.start - span.start)
-            work.append((program, Task((len(piece),), buffers, shard=shard)))
+            work.append(Task(program, (len(piece),), buffers, shard=shard))
         self._launch = Launch(TORCH, work)
 
     def combine(self, group: Any) -> None:

@@ -20,7 +20,7 @@ from stepfuse.ir.dtypes import SIXTEEN_BIT, dtype_name
 from stepfuse.lang.state import WEIGHT_KEYS
 from stepfuse.optim.core.base import FusedOptimizer
 from stepfuse.rules.adasum import adopt
-from stepfuse.runtime.executor import Launch
+from stepfuse.runtime.batches import Launch
 from stepfuse.runtime.tasks import Task
 from stepfuse.step.keywords import Keywords
 from stepfuse.step.request import StepOptions
@@ -155,7 +155,7 @@ class Deltas:
                     arrays["minus"], value = minus[index], value - Format("minus", "float32").load()
                 buffers = {name: TORCH.describe(array, name) for name, array in arrays.items()}
                 program = assignment(Format("part", "float32"), value.node, "float32")
-                work.append((program, Task(tuple(part.shape), buffers)))
+                work.append(Task(program, tuple(part.shape), buffers))
             elif minus is None:
                 part.copy_(param)
             else:

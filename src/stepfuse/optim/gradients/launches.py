@@ -11,16 +11,17 @@ from stepfuse import backends
 from stepfuse.bridge.tensors.adapter import TORCH
 from stepfuse.compiler.program import Program
 from stepfuse.runtime.adapter import IRREGULAR
+from stepfuse.runtime.batches import Launch
 from stepfuse.runtime.cache import Cache
-from stepfuse.runtime.executor import Launch
 from stepfuse.runtime.tasks import Task
 
 _prepared: Cache[Launch] = Cache(1024)
 
 
-def _task(arrays: Mapping[str, Tensor]) -> Task:
+def _task(program: Program, arrays: Mapping[str, Tensor]) -> Task:
     buffers = {name: TORCH.describe(array, "a gradient", write=False) for name, array in arrays.items()}
-    return Task(buffers["values"].shape, buffers, shard=buffers.get("param", buffers["values"]).shard)
+    values = buffers["values"]
+    return Task(program, values.shape, buffers, shard=buffers.get("param", values).shard)
 
 
 def run(work: Sequence[tuple[Program, Mapping[str, Tensor]]], numbers: Mapping[str, Any]) -> None:
@@ -30,7 +31,7 @@ def run(work: Sequence[tuple[Program, Mapping[str, Tensor]]], numbers: Mapping[s
     key = (backends.forced(), *[program for program, _ in work], fingerprints.tobytes())
     launch = _prepared.take(key)
     if launch is None:
-        launch = Launch(TORCH, [(program, _task(arrays)) for program, arrays in work], lasting=True)
+        launch = Launch(TORCH, [_task(program, arrays) for program, arrays in work], lasting=True)
         if IRREGULAR in fingerprints:  # it reads a copy, as of a conjugated view
             return launch.run([numbers])
         del launch.arrays

@@ -8,8 +8,6 @@ Gram matrices and bases are computed for one tensor at a time, by the operators 
 They then have its bits, whichever tensors share a stack or a rank.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple

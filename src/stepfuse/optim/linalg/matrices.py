@@ -1,7 +1,5 @@
 """What the optimizers that work on whole matrices share."""
 
-from __future__ import annotations
-
 from typing import Any, ClassVar
 
 from torch import Tensor

@@ -1,7 +1,5 @@
 """`muon_groups`: which of a model's parameters are hidden matrices."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator

@@ -1,7 +1,5 @@
 """Muon's library call: the Newton-Schulz iteration, on a stack of matrices in bfloat16."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

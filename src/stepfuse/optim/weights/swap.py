@@ -13,7 +13,7 @@ from stepfuse.bridge.tensors.adapter import TORCH
 from stepfuse.integrations.fsdp import GatheredCopies
 from stepfuse.lang.state import AVERAGE, EVALUATION_CHECKSUM, LIVE_WEIGHTS, TRAINING_WEIGHTS
 from stepfuse.optim.weights import averaging
-from stepfuse.step.evaluation import evaluation_weights
+from stepfuse.step.checkpoints import evaluation_weights
 from stepfuse.step.request import TracedGroup
 
 if TYPE_CHECKING:
