@@ -7,6 +7,8 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from stepfuse.compat import mindspore, paddle
 from stepfuse.nn import HashEmbedding
 
+pytestmark = pytest.mark.filterwarnings("ignore:The .grad attribute")  # Dynamo's own, after any graph break
+
 START = torch.tensor([1.0, -2.0, 0.5])
 
 

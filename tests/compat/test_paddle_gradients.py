@@ -66,6 +66,7 @@ def test_a_group_without_params_says_so():
         pd.Adam(parameters=[{"learning_rate": 0.5}])
 
 
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # Dynamo's own, after any graph break
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_minimize_reaches_checkpointed_parameters_and_leaves_other_tensors_alone(reentrant, compiled):

@@ -185,7 +185,7 @@ def test_autograd_notices_a_write_even_after_a_numpy_argument():
 
 
 def test_a_kernel_pickles_by_name():
-    kernel = sf.ops.single._assign_add
+    kernel = sf.ops._assign_add
     assert pickle.loads(pickle.dumps(kernel)) is kernel
 
 

@@ -1,10 +1,9 @@
-"""What ported optimizers share: named parameters, and groups whose members are not all treated alike."""
-
-from __future__ import annotations
+"""What the ports share: checks, curves, named parameters, and groups whose members are not all alike."""
 
 import functools
+import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +15,31 @@ from stepfuse.optim.core.groups import name_in
 from stepfuse.step.checkpoints import FORMAT
 from stepfuse.step.keywords import NAMES
 from stepfuse.step.request import Group
+
+
+def require(holds: bool, name: str, value: Any, wanted: str, error: type[Exception] = ValueError) -> None:
+    """Refuses an argument, with the type of error that its framework raises."""
+    if not holds:
+        raise error(f"{name}={value!r} is not valid. Give {wanted}.")
+
+
+def listed(name: str, items: Any) -> list[Any]:
+    """A collection of parameters, groups or gradients, whose order must be fixed."""
+    if isinstance(items, (torch.Tensor, set, frozenset, Mapping, str)) or not isinstance(items, Iterable):
+        raise TypeError(f"{name} is a {type(items).__name__}. Give a list or a tuple, even of one.")
+    return list(items)
+
+
+def cosine(start: float, end: float, progress: float) -> float:
+    """Half a cosine wave from `start` to `end`, as progress goes from 0 to 1. It rises again after."""
+    return end + (start - end) * (1 + math.cos(math.pi * progress)) / 2
+
+
+def polynomial(start: float, end: float, step: float, steps: int, power: float, cycle: bool) -> float:
+    """A power curve from `start` to `end`. With `cycle`, it stretches each time that it runs out."""
+    if cycle:
+        steps *= max(1, math.ceil(step / steps))
+    return (start - end) * (1 - min(step, steps) / steps) ** power + end
 
 
 class Named(NamedTuple):
@@ -32,11 +56,8 @@ def _is_pair(item: Any) -> bool:
 
 def named(params: Any, label: str) -> list[Named]:
     """Reads a collection of parameters or `(name, parameter)` pairs, or a single one."""
-    if isinstance(params, torch.Tensor) or _is_pair(params):
-        params = [params]
-    if isinstance(params, (set, frozenset, Mapping, str)) or not isinstance(params, Iterable):
-        raise TypeError(f"{label} is a {type(params).__name__}. Give a list, so that the order is fixed.")
-    found = [Named(*item) if _is_pair(item) else Named(None, item) for item in params]
+    items = [params] if isinstance(params, torch.Tensor) or _is_pair(params) else listed(label, params)
+    found = [Named(*item) if _is_pair(item) else Named(None, item) for item in items]
     for index, (_, param) in enumerate(found):
         if not isinstance(param, torch.Tensor):
             raise TypeError(
@@ -44,6 +65,15 @@ def named(params: Any, label: str) -> list[Named]:
                 "(name, parameter) pairs, or only groups."
             )
     return found
+
+
+def params_of(group: Any) -> Any:
+    """What a group lists as its parameters."""
+    if not isinstance(group, Mapping):
+        raise TypeError(f"A group is a {type(group).__name__}. Give only parameters, or only dicts.")
+    if "params" not in group:
+        raise KeyError(f"A group has the keys {list(group)} but no 'params'. List its parameters.")
+    return group["params"]
 
 
 class Extras(NamedTuple):
@@ -78,20 +108,13 @@ class PortedOptimizer(FusedOptimizer):
                 f"framework's own names, or the step keywords: {', '.join(NAMES)}."
             )
 
-    def _add(
-        self,
-        settings: Mapping[str, Any],
-        members: Sequence[Named],
-        traits: Iterable[Hashable],
-        objects: dict[str, Any],
-    ) -> None:
+    def _add(self, settings: Mapping[str, Any], members: list[Named], objects: dict[str, Any]) -> None:
         parts = defaultdict(list)
-        for position, trait in enumerate(traits):
-            parts[trait].append(position)
+        for position, member in enumerate(members):
+            parts[self._trait(member)].append(position)
         super().add_param_group({**settings, "params": [member.param for member in members]})
-        self._extras.append(
-            Extras(len(members), dict(parts), objects, tuple(member.name for member in members))
-        )
+        names = tuple(member.name for member in members)
+        self._extras.append(Extras(len(members), dict(parts), objects, names))
         self._rates.append(self.param_groups[-1]["lr"])
 
     def _set_scheduled_rate(self, number: int, rate: float) -> None:
@@ -103,6 +126,10 @@ class PortedOptimizer(FusedOptimizer):
         if group["lr"] == 0 and (self._rates[number] != 0 or self._only_creates_state()):
             return
         group["lr"] = self._rates[number] = rate
+
+    def _trait(self, member: Named) -> Hashable:
+        """How one parameter differs from the rest of its group."""
+        raise NotImplementedError
 
     def _part(self, number: int, params: list[torch.Tensor], trait: Any) -> Group:
         """The parameters of group `number` that share a trait, as the runtime takes them."""

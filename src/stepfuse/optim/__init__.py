@@ -10,21 +10,14 @@ require_torch("stepfuse.optim")
 from torch.optim import Optimizer as Optimizer
 from torch.optim import lr_scheduler, swa_utils
 
-from stepfuse.optim.adafactor import Adafactor
-from stepfuse.optim.adaptive import Adadelta, Adagrad, RMSprop, RowwiseAdagrad
-from stepfuse.optim.ademamix import AdEMAMix
-from stepfuse.optim.came import CAME
+from stepfuse.optim.adaptive import CAME, Adadelta, Adafactor, Adagrad, RMSprop, RowwiseAdagrad
 from stepfuse.optim.custom import from_rule
-from stepfuse.optim.descent import ASGD, SGD
-from stepfuse.optim.layerwise import LAMB, LARS
+from stepfuse.optim.descent import ASGD, LARS, SGD, Lion, PowerSign, Rprop
 from stepfuse.optim.linalg.model_groups import muon_groups
-from stepfuse.optim.moments import Adam, Adamax, AdamW, NAdam, RAdam
+from stepfuse.optim.moments import LAMB, Adam, Adamax, AdamW, AdEMAMix, NAdam, RAdam, SparseAdam
 from stepfuse.optim.muon import Muon, MuonAdamW
-from stepfuse.optim.prodigy import Prodigy
-from stepfuse.optim.schedule_free import AdamWScheduleFree
-from stepfuse.optim.signs import Lion, PowerSign, Rprop
 from stepfuse.optim.soap import SOAP
-from stepfuse.optim.sparse_adam import SparseAdam
+from stepfuse.optim.tuning_free import AdamWScheduleFree, Prodigy
 
 sys.modules.update({f"{__name__}.lr_scheduler": lr_scheduler, f"{__name__}.swa_utils": swa_utils})
 

@@ -1,10 +1,8 @@
 """`from_rule`: a torch optimizer class for any rule."""
 
-from __future__ import annotations
-
 import functools
-import inspect
 from collections.abc import Callable
+from inspect import Parameter, Signature
 from typing import Any
 
 from torch import Tensor
@@ -58,20 +56,17 @@ def _blank(rule: Rule) -> FusedOptimizer:
 
 @functools.cache
 def _optimizer_class(rule: Rule) -> type[FusedOptimizer]:
-    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
-    parameters = [inspect.Parameter("params", kind)]
-    parameters += [
-        inspect.Parameter(n, inspect.Parameter.KEYWORD_ONLY, default=d) for n, d in rule._defaults.items()
+    parameters = [
+        Parameter("params", Parameter.POSITIONAL_OR_KEYWORD),
+        *(Parameter(name, Parameter.KEYWORD_ONLY, default=value) for name, value in rule._defaults.items()),
+        Parameter("keywords", Parameter.VAR_KEYWORD, annotation=Unpack[StepKeywords]),
     ]
-    parameters.append(
-        inspect.Parameter("keywords", inspect.Parameter.VAR_KEYWORD, annotation=Unpack[StepKeywords])
-    )
     has_rate = isinstance(rule._defaults.get("lr"), (int, float))
     members = {
         "_rule": rule,
         "_ranges": {"lr": ranges.RATE} if has_rate else {},
         "__doc__": rule.__doc__,
-        "__signature__": inspect.Signature(parameters),
+        "__signature__": Signature(parameters),
     }
     bases = (_RuleOptimizer,) if rule._evaluation is None else (_RuleOptimizer, EvaluatingOptimizer)
     return type(rule.__name__, bases, members)

@@ -1,7 +1,5 @@
 """Muon, alone and with AdamW for the parameters that are not matrices."""
 
-from __future__ import annotations
-
 import functools
 import warnings
 from typing import Any, ClassVar
@@ -73,10 +71,10 @@ def _check_iteration(group: dict[str, Any]) -> None:
 
 
 class Muon(MatrixOptimizer):
-    """Muon (Jordan et al., 2024): momentum, orthogonalized by a Newton-Schulz iteration in bfloat16.
+    """Muon (Jordan et al., 2024), as in `torch.optim.Muon`: momentum, orthogonalized in bfloat16.
 
-    `m = momentum * m + (1 - momentum) * g`; `w = w * (1 - lr * weight_decay) - lr * scale * orthogonal(m)`.
-    Arguments and checkpoints are those of `torch.optim.Muon`, plus the step keywords.
+    `m = momentum * m + (1 - momentum) * g`; `w = w * (1 - lr * weight_decay) - lr * scale * orthogonal(m)`,
+    where `orthogonal` is a Newton-Schulz iteration.
 
     Example:
         >>> optimizer = Muon([torch.nn.Linear(4, 2).weight], lr=0.02)
@@ -104,8 +102,7 @@ class Muon(MatrixOptimizer):
         adjust_lr_fn: str | None = None,
         **keywords: Unpack[StepKeywords],
     ) -> None:
-        defaults = own_arguments(locals())
-        super().__init__(params, defaults, keywords)
+        super().__init__(params, own_arguments(locals()), keywords)
 
     def _is_matrix(self, group: dict[str, Any], param: Tensor) -> bool:
         return True
@@ -159,8 +156,7 @@ class MuonAdamW(MatrixOptimizer):
         use_muon: bool = True,
         **keywords: Unpack[StepKeywords],
     ) -> None:
-        defaults = own_arguments(locals())
-        super().__init__(params, defaults, keywords)
+        super().__init__(params, own_arguments(locals()), keywords)
 
     def _is_matrix(self, group: dict[str, Any], param: Tensor) -> bool:
         has_shape = param.ndim == 2 or (param.ndim > 2 and bool(group.get("flatten_filters")))
@@ -184,9 +180,8 @@ class MuonAdamW(MatrixOptimizer):
     def _groups(self) -> list[Group]:
         groups = []
         for group in self.param_groups:
-            adamw = rules.adamw._complete(
-                {name: group[name] for name in ("lr", "betas", "eps", "weight_decay")}
-            )
+            shared = {name: group[name] for name in ("lr", "betas", "eps", "weight_decay")}
+            adamw = rules.adamw._complete(shared)
             whole = self._group(group, group["params"], {**self._hypers(group), "eps": group["ns_eps"]})
             kinds = map(functools.partial(self._is_matrix, group), whole.params)
             for is_matrix, part in whole.parts(kinds).items():

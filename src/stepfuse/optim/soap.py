@@ -1,7 +1,5 @@
 """SOAP."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Mapping
 from typing import Any, ClassVar
@@ -22,8 +20,7 @@ from stepfuse.optim.core.ranges import COMMON, Range, Ranges
 from stepfuse.optim.core.step_keywords import StepKeywords
 from stepfuse.optim.linalg.eigenbases import Axes, accumulated, eigenbases, refreshed, rotated
 from stepfuse.optim.linalg.matrices import MatrixOptimizer
-from stepfuse.rules.moments import Betas
-from stepfuse.rules.steps import average, average_square, objective_grad, shrink
+from stepfuse.rules.steps import Betas, average, average_square, objective_grad, shrink
 
 _FORMATS = ("channels_first", "channels_last")
 
@@ -110,7 +107,7 @@ class SOAP(MatrixOptimizer, CountingOptimizer):
     """SOAP (Vyas et al., 2024): Adam in the eigenbases of Shampoo's preconditioners.
 
     The first step only finds the bases, and moves no weight. Arguments are those of pytorch-optimizer 4.1.0,
-    plus the step keywords, and its checkpoints load.
+    and its checkpoints load.
 
     Args:
         shampoo_beta: For the averages of the gradient's Gram matrices. The default is the second beta.
@@ -150,8 +147,7 @@ class SOAP(MatrixOptimizer, CountingOptimizer):
         maximize: bool = False,
         **keywords: Unpack[StepKeywords],
     ) -> None:
-        defaults = own_arguments(locals())
-        super().__init__(params, {**defaults, "step": 0}, keywords)
+        super().__init__(params, {**own_arguments(locals()), "step": 0}, keywords)
 
     def _is_matrix(self, group: dict[str, Any], param: Tensor) -> bool:
         return _has_bases(param.ndim, group["precondition_1d"])
@@ -162,9 +158,7 @@ class SOAP(MatrixOptimizer, CountingOptimizer):
         check_counts(group, "precondition_frequency", "max_precondition_dim")
         group["max_precondition_dim"] = int(group["max_precondition_dim"])
         if group["data_format"] not in _FORMATS:
-            raise ValueError(
-                f"data_format={group['data_format']!r} is not supported. Give one of {_FORMATS}."
-            )
+            raise ValueError(f"data_format={group['data_format']!r} is unknown. Give one of {_FORMATS}.")
 
     def _adapted_state(
         self, group: Mapping[str, Any], param: Tensor, state: dict[str, Any]

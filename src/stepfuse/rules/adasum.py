@@ -1,7 +1,5 @@
 """Adaptive summation (Maleki et al., 2020): how two ranks' updates to one tensor become one."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from stepfuse.lang.expr import Expr

@@ -1,7 +1,5 @@
 """Layers and losses. Their gradients are derived, so each comparison says which side owns a kink."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 

@@ -1,10 +1,13 @@
-"""Steps that many rules share."""
+"""Steps that many rules share, and a way to run a rule on counts that its caller keeps."""
 
-from __future__ import annotations
-
+import inspect
 from typing import Any
 
 from stepfuse.lang.expr import Expr, Value
+from stepfuse.lang.rule import Rule
+
+Betas = tuple[Value, Value]
+MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 def average(old: Expr, new: Expr, beta: Value) -> Expr:
@@ -15,6 +18,11 @@ def average(old: Expr, new: Expr, beta: Value) -> Expr:
 def average_square(old: Expr, new: Expr, beta: Value) -> Expr:
     """The same for `new` squared. As in torch it is scaled first, so that a large value stays finite."""
     return beta * old + (1 - beta) * new * new
+
+
+def toward(old: Expr, new: Expr, share: Value) -> Expr:
+    """A moving average, by the new value's share of it."""
+    return old + share * (new - old)
 
 
 def objective_grad(param: Expr, grad: Expr, weight_decay: Value = 0.0, maximize: bool = False) -> Expr:
@@ -40,17 +48,43 @@ def decay(
     return param, objective_grad(param, grad, weight_decay, maximize)
 
 
-def update_moments(state: Any, grad: Expr, betas: tuple[Value, Value]) -> None:
+def update_moments(state: Any, grad: Expr, betas: Betas) -> None:
     """Adam's averages of the gradient and of its square."""
     state.exp_avg = average(state.exp_avg, grad, betas[0])
     state.exp_avg_sq = average_square(state.exp_avg_sq, grad, betas[1])
 
 
-def bias_corrections(state: Any, betas: tuple[Value, Value]) -> tuple[Expr, Expr]:
+def bias_corrections(state: Any, betas: Betas) -> tuple[Expr, Expr]:
     """What each moment is divided by, to make up for starting at zero."""
     return 1 - betas[0] ** state.step, 1 - betas[1] ** state.step
 
 
-def toward(old: Expr, new: Expr, share: Value) -> Expr:
-    """A moving average, by the new value's share of it."""
-    return old + share * (new - old)
+class AtStep:
+    """A rule's state, with `step` in place of its count."""
+
+    def __init__(self, state: Any, step: Value) -> None:
+        vars(self).update(_state=state, step=step)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._state, name)
+
+    def __setattr__(self, name: str, value: Value) -> None:
+        setattr(self._state, name, value)
+
+
+def taking(base: Rule, *names: str) -> Rule:
+    """The same rule, with its `step` or the old values of some shared state as more hyper-parameters."""
+
+    def function(param: Expr, grad: Expr, state: Any, **hypers: Any) -> Expr:
+        for name in names:
+            if name == "step":
+                state = AtStep(state, hypers.pop(name))
+            else:
+                setattr(state, name, hypers.pop(name))
+        return base(param, grad, state, **hypers)
+
+    own = inspect.signature(base._function)
+    added = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in names]
+    vars(function)["__signature__"] = own.replace(parameters=[*own.parameters.values(), *added])
+    function.__name__ = base.__name__
+    return Rule(function, base._state, count_steps="step" not in names)

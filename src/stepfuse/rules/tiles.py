@@ -4,8 +4,6 @@
 the tile's first word.
 """
 
-from __future__ import annotations
-
 from stepfuse.lang.derivatives import derivative
 from stepfuse.lang.expr import Expr
 from stepfuse.lang.functions import clip, column, exp, max, min, sum, tanh, where

@@ -1,14 +1,12 @@
 """MindSpore's two AdaSum wrappers. Unlike its own, they combine all ranks, and take any number of them."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 
 from stepfuse.bridge.tensors.adapter import TORCH
-from stepfuse.compat.mindspore.arguments import one_for_each
+from stepfuse.compat.mindspore.base import one_for_each, step_on
 from stepfuse.distributed.adasum import AdaSum
 from stepfuse.runtime.gradients import describe_gradient
 
@@ -33,14 +31,9 @@ class _WrapCell(AdaSum):
         params = getattr(self.optimizer, "parameters", listed)
         given = one_for_each("grads", grads, len(params))
         checked = [_as_grad(p, grad, f"grads[{index}]") for index, (p, grad) in enumerate(zip(params, given))]
-        before = [param.grad for param in params]
-        try:
-            for param, grad in zip(params, checked):
-                param.grad = grad.clone() if grad is not None and self.mode == "grad" else grad
-            self.step()
-        finally:
-            for param, grad in zip(params, before):
-                param.grad = grad
+        if self.mode == "grad":  # it combines them in place
+            checked = [None if grad is None else grad.clone() for grad in checked]
+        step_on(self, params, checked)
 
 
 class AdaSumByGradWrapCell(_WrapCell):

@@ -1,22 +1,98 @@
 """What MindSpore's optimizers share: one step count, dynamic rates, the name rule and `optimizer(grads)`."""
 
-from __future__ import annotations
-
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 
 from stepfuse.bridge.tensors.adapter import TORCH
 from stepfuse.bridge.tensors.private import untraced
-from stepfuse.compat.base import PortedOptimizer
-from stepfuse.compat.mindspore import groups
-from stepfuse.compat.mindspore.arguments import POSITIVE, number, one_for_each
-from stepfuse.compat.mindspore.schedules import LearningRateSchedule
+from stepfuse.compat.base import Named, PortedOptimizer, listed, named, params_of
+from stepfuse.compat.mindspore import schedules
+from stepfuse.compat.mindspore.schedules import NON_NEGATIVE, POSITIVE, LearningRateSchedule, flag, number
 from stepfuse.integrations import flat_shards
+from stepfuse.lang.expr import Expr, Value
+from stepfuse.lang.functions import mean
 from stepfuse.optim.core.graph import Given
-from stepfuse.optim.core.ranges import ANY, COMMON, Ranges
+from stepfuse.optim.core.ranges import ANY, COMMON, Range, Ranges
+from stepfuse.rules.steps import objective_grad
+from stepfuse.step.keywords import PER_GROUP
 from stepfuse.step.request import Group
+
+_KEYS = ("params", "lr", "weight_decay", "grad_centralization", *PER_GROUP)
+# The constructors' arguments for which MindSpore refuses even an int.
+_FLOATS = {
+    **dict.fromkeys(("beta1", "beta2"), Range(0, 1, "()")),
+    **dict.fromkeys(("lambd", "alpha", "t0"), ANY),
+    "eps": POSITIVE,
+    "momentum": NON_NEGATIVE,
+}
+
+
+def prepared(param: Expr, grad: Expr, weight_decay: Value, centralize: bool) -> Expr:
+    """The gradient with its decay, and then perhaps centralized (Yong et al., 2020)."""
+    grad = objective_grad(param, grad, weight_decay)
+    return grad - mean(grad, axis=tuple(range(1, grad.ndim))) if centralize else grad
+
+
+def one_for_each(name: str, gradients: Any, count: int) -> list[Any]:
+    """The gradients that an optimizer is called with."""
+    given = listed(name, gradients)
+    if len(given) != count:
+        raise ValueError(
+            f"{name} has {len(given)} entries for {count} parameters. Give one for each of "
+            "optimizer.parameters, with None for a parameter to leave out."
+        )
+    return given
+
+
+def step_on(optimizer: torch.optim.Optimizer, params: Sequence[torch.Tensor], grads: Iterable[Any]) -> None:
+    """Takes a step for which these gradients stand in `.grad`."""
+    kept = [param.grad for param in params]
+    try:
+        for param, grad in zip(params, grads):
+            param.grad = grad
+        optimizer.step()
+    finally:
+        for param, grad in zip(params, kept):
+            param.grad = grad
+
+
+def _settings(group: Mapping[str, Any]) -> dict[str, Any]:
+    """A group's checked keys, other than `params`."""
+    for key in (key for key in group if key not in _KEYS):
+        raise KeyError(f"A group has the unknown key {key!r}. Use {_KEYS}, or 'order_params' alone.")
+    found = {key: value for key, value in group.items() if key != "params"}
+    if "lr" in group:
+        found["lr"] = schedules.rate("lr", group["lr"])
+    if "weight_decay" in group:
+        found["weight_decay"] = _decay(group["weight_decay"])
+    flag("grad_centralization", group.get("grad_centralization", False))
+    return found
+
+
+def _decay(value: Any) -> float | LearningRateSchedule:
+    return value if isinstance(value, LearningRateSchedule) else number("weight_decay", value, NON_NEGATIVE)
+
+
+def _separate(params: Any) -> tuple[list[Any], list[torch.Tensor], bool]:
+    """The groups, the parameters that `order_params` lists, and whether the caller gave groups."""
+    if params is None:
+        raise ValueError("params is None. Give a list of parameters, or of groups.")
+    items = listed("params", params)
+    if not any(isinstance(item, Mapping) for item in items):
+        return [{"params": items}], [], False
+    groups, order = [], []
+    for item in items:
+        if not isinstance(item, Mapping):
+            raise TypeError(f"params holds a {type(item).__name__} among its dicts. Put it in a group.")
+        if "order_params" not in item:
+            groups.append(dict(item))
+        elif len(item) > 1:
+            raise ValueError(f"A group has the keys {list(item)}. Put 'order_params' in a dict of its own.")
+        else:
+            order = [member.param for member in named(item["order_params"], "order_params")]
+    return groups, order, True
 
 
 class _Trait(NamedTuple):
@@ -34,31 +110,27 @@ class Optimizer(PortedOptimizer):
     _ranges: ClassVar[Ranges] = {**COMMON, **dict.fromkeys(("global_step", "lambd", "alpha", "t0"), ANY)}
     _persistent = (*PortedOptimizer._persistent, "_fallbacks", "_grouped", "_order")
 
-    def __init__(
-        self,
-        params: Any,
-        learning_rate: Any,
-        weight_decay: Any,
-        defaults: dict[str, Any],
-        keywords: Mapping[str, Any],
-    ) -> None:
-        given, order, self._grouped = groups.separate(params)
-        self._fallbacks = {
-            "lr": groups.rate("learning_rate", learning_rate),
-            "weight_decay": groups.decay(weight_decay),
-        }
-        scale = keywords.get("loss_scale", 1.0)
+    def __init__(self, params: Any, arguments: Mapping[str, Any], keywords: Mapping[str, Any]) -> None:
+        """`arguments` are the constructor's own, by name."""
+        defaults = {n: number(n, arguments[n], _FLOATS[n], (float,)) for n in arguments if n in _FLOATS}
+        defaults.update({name: flag(name, arguments[name]) for name in arguments if name.startswith("use_")})
+        defaults.pop("use_locking", None)  # steps always take turns
+        if "beta1" in defaults:
+            defaults["betas"] = defaults.pop("beta1"), defaults.pop("beta2")
+        given, order, self._grouped = _separate(params)
+        rate = schedules.rate("learning_rate", arguments["learning_rate"])
+        self._fallbacks = {"lr": rate, "weight_decay": _decay(arguments["weight_decay"])}
+        scale = arguments.get("loss_scale", keywords.get("loss_scale", 1.0))
         if not isinstance(scale, torch.Tensor):
-            keywords = {**keywords, "loss_scale": number("loss_scale", scale, POSITIVE)}
+            scale = number("loss_scale", scale, POSITIVE)
         first = {name: _at_start(value) for name, value in self._fallbacks.items()}
-        super().__init__(
-            given, {**first, **defaults, "grad_centralization": False, "global_step": 0}, keywords
-        )
+        defaults = {**first, **defaults, "grad_centralization": False, "global_step": 0}
+        super().__init__(given, defaults, {**keywords, "loss_scale": scale})
         self._grouped = True  # a group that is added later is a group
-        listed = list(map(id, self._parameters()))
-        if order and sorted(map(id, order)) != sorted(listed):
+        held = list(map(id, self._parameters()))
+        if order and sorted(map(id, order)) != sorted(held):
             raise ValueError(
-                f"order_params has {len(order)} parameters, which are not the {len(listed)} of the "
+                f"order_params has {len(order)} parameters, which are not the {len(held)} of the "
                 "groups. List each of those exactly once."
             )
         self._order = self._positions(order)
@@ -80,26 +152,31 @@ class Optimizer(PortedOptimizer):
     @untraced
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Adds a group, with MindSpore's keys: `params`, `lr`, `weight_decay` and `grad_centralization`."""
-        settings = {**self._fallbacks, **groups.settings(param_group)}
-        members = groups.members(param_group["params"], "params")
+        given = params_of(param_group)
+        settings = {**self._fallbacks, **_settings(param_group)}
+        members = [] if given is None else named(given, "params")
+        if not members:
+            raise ValueError("params is empty or None. Give at least one parameter.")
         seen = set(map(id, self._parameters()))
         for index, (name, param) in enumerate(members):
+            if not (isinstance(param, torch.nn.Parameter) or param.requires_grad):
+                raise TypeError(f"params[{index}] is a plain tensor. Wrap it in torch.nn.Parameter.")
             if id(param) in seen:
                 raise RuntimeError(f"Parameter {name or index} of a group is listed twice. List it once.")
             seen.add(id(param))
-        rates = [extras.objects.get("lr") for extras in self._extras]
-        groups.require_equal_lengths([self._fallbacks["lr"], settings["lr"], *rates])
-        schedules = {key: value for key, value in settings.items() if isinstance(value, LearningRateSchedule)}
+        rates = [self._fallbacks["lr"], settings["lr"], *(other.objects.get("lr") for other in self._extras)]
+        lengths = sorted({len(rate.rates) for rate in rates if isinstance(rate, schedules.RateList)})
+        if len(lengths) > 1:
+            raise ValueError(f"The lists of learning rates have lengths {lengths}. Make them equally long.")
+        scheduled = {key: value for key, value in settings.items() if isinstance(value, LearningRateSchedule)}
         settings = {key: _at_start(value) for key, value in settings.items()}
         settings["global_step"] = self.global_step if self.param_groups else 0
-        traits = [
-            _Trait(
-                exempt=not self._grouped and any(word in (name or "") for word in ("beta", "gamma")),
-                centralizable=param.ndim >= 2 and param.shape[1] % 16 == 0,
-            )
-            for name, param in members
-        ]
-        self._add(settings, members, traits, schedules)
+        self._add(settings, members, scheduled)
+
+    def _trait(self, member: Named) -> _Trait:
+        name, param = member
+        exempt = not self._grouped and any(word in (name or "") for word in ("beta", "gamma"))
+        return _Trait(exempt, centralizable=param.ndim >= 2 and param.shape[1] % 16 == 0)
 
     def _check_params(self) -> None:
         super()._check_params()
@@ -168,8 +245,8 @@ class Optimizer(PortedOptimizer):
         """
         params = self.parameters
         grads = one_for_each("gradients", gradients, len(params))
-        if torch.compiler.is_compiling():
-            self._traced_call(params, grads)
+        if torch.compiler.is_compiling():  # a traced step reads `.grad`
+            step_on(self, params, grads)
             return
         # Through `step`, so that hooks and torch's schedulers see it.
         with self._updater.turn:
@@ -178,12 +255,3 @@ class Optimizer(PortedOptimizer):
                 self.step()
             finally:
                 self._called_with = None
-
-    def _traced_call(self, params: tuple[torch.Tensor, ...], grads: tuple[Any, ...]) -> None:
-        """A traced step reads `.grad`, so the gradients stand there for its length."""
-        kept = [param.grad for param in params]
-        for param, grad in zip(params, grads):
-            param.grad = grad
-        self.step()
-        for param, grad in zip(params, kept):
-            param.grad = grad

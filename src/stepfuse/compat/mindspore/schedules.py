@@ -1,12 +1,29 @@
-"""MindSpore's schedules. Each is a function of the step `s`, counted from 0, and keeps no state."""
-
-from __future__ import annotations
+"""MindSpore's schedules, which are functions of the step `s` from 0 up, and its other forms of rate."""
 
 import math
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from stepfuse.compat import curves
-from stepfuse.compat.mindspore.arguments import NON_NEGATIVE, POSITIVE, count, flag, number
+import numpy as np
+import torch
+
+from stepfuse.compat.base import cosine, polynomial, require
+from stepfuse.optim.core.ranges import Range
+
+POSITIVE, NON_NEGATIVE = Range(ends="()"), Range(ends="[)")
+
+
+def number(name: str, value: Any, allowed: Range, kinds: tuple[type, ...] = (float, int)) -> Any:
+    """A checked number, as the first of its `kinds`. MindSpore is strict about those."""
+    wanted = f"a value of type {' or '.join(kind.__name__ for kind in kinds)}"
+    require(isinstance(value, kinds) and not isinstance(value, bool), name, value, wanted, TypeError)
+    require(allowed.holds(value), name, value, f"a value in {allowed}")
+    return kinds[0](value)
+
+
+def flag(name: str, value: Any) -> bool:
+    require(isinstance(value, bool), name, value, "True or False", TypeError)
+    return value
 
 
 class LearningRateSchedule:
@@ -37,7 +54,7 @@ class _PeriodicDecay(LearningRateSchedule):
     ) -> None:
         self.learning_rate = number("learning_rate", learning_rate, POSITIVE)
         self.decay_rate = number("decay_rate", decay_rate, POSITIVE)
-        self.decay_steps = count("decay_steps", decay_steps)
+        self.decay_steps = number("decay_steps", decay_steps, POSITIVE, (int,))
         self.is_stair = flag("is_stair", is_stair)
 
     def _periods(self, step: int) -> float:
@@ -94,12 +111,11 @@ class CosineDecayLR(LearningRateSchedule):
     def __init__(self, min_lr: float, max_lr: float, decay_steps: int) -> None:
         self.min_lr = number("min_lr", min_lr, NON_NEGATIVE)
         self.max_lr = number("max_lr", max_lr, POSITIVE)
-        self.decay_steps = count("decay_steps", decay_steps)
-        if min_lr >= max_lr:
-            raise ValueError(f"min_lr={min_lr} is not below max_lr={max_lr}. Give the smaller rate first.")
+        self.decay_steps = number("decay_steps", decay_steps, POSITIVE, (int,))
+        require(min_lr < max_lr, "min_lr", min_lr, f"a rate below max_lr={max_lr}")
 
     def construct(self, global_step: int) -> float:
-        return curves.cosine(self.max_lr, self.min_lr, min(global_step / self.decay_steps, 1))
+        return cosine(self.max_lr, self.min_lr, min(global_step / self.decay_steps, 1))
 
 
 class PolynomialDecayLR(LearningRateSchedule):
@@ -122,13 +138,13 @@ class PolynomialDecayLR(LearningRateSchedule):
     ) -> None:
         self.learning_rate = number("learning_rate", learning_rate, POSITIVE)
         self.end_learning_rate = number("end_learning_rate", end_learning_rate, NON_NEGATIVE)
-        self.decay_steps = count("decay_steps", decay_steps)
+        self.decay_steps = number("decay_steps", decay_steps, POSITIVE, (int,))
         self.power = number("power", power, POSITIVE)
         self.update_decay_steps = flag("update_decay_steps", update_decay_steps)
 
     def construct(self, global_step: int) -> float:
         rates = self.learning_rate, self.end_learning_rate
-        return curves.polynomial(*rates, global_step, self.decay_steps, self.power, self.update_decay_steps)
+        return polynomial(*rates, global_step, self.decay_steps, self.power, self.update_decay_steps)
 
 
 class WarmUpLR(LearningRateSchedule):
@@ -141,7 +157,40 @@ class WarmUpLR(LearningRateSchedule):
 
     def __init__(self, learning_rate: float, warmup_steps: int) -> None:
         self.learning_rate = number("learning_rate", learning_rate, NON_NEGATIVE)
-        self.warmup_steps = count("warmup_steps", warmup_steps)
+        self.warmup_steps = number("warmup_steps", warmup_steps, POSITIVE, (int,))
 
     def construct(self, global_step: int) -> float:
         return self.learning_rate * min(global_step / self.warmup_steps, 1)
+
+
+class RateList(LearningRateSchedule):
+    """One given rate for each step."""
+
+    def __init__(self, rates: list[float]) -> None:
+        self.rates = rates
+
+    def construct(self, global_step: int) -> float:
+        if global_step >= len(self.rates):
+            raise RuntimeError(
+                f"The list of learning rates has {len(self.rates)} entries, and this is step "
+                f"{global_step + 1}. Give a rate for every step, or a schedule."
+            )
+        return self.rates[global_step]
+
+
+def rate(name: str, value: Any) -> float | torch.Tensor | LearningRateSchedule:
+    """A checked rate. A 0-d tensor is kept, so that it is read at every step."""
+    if isinstance(value, LearningRateSchedule):
+        return value
+    if isinstance(value, (torch.Tensor, np.ndarray, np.generic)):
+        if value.ndim > 1:
+            raise ValueError(f"{name} has shape {tuple(value.shape)}. Give one rate, or one for each step.")
+        checked = rate(name, value.tolist())
+        return value if isinstance(value, torch.Tensor) and value.ndim == 0 else checked
+    if isinstance(value, (int, float)):
+        return number(name, value, NON_NEGATIVE)
+    is_list = isinstance(value, Iterable) and not isinstance(value, (str, bytes, Mapping, set))
+    require(is_list, name, value, "a number, a tensor, a rate for each step, or a schedule", TypeError)
+    items = [item.tolist() if hasattr(item, "tolist") else item for item in value]
+    require(bool(items), name, items, "a rate for each step")
+    return RateList([number(f"{name}[{index}]", item, NON_NEGATIVE) for index, item in enumerate(items)])

@@ -1,7 +1,6 @@
 """Paddle's optimizers, clips and schedulers, with its signatures and results, for torch parameters."""
 
 from stepfuse.compat.paddle import lr
-from stepfuse.compat.paddle.adam import Adam, AdamW
 from stepfuse.compat.paddle.clip import ClipGradByGlobalNorm, ClipGradByNorm, ClipGradByValue
 from stepfuse.compat.paddle.lr import (
     CosineAnnealingDecay,
@@ -16,7 +15,7 @@ from stepfuse.compat.paddle.lr import (
     PolynomialDecay,
     StepDecay,
 )
-from stepfuse.compat.paddle.momentum import LarsMomentum, Momentum
+from stepfuse.compat.paddle.optimizers import Adam, AdamW, LarsMomentum, Momentum
 
 __all__ = [
     "Adam",

@@ -1,14 +1,25 @@
 """Paddle's gradient clips. An optimizer applies one inside its update, and leaves `.grad` alone."""
 
-from __future__ import annotations
+from typing import Any
 
-from stepfuse.rules.paddle import Clip
+from stepfuse.compat.base import require
+from stepfuse.lang import functions
+from stepfuse.lang.expr import Expr
+from stepfuse.lang.functions import minimum, norm
+from stepfuse.lang.gradients import group_grad_norm
+
+# None, ("value", low, high), ("norm", limit) or ("global_norm", limit).
+Clip = tuple[Any, ...] | None
 
 
-def _limit(clip_norm: float) -> float:
-    if not float(clip_norm) > 0:
-        raise ValueError(f"clip_norm={clip_norm!r} is out of range. Give a number above 0.")
-    return float(clip_norm)
+def clipped(grad: Expr, clip: Clip) -> Expr:
+    """The gradient after one of Paddle's clips."""
+    if clip is None:
+        return grad
+    kind, *limits = clip
+    if kind == "value":
+        return functions.clip(grad, *limits)
+    return grad * minimum(limits[0] / (norm(grad) if kind == "norm" else group_grad_norm()), 1.0)
 
 
 class ClipGradBase:
@@ -19,7 +30,18 @@ class ClipGradBase:
         raise NotImplementedError
 
 
-class ClipGradByGlobalNorm(ClipGradBase):
+class _NormClip(ClipGradBase):
+    _kind: str
+
+    def __init__(self, clip_norm: float) -> None:
+        self.clip_norm = float(clip_norm)
+        require(self.clip_norm > 0, "clip_norm", clip_norm, "a number above 0")
+
+    def _argument(self) -> Clip:
+        return self._kind, self.clip_norm
+
+
+class ClipGradByGlobalNorm(_NormClip):
     """Scales gradients by `clip_norm / max(norm, clip_norm)`. The norm spans one parameter group.
 
     Example:
@@ -27,14 +49,10 @@ class ClipGradByGlobalNorm(ClipGradBase):
         1.0
     """
 
-    def __init__(self, clip_norm: float) -> None:
-        self.clip_norm = _limit(clip_norm)
-
-    def _argument(self) -> Clip:
-        return "global_norm", self.clip_norm
+    _kind = "global_norm"
 
 
-class ClipGradByNorm(ClipGradBase):
+class ClipGradByNorm(_NormClip):
     """Scales each gradient by `clip_norm / max(norm, clip_norm)`, with that gradient's own norm.
 
     Example:
@@ -42,11 +60,7 @@ class ClipGradByNorm(ClipGradBase):
         2.0
     """
 
-    def __init__(self, clip_norm: float) -> None:
-        self.clip_norm = _limit(clip_norm)
-
-    def _argument(self) -> Clip:
-        return "norm", self.clip_norm
+    _kind = "norm"
 
 
 class ClipGradByValue(ClipGradBase):
@@ -58,12 +72,10 @@ class ClipGradByValue(ClipGradBase):
     """
 
     def __init__(self, max: float, min: float | None = None) -> None:
-        if min is None and not max > 0:
-            raise AssertionError(f"max={max!r} has no min to go with it. Give a max above 0, or a min.")
+        require(min is not None or max > 0, "max", max, "a max above 0, or a min too", AssertionError)
         self.max = float(max)
         self.min = -self.max if min is None else float(min)
-        if not self.min <= self.max:
-            raise ValueError(f"min={min!r} is above max={max!r}. Give max first, as in Paddle.")
+        require(self.min <= self.max, "min", min, f"at most max={max!r}, which comes first as in Paddle")
 
     def _argument(self) -> Clip:
         return "value", self.min, self.max

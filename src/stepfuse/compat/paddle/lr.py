@@ -1,40 +1,87 @@
 """Paddle's schedulers, as in `paddle.optimizer.lr`. `s` counts calls of `step()`, from 0."""
 
-from __future__ import annotations
-
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
+from typing import Any
 
-from stepfuse.compat import curves
-from stepfuse.compat.paddle.scheduler import LRScheduler
-
-__all__ = [
-    "CosineAnnealingDecay",
-    "ExponentialDecay",
-    "InverseTimeDecay",
-    "LRScheduler",
-    "LinearWarmup",
-    "MultiStepDecay",
-    "NaturalExpDecay",
-    "NoamDecay",
-    "PiecewiseDecay",
-    "PolynomialDecay",
-    "StepDecay",
-]
+from stepfuse.bridge.tensors.private import untraced
+from stepfuse.compat.base import cosine, polynomial, require
+from stepfuse.step.checkpoints import FORMAT, require_known_format
 
 
-def _require(
-    holds: bool, name: str, value: object, wanted: str, error: type[Exception] = AssertionError
-) -> None:
-    """Paddle checks most ranges with `assert`, so that is the usual error."""
-    if not holds:
-        raise error(f"{name}={value!r} is not valid. Give {wanted}.")
+class LRScheduler:
+    """A rate that moves when told to: `scheduler()` is the rate, and `scheduler.step()` advances it.
+
+    Subclasses define `get_lr()` from `base_lr` and `last_epoch`, which is `s` in the formulas.
+
+    Args:
+        last_epoch: The last step already taken. The default starts at `s = 0`.
+        verbose: Print each new rate.
+
+    Example:
+        >>> class Halving(LRScheduler):
+        ...     def get_lr(self):
+        ...         return self.base_lr * 0.5**self.last_epoch
+        >>> scheduler = Halving(1.0)
+        >>> scheduler.step()
+        >>> scheduler()
+        0.5
+    """
+
+    def __init__(self, learning_rate: float = 0.1, last_epoch: int = -1, verbose: bool = False) -> None:
+        require(isinstance(learning_rate, (float, int)), "learning_rate", learning_rate, "a float", TypeError)
+        require(learning_rate >= 0, "learning_rate", learning_rate, "a rate of at least 0")
+        self.base_lr = self.last_lr = float(learning_rate)
+        self.last_epoch, self.verbose = last_epoch, verbose
+        self.step()
+
+    def __call__(self) -> float:
+        return self.last_lr
+
+    def get_lr(self) -> float:
+        """The rate at `last_epoch`."""
+        raise NotImplementedError(f"{type(self).__name__} gives no rate. Define get_lr().")
+
+    @untraced  # a traced change would reach the optimizer only after the graph has run
+    def step(self, epoch: int | None = None) -> None:
+        """Moves on by one step, or to `epoch`."""
+        epoch = self.last_epoch + 1 if epoch is None else int(epoch)
+        if epoch < 0:
+            raise ValueError(f"epoch={epoch} is negative. Count from 0, with last_epoch at least -1.")
+        self.last_epoch = epoch
+        self.last_lr = float(self.get_lr())
+        if self.verbose:
+            print(f"{type(self).__name__}: the rate of epoch {epoch} is {self.last_lr}")
+
+    def state_dict(self) -> dict[str, Any]:
+        """How far the schedule has got. Its shape belongs to the constructor."""
+        return {"stepfuse_format": FORMAT, "last_epoch": int(self.last_epoch), "last_lr": self.last_lr}
+
+    def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Continues from `state_dict()`, or from what Paddle's own scheduler saved."""
+        require_state(state_dict)
+        self.last_epoch, self.last_lr = int(state_dict["last_epoch"]), float(state_dict["last_lr"])
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """`set_state_dict`, under torch's name."""
+        self.set_state_dict(state_dict)
+
+
+def require_state(state_dict: Any) -> None:
+    """Refuses what is not a scheduler's checkpoint."""
+    if not (isinstance(state_dict, Mapping) and {"last_epoch", "last_lr"} <= state_dict.keys()):
+        raise RuntimeError(
+            f"The scheduler's state is {state_dict!r}, without last_epoch and last_lr. "
+            "Give what a scheduler's state_dict() returned."
+        )
+    require_known_format(state_dict.get("stepfuse_format", FORMAT))
 
 
 def _count(name: str, value: int, wrong_type: type[Exception] = AssertionError) -> int:
-    _require(isinstance(value, int), name, value, "an int", wrong_type)
-    _require(value > 0, name, value, "an int above 0")
+    """A number of steps. Paddle checks most ranges with `assert`, so that is the usual error."""
+    require(isinstance(value, int), name, value, "an int", wrong_type)
+    require(value > 0, name, value, "an int above 0", AssertionError)
     return value
 
 
@@ -42,7 +89,8 @@ class _GammaDecay(LRScheduler):
     _gammas = (-math.inf, math.inf)
 
     def __init__(self, learning_rate: float, gamma: float, last_epoch: int = -1, verbose: bool = False):
-        _require(self._gammas[0] < gamma < self._gammas[1], "gamma", gamma, f"a number in {self._gammas}")
+        low, high = self._gammas
+        require(low < gamma < high, "gamma", gamma, f"a number in {self._gammas}", AssertionError)
         self.gamma = gamma
         super().__init__(learning_rate, last_epoch, verbose)
 
@@ -103,7 +151,7 @@ class StepDecay(LRScheduler):
         last_epoch: int = -1,
         verbose: bool = False,
     ) -> None:
-        _require(gamma < 1, "gamma", gamma, "a number below 1", ValueError)
+        require(gamma < 1, "gamma", gamma, "a number below 1")
         self.step_size, self.gamma = _count("step_size", step_size, TypeError), gamma
         super().__init__(learning_rate, last_epoch, verbose)
 
@@ -127,10 +175,10 @@ class MultiStepDecay(LRScheduler):
         last_epoch: int = -1,
         verbose: bool = False,
     ) -> None:
-        _require(isinstance(milestones, (list, tuple)), "milestones", milestones, "a list", TypeError)
+        require(isinstance(milestones, (list, tuple)), "milestones", milestones, "a list", TypeError)
         rising = all(a < b for a, b in pairwise(milestones))
-        _require(rising, "milestones", milestones, "steps in increasing order", ValueError)
-        _require(gamma < 1, "gamma", gamma, "a number below 1", ValueError)
+        require(rising, "milestones", milestones, "steps in increasing order")
+        require(gamma < 1, "gamma", gamma, "a number below 1")
         self.milestones, self.gamma = list(milestones), gamma
         super().__init__(learning_rate, last_epoch, verbose)
 
@@ -149,8 +197,8 @@ class PiecewiseDecay(LRScheduler):
     def __init__(
         self, boundaries: Sequence[int], values: Sequence[float], last_epoch: int = -1, verbose: bool = False
     ) -> None:
-        _require(len(boundaries) > 0, "boundaries", boundaries, "at least one", ValueError)
-        _require(len(values) > len(boundaries), "values", values, "one more than boundaries", ValueError)
+        require(len(boundaries) > 0, "boundaries", boundaries, "at least one")
+        require(len(values) > len(boundaries), "values", values, "one more than boundaries")
         self.boundaries, self.values = list(boundaries), list(values)
         super().__init__(last_epoch=last_epoch, verbose=verbose)
 
@@ -175,12 +223,12 @@ class CosineAnnealingDecay(LRScheduler):
         last_epoch: int = -1,
         verbose: bool = False,
     ) -> None:
-        _require(isinstance(eta_min, (float, int)), "eta_min", eta_min, "a number", TypeError)
+        require(isinstance(eta_min, (float, int)), "eta_min", eta_min, "a number", TypeError)
         self.T_max, self.eta_min = _count("T_max", T_max, TypeError), float(eta_min)
         super().__init__(learning_rate, last_epoch, verbose)
 
     def get_lr(self) -> float:
-        return curves.cosine(self.base_lr, self.eta_min, self.last_epoch / self.T_max)
+        return cosine(self.base_lr, self.eta_min, self.last_epoch / self.T_max)
 
 
 class PolynomialDecay(LRScheduler):
@@ -203,14 +251,14 @@ class PolynomialDecay(LRScheduler):
         last_epoch: int = -1,
         verbose: bool = False,
     ) -> None:
-        _require(power > 0, "power", power, "a number above 0")
+        require(power > 0, "power", power, "a number above 0", AssertionError)
         self.decay_steps = _count("decay_steps", decay_steps)
         self.end_lr, self.power, self.cycle = end_lr, power, cycle
         super().__init__(learning_rate, last_epoch, verbose)
 
     def get_lr(self) -> float:
         rates = self.base_lr, self.end_lr
-        return curves.polynomial(*rates, self.last_epoch, self.decay_steps, self.power, self.cycle)
+        return polynomial(*rates, self.last_epoch, self.decay_steps, self.power, self.cycle)
 
 
 class NoamDecay(LRScheduler):
@@ -229,8 +277,8 @@ class NoamDecay(LRScheduler):
         last_epoch: int = -1,
         verbose: bool = False,
     ) -> None:
-        _require(d_model > 0, "d_model", d_model, "a number above 0", ValueError)
-        _require(warmup_steps > 0, "warmup_steps", warmup_steps, "a number above 0")
+        require(d_model > 0, "d_model", d_model, "a number above 0")
+        require(warmup_steps > 0, "warmup_steps", warmup_steps, "a number above 0", AssertionError)
         self.d_model, self.warmup_steps = d_model, warmup_steps
         super().__init__(learning_rate, last_epoch, verbose)
 
@@ -260,10 +308,10 @@ class LinearWarmup(LRScheduler):
         verbose: bool = False,
     ) -> None:
         known = isinstance(learning_rate, (float, int, LRScheduler))
-        _require(known, "learning_rate", learning_rate, "a number or a scheduler", TypeError)
+        require(known, "learning_rate", learning_rate, "a number or a scheduler", TypeError)
         if not isinstance(learning_rate, LRScheduler):
-            _require(learning_rate >= 0, "learning_rate", learning_rate, "a rate of at least 0", ValueError)
-        _require(end_lr > start_lr, "end_lr", end_lr, f"a rate above start_lr={start_lr}")
+            require(learning_rate >= 0, "learning_rate", learning_rate, "a rate of at least 0")
+        require(end_lr > start_lr, "end_lr", end_lr, f"a rate above start_lr={start_lr}", AssertionError)
         self.learning_rate, self.warmup_steps = learning_rate, _count("warmup_steps", warmup_steps)
         self.start_lr, self.end_lr = start_lr, end_lr
         super().__init__(start_lr, last_epoch, verbose)

@@ -1,6 +1,4 @@
-"""Prodigy."""
-
-from __future__ import annotations
+"""Optimizers that leave less to tune: Prodigy finds its own rate, and Schedule-Free needs no schedule."""
 
 import math
 from collections.abc import Mapping
@@ -13,11 +11,14 @@ from typing_extensions import Unpack
 from stepfuse import rules
 from stepfuse.bridge.tensors import shards
 from stepfuse.bridge.tensors.adapter import TORCH
+from stepfuse.optim.core import ranges
 from stepfuse.optim.core.base import own_arguments
 from stepfuse.optim.core.published import CountingOptimizer, check_counts, check_optional
-from stepfuse.optim.core.ranges import ANY, COMMON, EPSILON, Range, Ranges
+from stepfuse.optim.core.ranges import ANY, BETAS, COMMON, EPSILON, Range, Ranges
 from stepfuse.optim.core.step_keywords import StepKeywords
-from stepfuse.rules.counting import taking
+from stepfuse.optim.weights.evaluation import EvaluatingOptimizer
+from stepfuse.rules.steps import taking
+from stepfuse.rules.tuning_free import Weighting, schedule_free_step, weighting
 
 # The first group holds these between steps. The rule leaves their new values in its shared state.
 _ESTIMATE = ("d", "d_max", "d_hat", "d_numerator", "d_denom", "k")
@@ -33,8 +34,7 @@ class Prodigy(CountingOptimizer):
     """Prodigy (Mishchenko and Defazio, 2024): Adam with a rate that it estimates itself.
 
     Its rate is `lr * d`, where `d` grows toward the distance from the first weights to a solution. Leave `lr`
-    at 1, and read `param_groups[0]["d"]`. Arguments are those of prodigyopt 1.1.2, plus the step keywords,
-    and its checkpoints load.
+    at 1, and read `param_groups[0]["d"]`. Arguments are those of prodigyopt 1.1.2, and its checkpoints load.
 
     Args:
         beta3: For the averages behind `d`. The default is the root of the second beta.
@@ -151,3 +151,72 @@ class Prodigy(CountingOptimizer):
             else:
                 state[name] = flat.reshape(param.shape) if flat.numel() == param.numel() else flat
         return {**state, **dict.fromkeys(_ESTIMATE)}
+
+
+_START = {"k": 0, "train_mode": False, "weight_sum": 0.0, "lr_max": -1.0, "scheduled_lr": 0.0}
+# At a first beta of 0 the parameter holds no trace of the average.
+_BETAS: Ranges = {"betas": [BETAS[0]._replace(ends="()"), BETAS[1]]}
+
+
+def _next_weighting(group: Mapping[str, Any]) -> Weighting:
+    names = ("lr", "warmup_steps", "r", "weight_lr_power", "lr_max", "weight_sum")
+    return weighting(group["k"] + 1, *(float(group[name]) for name in names))
+
+
+class AdamWScheduleFree(EvaluatingOptimizer, CountingOptimizer):
+    """Schedule-Free AdamW (Defazio et al., 2024): an average of the weights takes the place of a schedule.
+
+    Call `train()` before training, and `eval()` before you evaluate or export the model. It starts in
+    evaluation mode. Arguments and checkpoints are those of schedulefree 1.4.1.
+
+    Args:
+        warmup_steps: The rate rises linearly over these. Each group's `"scheduled_lr"` is the last one used.
+        r, weight_lr_power: A step's weight in the average is `t ** r * lr_max ** weight_lr_power`.
+
+    Example:
+        >>> optimizer = AdamWScheduleFree(torch.nn.Linear(4, 2).parameters(), warmup_steps=100)
+        >>> optimizer.train()
+    """
+
+    _rule = schedule_free_step
+    _ranges: ClassVar[Ranges] = {
+        **COMMON,
+        **dict.fromkeys(("warmup_steps", "weight_lr_power", "k", "weight_sum"), Range()),
+        **dict.fromkeys(("r", "lr_max"), ANY),
+    }
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 0.0025,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        warmup_steps: int = 0,
+        r: float = 0.0,
+        weight_lr_power: float = 2.0,
+        foreach: bool | None = True,
+        **keywords: Unpack[StepKeywords],
+    ) -> None:
+        super().__init__(params, {**own_arguments(locals()), **_START}, keywords)
+
+    def _check_group(self, group: dict[str, Any]) -> None:
+        super()._check_group(group)
+        ranges.check(group, _BETAS)
+
+    def _next_step(self, group: Mapping[str, Any]) -> dict[str, Any]:
+        now = _next_weighting(group)
+        return {"step": group["k"] + 1, "lr": now.lr, "share": now.share}
+
+    def _count(self) -> None:
+        for group in self.param_groups:
+            now = _next_weighting(group)
+            group.update(k=group["k"] + 1, scheduled_lr=now.lr, lr_max=now.lr_max, weight_sum=now.weight_sum)
+
+    def _live_weights_for(
+        self, param: Tensor, state: Mapping[str, Any], hypers: Mapping[str, Any]
+    ) -> Tensor | None:
+        if "z" not in state:
+            return None
+        z = state["z"].to(param.device)
+        return param.to(z.dtype).lerp(z, 1 - float(hypers["betas"][0])).to(param.dtype)
