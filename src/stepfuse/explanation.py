@@ -1,10 +1,9 @@
 """`explain`: what the compiler makes of a rule."""
 
-from __future__ import annotations
-
 from typing import Any
 
-from stepfuse.backends.llvm.job import source
+from stepfuse.backends.llvm import jit
+from stepfuse.backends.llvm.kernel import Module
 from stepfuse.bridge.arrays import NUMPY
 from stepfuse.compiler import printing
 from stepfuse.compiler.gradient_code import GradientCode
@@ -60,4 +59,4 @@ def explain(rule: Rule, /, *, dtype: Any = "float32", code: bool = True, **optio
     state += [f"{name} (shared)" for name in found.shared]
     lines = [f"{rule.__name__} on {dtype_name(dtype)}: {count}, {moved:g} bytes per element"]
     lines += [f"state: {', '.join(state) or 'none'}", *printing.describe(stages)]
-    return "\n".join([*lines, "", "LLVM:", source(found.update)] if code else lines)
+    return "\n".join([*lines, "", "LLVM:", Module(found.update, jit.host()).text] if code else lines)

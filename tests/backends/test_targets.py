@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import stepfuse as sf
-from stepfuse.backends.llvm import driver, jit, job
+from stepfuse.backends.llvm import driver, jit, kernel
 from stepfuse.explanation import recipe_for
 from stepfuse.runtime import batches
 
@@ -55,7 +55,7 @@ def test_no_symbol_is_unresolved(target):
     built_in = [(getattr(sf.rules, name), "float32", {}) for name in sf.rules.__all__]
     for rule, dtype, options in (*VARIANTS, *built_in):
         used |= undefined_symbols(
-            jit.compile_object(job.source(recipe_for(rule, dtype, options).update, target), target)
+            jit.compile_object(kernel.Module(recipe_for(rule, dtype, options).update, target).text, target)
         )
     assert {"pow", "memcpy"} <= used <= set(jit.EXTERNAL_SYMBOLS)
 
@@ -68,13 +68,13 @@ def switch_to_baseline(monkeypatch):
     def switch():
         monkeypatch.setenv("STEPFUSE_CPU", "x86-64")
         jit.host.cache_clear()
-        job.compiled.cache_clear()
+        kernel.compiled.cache_clear()
         batches.shared_jobs.cache_clear()
         assert not jit.host().native_half
 
     yield switch
     jit.host.cache_clear()
-    job.compiled.cache_clear()
+    kernel.compiled.cache_clear()
     batches.shared_jobs.cache_clear()
 
 

@@ -21,10 +21,9 @@ pytest.importorskip("triton")
 from triton.backends.compiler import GPUTarget
 
 from stepfuse.backends.triton import direct
-from stepfuse.backends.triton.compiler import compile_kernel
-from stepfuse.backends.triton.costs import cost_of
-from stepfuse.backends.triton.launch import carrier
-from stepfuse.backends.triton.render import sources
+from stepfuse.backends.triton.launch import carrier, compile_kernel
+from stepfuse.backends.triton.sweep import sources
+from stepfuse.cli.gpu_kernels import cost_of
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -61,18 +60,18 @@ def check(rule, storage, target, mapped):
     for program in recipe_for(getattr(sf.rules, rule), dtype, options).programs:
         for number, stage in enumerate(program.sweeps):
             kernels = sources(program, number, mapped)
-            built = {source.kind: compile_kernel(source, TARGETS[target]).asm for source in kernels}
-            assert all(asm.get("cubin") or asm["hsaco"] for asm in built.values())
+            built = [compile_kernel(source, TARGETS[target]).asm for source in kernels]
+            assert all(asm.get("cubin") or asm["hsaco"] for asm in built)
             if stage.extent or stage.needs_lines:
                 continue
             if target == "gfx942":
                 text, load, store = (
-                    built["sweep"]["amdgcn"],
+                    built[0]["amdgcn"],
                     WIDE_AMD.format("load"),
                     WIDE_AMD.format("store"),
                 )
             else:
-                text, load, store = built["sweep"]["ptx"], WIDE_PTX.format("ld"), WIDE_PTX.format("st")
+                text, load, store = built[0]["ptx"], WIDE_PTX.format("ld"), WIDE_PTX.format("st")
                 loose = re.findall(r"\b(?:fma\.\S+|\w+\S*\.(?:ftz|approx|full)\S*)(?=\s+%)", text)
                 # The scalars' `pow` is the device library's, which refines estimates in float64.
                 if "pow" in scalar_operators(stage):
@@ -155,7 +154,7 @@ def test_row_kernels_move_128_bits(name, target, monkeypatch):
     planned = []
 
     def plan(name, program, layout, *others):
-        planned.extend(direct.kernels(program, layout))
+        planned.extend(kernel.source for kernel in direct.plan(program, layout)[0])
         return SimpleNamespace(run=lambda *args: None)
 
     monkeypatch.setattr(backends, "direct", plan)
@@ -165,7 +164,7 @@ def test_row_kernels_move_128_bits(name, target, monkeypatch):
     results(lambda *inputs: evaluate(formula, inputs), inputs, torch.bfloat16)
     for source in planned:
         asm = compile_kernel(source, TARGETS[target]).asm
-        if source.kind == "rows" and target == "sm_90":
+        if source.name == "rows" and target == "sm_90":
             assert re.search(WIDE_PTX.format("ld"), asm["ptx"])
             assert asm["ptx"].count("ld.global.b16") <= 1  # the gradient of a row's loss
     assert len(planned) >= 2

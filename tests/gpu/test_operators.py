@@ -136,6 +136,6 @@ def test_more_chunks_than_a_fold_takes_at_once(device, monkeypatch):
     monkeypatch.setattr("stepfuse.backends.direct", lambda *args: None)  # so that a job runs it
     size = 1025 * 8192 + 5
     if device == "cpu":  # a thousand chunks would take the interpreter too long
-        monkeypatch.setattr("stepfuse.backends.triton.render._PARTIALS_AT_ONCE", 2)
+        monkeypatch.setattr("stepfuse.backends.triton.tasks._PARTIALS_AT_ONCE", 2)
         size = 2 * 8192 + 5
     assert float(sf.kernel(lambda x: sf.sum(x))(torch.ones(size, device=device))) == size

@@ -33,8 +33,8 @@ def test_only_a_quick_program_has_approximate_instructions(quick):
     pytest.importorskip("triton")
     from triton.backends.compiler import GPUTarget
 
-    from stepfuse.backends.triton.compiler import compile_kernel
-    from stepfuse.backends.triton.render import sources
+    from stepfuse.backends.triton.launch import compile_kernel
+    from stepfuse.backends.triton.sweep import sources
 
     program = program_for({OUT: (sf.exp(X) / sf.sqrt(X * Y + 1)).node}, "float32", quick=quick)
     text = compile_kernel(sources(program, 0, False)[-1], GPUTarget("cuda", 90, 32)).asm["ptx"]

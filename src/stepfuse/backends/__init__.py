@@ -1,7 +1,5 @@
 """Back ends run a staged program: `llvm` on the CPU, `triton` on GPUs, and `eager` anywhere."""
 
-from __future__ import annotations
-
 import functools
 import importlib.util
 import os
@@ -35,7 +33,7 @@ def _has_triton() -> bool:
 
 def _try_llvm() -> None:
     with forks.postponed:  # a child could not finish these imports
-        from stepfuse.backends.llvm import direct, driver, job  # noqa: F401
+        from stepfuse.backends.llvm import driver, job  # noqa: F401
 
     driver.ROUTINES[driver.run]
 
@@ -113,7 +111,7 @@ def direct(
         places: For each of the program's slots, the place of its address among those that a run is given.
     """
     if name == "llvm":
-        from stepfuse.backends.llvm.direct import LlvmDirect
+        from stepfuse.backends.llvm.job import LlvmDirect
 
         return LlvmDirect(program, layout, constants, places, library)
     if name == "triton":

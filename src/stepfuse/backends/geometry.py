@@ -1,22 +1,21 @@
 """How one sweep visits one tensor, as a record of 64-bit words that kernels read.
 
-The tensor is seen as `OUTER` stacks of `LINES` lines of `WIDTH` elements. There is one line unless axes,
+The tensor is seen as `outer` stacks of `lines` lines of `width` elements. There is one line unless axes,
 low-bit blocks or a lazy gradient make rows matter. A *chunk* is a rectangle within one stack. Its size
 depends on the shape alone, so reductions add in one order however many threads there are.
 
-After the header come an entry for each operand, one for each reduction, and then the maps. An operand without
-a map lies at `outer * OUTER_STEP + line * LINE_STEP + column`. A map is a count and as many (size, stride)
-pairs, fastest first, which turn an element's index into an offset.
+After the `Header` come an `Operand` for each operand, `Partials` for each reduction, and then the maps. An
+operand without a map lies at `outer * outer_step + line * line_step + column`. A map is a count and as many
+(size, stride) pairs, fastest first, which turn an element's index into an offset.
 
-Each chunk leaves its part of a reduction among the *partials*, which have the shape (`RESULTS`, `PARTS`,
-`PITCH`). Folding their middle axis gives `LENGTH` totals for each result. Sums along lines that no chunk
+Each chunk leaves its part of a reduction among the *partials*, which have the shape (`results`, `parts`,
+`pitch`). Folding their middle axis gives `length` totals for each result. Sums along lines that no chunk
 splits go straight to the totals, and have no partials.
 """
 
-from __future__ import annotations
-
 import functools
 import math
+from collections import namedtuple
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -26,13 +25,16 @@ from stepfuse.compiler.stages import Sweep, direction
 from stepfuse.ir.extents import Shape, shape_at
 from stepfuse.ir.graph import BLOCK, Node, Slot
 
-OUTER, LINES, WIDTH, CHUNK_LINES, CHUNK_WIDTH, LINE_BLOCKS, COLUMN_BLOCKS = range(7)
-MAPPED = 7  # some operand has a map, or is scattered
-LAZY, NAMED_COUNT, ROW_SIZE = 8, 9, 10  # as in `Layout`, and the number of elements in a named row
-RUN = 11  # if not 0, no line has gaps, and `LINE_STEP` holds for mapped operands within runs of so many lines
-HEADER = 12
-MAP, OUTER_STEP, LINE_STEP, ACCESS, OPERAND_WORDS = range(5)
-START, RESULTS, PARTS, LENGTH, PITCH, REDUCTION_WORDS = range(6)
+# `mapped`: some operand has a map, or is scattered. `lazy` and `named_count` are as in `Layout`, and
+# `row_size` counts a named row's elements. If `run` is not 0, no line has gaps, and `line_step` holds for
+# mapped operands within runs of so many lines.
+Header = namedtuple(
+    "Header",
+    "outer lines width chunk_lines chunk_width line_blocks column_blocks "
+    "mapped lazy named_count row_size run",
+)
+Operand = namedtuple("Operand", "map outer_step line_step access")  # `map` is a place in the record, or 0
+Partials = namedtuple("Partials", "start results parts length pitch")
 
 # Shorter lines than these cost more one by one than all together through a map.
 _SHORTEST_NAMED_ROW, _SHORTEST_LINE = 16, 64
@@ -49,6 +51,7 @@ class View(NamedTuple):
 
 
 class Geometry(NamedTuple):
+    header: Header
     record: tuple[int, ...]
     chunks: int
     partials: int
@@ -158,26 +161,29 @@ def geometry(program: Program, number: int, layout: Layout, chunking: Chunking) 
     seen = view(sweep, layout)
     chunk_lines, chunk_width = chunking(program, number, layout)
     blocks = [max(1, -(-seen.lines // chunk_lines)), max(1, -(-seen.width // chunk_width))]
-    first_map = HEADER + OPERAND_WORDS * len(sweep.operands) + REDUCTION_WORDS * len(sweep.reductions)
-    entries: list[int] = []
-    maps: list[int] = []
-    run = seen.lines
+    first_map, entries, maps = entry_place(sweep, len(sweep.reductions)), list[int](), list[int]()
+    run, is_mapped, partials = seen.lines, False, 0
     for slot in sweep.operands:
         entry, own, even = _operand(program, sweep, layout, seen, slot)
-        run = min(run, even)
+        run, is_mapped = min(run, even), is_mapped or bool(own) or entry[-1] == Access.SCATTERED
         entries += [first_map + len(maps) if own else 0, *entry]
         maps += own
-    mapped = bool(maps) or Access.SCATTERED in entries[ACCESS::OPERAND_WORDS]
-    partials = 0
     for reduction in sweep.reductions.values():
         results, parts, length, pitch = _partials(reduction, seen, *blocks)
         entries += [partials, results, parts, length, pitch]
         partials += results * parts * pitch
     row_size = math.prod(shape_at(sweep.extent, layout.shape)[layout.named_dims :])
-    header = [seen.outer, seen.lines, seen.width, chunk_lines, chunk_width, *blocks, mapped]
-    header += [layout.lazy, layout.named_count, row_size, run if mapped else 0]
+    sizes = [seen.outer, seen.lines, seen.width, chunk_lines, chunk_width, *blocks]
+    header = Header._make([*sizes, is_mapped, layout.lazy, layout.named_count, row_size, run * is_mapped])
     chunks = seen.outer * math.prod(blocks) if sweep.body else 0
-    return Geometry(tuple(map(int, (*header, *entries, *maps))), chunks, partials)
+    return Geometry(header, tuple(map(int, (*header, *entries, *maps))), chunks, partials)
+
+
+def entry_place(sweep: Sweep, reduction: int) -> int:
+    """Where the `Partials` of a sweep's reduction with this number lie in its record."""
+    return (
+        len(Header._fields) + len(Operand._fields) * len(sweep.operands) + len(Partials._fields) * reduction
+    )
 
 
 def plain_chunk(sweep: Sweep, layout: Layout, size: int) -> tuple[int, int]:

@@ -1,13 +1,11 @@
 """The work table: one row of 64-bit words for each task, which a kernel reads in place of arguments."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Sequence
 
 import numpy as np
 
-from stepfuse.backends import geometry
+from stepfuse.backends.geometry import Chunking, geometry
 from stepfuse.backends.work import Layout, Memory
 from stepfuse.compiler.program import Program
 
@@ -39,46 +37,38 @@ class WorkTable:
     """The rows for some tasks, with `spare` more words in each for the back end's own use.
 
     Attributes:
+        headers: For each sweep, the header of each task's geometry.
         records: The geometry of every sweep over every distinct layout.
         firsts: For each sweep, each task's first chunk, and then the number of chunks.
         elements: Likewise, the number of elements before each task.
         partials: How many float64 the reductions need while they run.
     """
 
-    def __init__(
-        self, program: Program, layouts: Sequence[Layout], chunking: geometry.Chunking, spare: int = 0
-    ) -> None:
+    def __init__(self, program: Program, layouts: Sequence[Layout], chunking: Chunking, spare: int) -> None:
         self.columns = columns = Columns(program)
-        kinds = {layout: kind for kind, layout in enumerate(dict.fromkeys(layouts))}
-        records: list[int] = []
-        found = np.zeros((len(kinds), len(program.sweeps), 4), np.int64)
-        for layout, kind in kinds.items():
-            for number in range(len(program.sweeps)):
-                record, chunks, partials = geometry.geometry(
-                    program, number, layout._replace(group=0), chunking
-                )
-                elements = record[geometry.OUTER] * record[geometry.LINES] * record[geometry.WIDTH]
-                found[kind, number] = len(records), chunks, elements, partials
-                records += record
-        self.records = np.array(records, np.int64)
-        offsets, *counts, sizes = found[[kinds[layout] for layout in layouts]].T
-        self.firsts, self.elements = totals = np.zeros((2, len(program.sweeps), len(layouts) + 1), np.int64)
-        np.cumsum(counts, axis=2, out=totals[:, :, 1:])
-        self.partials = int(sizes.sum())
-
         self.words = np.zeros((len(layouts), columns.count + spare), np.int64)
-        self.words[:, GROUP] = [layout.group for layout in layouts]
-        self.words[:, columns.geometry] = offsets.T
-        self.words[:, columns.partials] = (np.cumsum(sizes).reshape(sizes.shape) - sizes).T
-        self.groups = int(self.words[:, GROUP].max()) + 1
+        self.words[:, GROUP] = groups = [layout.group for layout in layouts]
+        self.groups, self.partials, self.headers = max(groups) + 1, 0, []
+        distinct: dict[Layout, int] = {}
+        kinds = [distinct.setdefault(layout._replace(group=0), len(distinct)) for layout in layouts]
+        records, firsts, elements = list[int](), [], []
+        for number in range(len(program.sweeps)):
+            found = [geometry(program, number, layout, chunking) for layout in distinct]
+            offsets = list(itertools.accumulate((len(own.record) for own in found), initial=len(records)))
+            records += [word for own in found for word in own.record]
+            headers, _, chunks, partials = zip(*[found[kind] for kind in kinds])
+            *starts, self.partials = itertools.accumulate(partials, initial=self.partials)
+            self.words[:, columns.geometry[number]] = [offsets[kind] for kind in kinds]
+            self.words[:, columns.partials[number]] = starts
+            self.headers.append(headers)
+            firsts.append([0, *itertools.accumulate(chunks)])
+            elements.append([0, *itertools.accumulate(own.outer * own.lines * own.width for own in headers)])
+        self.records, self.firsts, self.elements = (
+            np.array(x, np.int64) for x in (records, firsts, elements)
+        )
         self.addresses = self.words[:, columns.first_address : columns.constants]
         self.constants = self.words.view(np.float64)[:, columns.constants : columns.count]
 
     def point(self, memory: Memory) -> None:
         """Takes one run's addresses and constants."""
-        self.addresses[...] = memory.addresses
-        self.constants[...] = memory.constants
-
-    def header(self, sweep: int, word: int) -> np.ndarray:
-        """One word of each task's record."""
-        return self.records[self.words[:, self.columns.geometry[sweep]] + word]
+        self.addresses[...], self.constants[...] = memory.addresses, memory.constants

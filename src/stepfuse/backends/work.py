@@ -1,7 +1,5 @@
 """What a back end is given (layouts and memory), what it may ask for, and what it returns (a job)."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from enum import IntEnum
@@ -13,6 +11,7 @@ from stepfuse.ir.extents import Shape
 from stepfuse.ir.graph import Slot
 from stepfuse.ir.interpreter import Arrays
 
+ALIGNMENT = 16  # bytes, at which a GPU can move 128 bits at a time
 # One row for each group of tasks, with a number or a 0-d array for each of `Program.arguments`.
 ArgumentRows = Sequence[Sequence[Any]]
 
@@ -37,7 +36,7 @@ class Layout(NamedTuple):
     named_count: int = 0  # how many rows they name
     lazy: bool = False  # only those rows are visited
     blocks_by_row: bool = False  # each row starts a new block
-    is_aligned: bool = False  # every array is known to begin at a multiple of 16 bytes
+    is_aligned: bool = False  # every array is known to begin at a multiple of `ALIGNMENT`
 
     @property
     def visited(self) -> Shape:

@@ -1,7 +1,5 @@
 """Show a rule's state, passes and generated code, or the GPU kernels of a rule or a layer."""
 
-from __future__ import annotations
-
 import argparse
 import ast
 import importlib.util
@@ -72,12 +70,12 @@ def _on_a_gpu(name: str, dtype: str, options: dict[str, Any]) -> str:
 
     if name not in _LAYERS:
         rule = find_rule(name)
-        kernels = list(gpu_kernels.of_rule(recipe_for(rule, dtype, options)))
+        kernels = gpu_kernels.of_rule(recipe_for(rule, dtype, options))
         return gpu_kernels.table(f"{rule.__name__} on {dtype}", kernels)
     (function, others), shape = _LAYERS[name], options.pop("shape", (8192, 2048))
     if not (isinstance(shape, tuple) and shape and all(type(size) is int and size > 0 for size in shape)):
         raise UsageError(f"shape={shape!r} is not a shape. Write shape=8192,2048, for example.")
-    kernels = list(gpu_kernels.of_layer(function, dtype, shape, others | options))
+    kernels = gpu_kernels.of_layer(function, dtype, shape, others | options)
     return gpu_kernels.table(f"{name} on {dtype} {shape}, both ways", kernels)
 
 

@@ -66,10 +66,14 @@ class Sweep:
         return {slot: value for slot, value in self.stores.items() if slot.extent != TENSOR}
 
     @forks.cached_property
+    def results(self) -> list[Node]:
+        """What each place adds to the reductions, and then what it stores."""
+        return [*(reduction.args[0] for reduction in self.reductions.values()), *self.array_stores.values()]
+
+    @forks.cached_property
     def body(self) -> tuple[Node, ...]:
         """The nodes that are computed at each place, arguments first. A spread is a scalar or a load."""
-        roots = [*(reduction.args[0] for reduction in self.reductions.values()), *self.array_stores.values()]
-        return tuple(walk(roots, stop=lambda current: current.op == "spread"))
+        return tuple(walk(self.results, stop=lambda current: current.op == "spread"))
 
     @forks.cached_property
     def uniforms(self) -> tuple[Node, ...]:

@@ -45,6 +45,7 @@ BLOCK = 64
 LOGICAL = "logical"  # marks an `index` that counts in row-major order, whatever the strides
 COLUMN = "<column>"  # the name of the input that counts along the last axis
 REDUCTIONS = frozenset({"sum", "sumsq", "max"})
+MATH_FUNCTIONS = ("exp", "expm1", "log", "log1p", "tanh", "erf", "pow", "sin", "cos", "atan2")  # as in C
 LIBRARY_OPS = frozenset({"call", "item", "reduce"})
 _RESULT_KINDS: dict[str, Kind] = {
     **dict.fromkeys(("lt", "le", "eq", "ne"), "bool"),
@@ -70,7 +71,7 @@ class Shift(NamedTuple):
         return Shift(self.sign, (self.offset + self.halves * (width // 2)) % width, self.swap, 0, width)
 
     def source(self, columns: Any) -> Any:
-        return ((self.sign * columns + self.offset) % self.width) ^ self.swap
+        return ((self.sign * columns + (self.offset + self.width)) % self.width) ^ self.swap
 
     def inverse(self) -> Shift:
         """A reversal and a swap undo themselves."""

@@ -3,8 +3,6 @@
 `@kernel` and `pointwise` differ only in what they accept, and in the dtypes that they give.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -12,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stepfuse import backends
-from stepfuse.backends.work import Access, Layout
+from stepfuse.backends.work import ALIGNMENT, Access, Layout
 from stepfuse.compiler.operands import EXACT_IN_FLOAT32, array_of, program_of
 from stepfuse.compiler.program import Program
 from stepfuse.ir.extents import TENSOR, Shape, extent_within, size_along
@@ -21,8 +19,6 @@ from stepfuse.lang.formula import Operator
 from stepfuse.runtime.adapter import Adapter
 from stepfuse.runtime.batches import Launch
 from stepfuse.runtime.tasks import Buffer, Task
-
-ALIGNMENT = 16  # bytes
 
 
 class Work(NamedTuple):

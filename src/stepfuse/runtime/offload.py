@@ -52,10 +52,8 @@ class OffloadedJob:
 
     def _runs(self, sweep: int) -> Iterator[tuple[int, int, int, int]]:
         """The smallest runs of chunks whose elements are consecutive: a task, a count, a start and a stop."""
-        table = self._job.table
-        words = (geometry.OUTER, geometry.LINES, geometry.WIDTH, geometry.CHUNK_LINES, geometry.CHUNK_WIDTH)
-        for task, row in enumerate(zip(*(table.header(sweep, word).tolist() for word in words))):
-            stacks, lines, width, chunk_lines, chunk_width = row
+        for task, header in enumerate(self._job.table.headers[sweep]):
+            stacks, lines, width, chunk_lines, chunk_width, *_ = header
             columns = range(0, max(width, 1), chunk_width)
             for stack in range(stacks):
                 for line in range(0, max(lines, 1), chunk_lines):

@@ -1,148 +1,113 @@
 """The native loop round every kernel: sweeps, threads, chunks and the folding of partial results."""
 
-from __future__ import annotations
+import ctypes
+from collections import namedtuple
 
-from stepfuse.backends.geometry import (
-    CHUNK_LINES,
-    CHUNK_WIDTH,
-    COLUMN_BLOCKS,
-    HEADER,
-    LAZY,
-    LENGTH,
-    LINE_BLOCKS,
-    LINES,
-    MAPPED,
-    OPERAND_WORDS,
-    PARTS,
-    PITCH,
-    REDUCTION_WORDS,
-    RESULTS,
-    RUN,
-    START,
-    WIDTH,
-)
-from stepfuse.backends.llvm import staging
+from stepfuse.backends.geometry import Header, Operand, Partials
+from stepfuse.backends.llvm import native, staging
 from stepfuse.backends.llvm.native import (
-    Native,
     add_reals,
+    at,
     call,
     clear,
-    entry,
+    copy,
     fetch_add,
     larger_real,
     peek,
     poke,
     stack,
 )
-from stepfuse.backends.llvm.staging import (
-    ACROSS_LINES,
-    ADDRESS_COLUMN,
-    ALONG_LINES,
-    BODY,
-    ENABLED_COLUMN,
-    FLAGS,
-    FOLLOWS,
-    GEOMETRY_COLUMN,
-    LANES,
-    MAXIMUM,
-    OPERAND_COUNT,
-    PARTIALS_COLUMN,
-    PREPARE,
-    REDUCTION_COUNT,
-    SLOT_WORDS,
-    SLOTS,
-    TILE,
-    TILE_BYTES,
-    UNIFORMS,
-    prefetch_row,
-    stage,
-    true_index,
-)
+from stepfuse.backends.llvm.staging import TILE, TILE_BYTES, SweepCode, prefetch_row, stage, true_index
 from stepfuse.backends.table import GROUP
 
 CHUNK = 1 << 16  # elements
+GIVEN = 5  # the words that `launch` is given before the numbers
 # Elements that make another thread worth waking from a pool, and worth starting.
 _POOLED_SHARE, _SPAWNED_SHARE = CHUNK, 4 * CHUNK
 _HANDFUL = CHUNK // 4  # small chunks are handed out several at a time, up to about this many elements
-_LINE_BYTES = 64  # each counter of chunks taken has a cache line to itself
+_LINE_BYTES = 64  # each counter has a cache line to itself
 _MINUS_INFINITY = 0xFFF0000000000000
 
-# The words of a job's record: those that the host sets once, those for one run, and those for one team.
-TABLE, ROW_BYTES, TASKS, RECORDS, FIRSTS, ELEMENTS, SWEEPS, ARGUMENTS, ARGUMENT_BYTES, SPAWN, JOIN = range(11)
-PARTIALS, THREAD_LIMIT, OPENMP, THREAD_NUMBER = range(11, 15)
-_FIRST_SWEEP, _LAST_SWEEP, _FIRST_CHUNK, _LAST_CHUNK, _BACKWARD = range(15, 20)
-_THREADS, _GRAB, _ARRIVALS, _COUNTERS, JOB_WORDS = range(20, 25)
+Reduction = namedtuple("Reduction", "total_column is_maximum along_lines across_lines")
 
 
-def _reduction_slot(sweep: int, k: int) -> int:
-    return sweep + 8 * (SLOTS + (peek(sweep, OPERAND_COUNT) + k) * SLOT_WORDS)
+class Job(ctypes.Structure):
+    """What the driver runs. Each line of fields is set: once, for `launch`, for a run and for a team."""
+
+    _fields_ = tuple(
+        (name, ctypes.c_int64)
+        for line in (
+            "table row_bytes tasks records firsts elements sweeps arguments argument_bytes spawn join",
+            "sweep_count first_address last_address stack_bytes",
+            "partials thread_limit openmp thread_number",
+            "first_sweep last_sweep first_chunk last_chunk backward threads grab counters",
+        )
+        for name in line.split()
+    )
 
 
-def _reduction_entry(sweep: int, record: int, k: int) -> int:
-    return record + 8 * (HEADER + peek(sweep, OPERAND_COUNT) * OPERAND_WORDS + k * REDUCTION_WORDS)
-
-
-def _partials(job: int, sweep: int, row: int, reduction: int) -> int:
-    return peek(job, PARTIALS) + 8 * (peek(row, peek(sweep, PARTIALS_COLUMN)) + peek(reduction, START))
+_JOB_BYTES = ctypes.sizeof(Job)
 
 
 def _aim_reductions(
-    job: int, sweep: int, row: int, record: int, pointers: int, chunk: int, line: int, column: int, count: int
+    job: Job, sweep: SweepCode, row: int, pointers: int, chunk: int, line: int, column: int, count: int
 ) -> None:
     """Points the body at the results for a line and a column. It first resets `count` lines of a chunk."""
-    for k in range(peek(sweep, REDUCTION_COUNT)):
-        slot = _reduction_slot(sweep, k)
-        reduction = _reduction_entry(sweep, record, k)
-        flags = peek(slot, FLAGS)
-        place = _partials(job, sweep, row, reduction) + 8 * chunk
+    record = job.records + 8 * peek(row, sweep.geometry_column)
+    for k in range(sweep.reduction_count):
+        reduction = at(Reduction, sweep.reductions, k)
+        partials = at(Partials, at(Operand, at(Header, record, 1), sweep.operand_count), k)
+        place = job.partials + 8 * (peek(row, sweep.partials_column) + partials.start)
         length = 1
-        if flags & ALONG_LINES:
-            place = peek(row, peek(slot, ADDRESS_COLUMN)) + 8 * line
+        if reduction.along_lines:
+            place = peek(row, reduction.total_column) + 8 * line
             length = count
-        elif flags & ACROSS_LINES:
-            part = chunk // peek(record, COLUMN_BLOCKS)
-            place = _partials(job, sweep, row, reduction) + 8 * (part * peek(reduction, PITCH) + column)
-            length = min(peek(record, CHUNK_WIDTH), peek(reduction, LENGTH) - column)
-        poke(pointers, 2 * (peek(sweep, OPERAND_COUNT) + k), place)
+        elif reduction.across_lines:
+            place += 8 * (chunk // record.column_blocks * partials.pitch + column)
+            length = min(record.chunk_width, partials.length - column)
+        else:
+            place += 8 * chunk
+        poke(pointers, 2 * (sweep.operand_count + k), place)
         for index in range(length if count >= 0 else 0):
-            poke(place, index, _MINUS_INFINITY if flags & MAXIMUM else 0)
+            poke(place, index, _MINUS_INFINITY if reduction.is_maximum else 0)
 
 
-def _run_chunk(job: int, sweep: int, row: int, chunk: int, pointers: int, tiles: int) -> None:
+def _run_chunk(job: Job, sweep: SweepCode, row: int, chunk: int, pointers: int, tiles: int) -> None:
     """Runs one of a task's chunks. Lines are numbered through all stacks."""
-    record = peek(job, RECORDS) + 8 * peek(row, peek(sweep, GEOMETRY_COLUMN))
-    lanes = peek(sweep, LANES)
-    width = peek(record, WIDTH)
-    part = chunk // peek(record, COLUMN_BLOCKS)
-    outer = part // peek(record, LINE_BLOCKS)
-    line = (part - outer * peek(record, LINE_BLOCKS)) * peek(record, CHUNK_LINES)
-    last_line = min(line + peek(record, CHUNK_LINES), peek(record, LINES))
-    above = outer * peek(record, LINES)
-    first_column = (chunk - part * peek(record, COLUMN_BLOCKS)) * peek(record, CHUNK_WIDTH)
-    last_column = min(first_column + peek(record, CHUNK_WIDTH), width)
-    _aim_reductions(job, sweep, row, record, pointers, chunk, above + line, first_column, last_line - line)
+    record = job.records + 8 * peek(row, sweep.geometry_column)
+    lanes = sweep.lanes
+    part = chunk // record.column_blocks
+    outer = part // record.line_blocks
+    line = (part - outer * record.line_blocks) * record.chunk_lines
+    last_line = min(line + record.chunk_lines, record.lines)
+    above = outer * record.lines
+    first_column = (chunk - part * record.column_blocks) * record.chunk_width
+    last_column = min(first_column + record.chunk_width, record.width)
     at_once = last_line - line
-    has_gaps = peek(record, MAPPED) and not peek(record, RUN)
-    if has_gaps or peek(record, LAZY):
+    _aim_reductions(job, sweep, row, pointers, chunk, above + line, first_column, at_once)
+    has_gaps = record.mapped and not record.run
+    if has_gaps or record.lazy:
         at_once = 1
     elif (last_column - first_column) & (lanes - 1):
         at_once = TILE // lanes  # the ends of that many lines fit in a tile
     while line < last_line:
         lines = min(at_once, last_line - line)
-        if peek(record, RUN):
-            lines = min(lines, peek(record, RUN) - line % peek(record, RUN))
-        column = first_column
-        if peek(record, LAZY):
+        if record.run:
+            lines = min(lines, record.run - line % record.run)
+        if record.lazy:
             prefetch_row(sweep, row, record, line)
+        column = first_column
         while column < last_column:
             count = min(last_column - column, TILE if has_gaps else CHUNK)
             if count > lanes:
                 count &= -lanes
-            if peek(sweep, REDUCTION_COUNT):
-                _aim_reductions(job, sweep, row, record, pointers, chunk, above + line, column, -1)
+            if sweep.reduction_count:
+                _aim_reductions(job, sweep, row, pointers, chunk, above + line, column, -1)
             stage(sweep, row, record, pointers, tiles, outer, line, column, lines, count, 0)
-            index = true_index(sweep, row, record, (above + line) * width + column)
-            call(peek(sweep, BODY), pointers, row + peek(sweep, UNIFORMS), index, count, lines, width)
+            index = true_index(sweep, row, record, (above + line) * record.width + column)
+            call(
+                sweep.body, pointers, row + 8 * (sweep.enabled_column + 1), index, count, lines, record.width
+            )
             if has_gaps or count < lanes:
                 stage(sweep, row, record, pointers, tiles, outer, line, column, lines, count, 1)
             column += count
@@ -160,130 +125,149 @@ def _owner(firsts: int, tasks: int, chunk: int) -> int:
     return task
 
 
-def _work(job: int) -> None:
+def _work(job: Job) -> None:
     """One thread's share: its own part of the chunks, then whatever the other threads have left.
 
     A thread gets the same part in every sweep, since data in another core's cache is slower than memory.
     """
     slots = 0
-    for number in range(peek(job, _FIRST_SWEEP), peek(job, _LAST_SWEEP)):
-        sweep = peek(peek(job, SWEEPS), number)
-        slots = max(slots, peek(sweep, OPERAND_COUNT) + peek(sweep, REDUCTION_COUNT))
+    for number in range(job.first_sweep, job.last_sweep):
+        sweep = at(SweepCode, job.sweeps, number)
+        slots = max(slots, sweep.operand_count + sweep.reduction_count)
     pointers = stack(16 * slots)
     tiles = stack(TILE_BYTES * slots)
-    firsts = peek(job, FIRSTS) + 8 * peek(job, _FIRST_SWEEP) * (peek(job, TASKS) + 1)
-    parts = peek(job, _THREADS)
-    grab = peek(job, _GRAB)
-    count = peek(job, _LAST_CHUNK) - peek(job, _FIRST_CHUNK)
-    own = fetch_add(job + 8 * _ARRIVALS, 1)
-    if parts > 1 and peek(job, OPENMP):
-        own = call(peek(job, THREAD_NUMBER)) & 0xFFFF
-    for turn in range(parts):
-        part = (own + turn) % parts
-        start = peek(job, _FIRST_CHUNK) + count * part // parts
-        length = peek(job, _FIRST_CHUNK) + count * (part + 1) // parts - start
+    firsts = job.firsts + 8 * job.first_sweep * (job.tasks + 1)
+    count = job.last_chunk - job.first_chunk
+    own = fetch_add(job.counters + _LINE_BYTES * job.threads, 1)
+    if job.threads > 1 and job.openmp:
+        own = call(job.thread_number) & 0xFFFF
+    for turn in range(job.threads):
+        part = (own + turn) % job.threads
+        start = job.first_chunk + count * part // job.threads
+        length = job.first_chunk + count * (part + 1) // job.threads - start
         while True:
-            first = fetch_add(peek(job, _COUNTERS) + _LINE_BYTES * part, grab)
+            first = fetch_add(job.counters + _LINE_BYTES * part, job.grab)
             if first >= length:
                 break
-            for index in range(first, min(first + grab, length)):
-                chunk = start + (length - 1 - index if peek(job, _BACKWARD) else index)
-                task = _owner(firsts, peek(job, TASKS), chunk)
-                row = peek(job, TABLE) + task * peek(job, ROW_BYTES)
-                for number in range(peek(job, _FIRST_SWEEP), peek(job, _LAST_SWEEP)):
-                    sweep = peek(peek(job, SWEEPS), number)
-                    if peek(row, peek(sweep, ENABLED_COLUMN)):
+            for index in range(first, min(first + job.grab, length)):
+                chunk = start + (length - 1 - index if job.backward else index)
+                task = _owner(firsts, job.tasks, chunk)
+                row = job.table + task * job.row_bytes
+                for number in range(job.first_sweep, job.last_sweep):
+                    sweep = at(SweepCode, job.sweeps, number)
+                    if peek(row, sweep.enabled_column):
                         _run_chunk(job, sweep, row, chunk - peek(firsts, task), pointers, tiles)
 
 
-def run_chunks(job: int, first: int, last: int, first_chunk: int, last_chunk: int, elements: int) -> None:
+def run_chunks(job: Job, first: int, last: int, first_chunk: int, last_chunk: int, elements: int) -> None:
     """Runs some chunks through sweeps `first` to `last`, on as many threads as their elements are worth."""
     chunks = last_chunk - first_chunk
-    threads = 1
-    if peek(job, OPENMP):
+    job.threads = 1
+    if job.openmp:
         # A team of another size would make OpenMP stop or start threads, so it is all or one.
         if elements > _POOLED_SHARE and chunks > 1:
-            threads = peek(job, THREAD_LIMIT)
-    elif peek(job, SPAWN):
-        threads = max(1, min(min(peek(job, THREAD_LIMIT), chunks), elements // _SPAWNED_SHARE))
-    poke(job, _FIRST_SWEEP, first)
-    poke(job, _LAST_SWEEP, last)
-    poke(job, _FIRST_CHUNK, first_chunk)
-    poke(job, _LAST_CHUNK, last_chunk)
-    poke(job, _THREADS, threads)
-    poke(job, _GRAB, max(1, _HANDFUL * chunks // max(elements, _HANDFUL)))
-    poke(job, _COUNTERS, stack(_LINE_BYTES * threads))
-    clear(peek(job, _COUNTERS), _LINE_BYTES * threads)
-    if threads > 1 and peek(job, OPENMP):
-        call(peek(job, OPENMP), entry(_work), job, threads, 0)
+            job.threads = job.thread_limit
+    elif job.spawn:
+        job.threads = max(1, min(min(job.thread_limit, chunks), elements // _SPAWNED_SHARE))
+    job.first_sweep = first
+    job.last_sweep = last
+    job.first_chunk = first_chunk
+    job.last_chunk = last_chunk
+    job.grab = max(1, _HANDFUL * chunks // max(elements, _HANDFUL))
+    job.counters = stack(_LINE_BYTES * (job.threads + 1))  # of each part's chunks, and last of the threads
+    clear(job.counters, _LINE_BYTES * (job.threads + 1))
+    if job.threads > 1 and job.openmp:
+        call(job.openmp, _work, job, job.threads, 0)
         return
-    handles = stack(8 * threads)
+    handles = stack(8 * job.threads)
     started = 0
-    for _ in range(threads - 1):
-        if not call(peek(job, SPAWN), handles + 8 * started, 0, entry(_work), job) & 0xFFFFFFFF:
+    for _ in range(job.threads - 1):
+        if not call(job.spawn, handles + 8 * started, 0, _work, job) & 0xFFFFFFFF:
             started += 1
     _work(job)
     for thread in range(started):
-        call(peek(job, JOIN), peek(handles, thread), 0)
+        call(job.join, peek(handles, thread), 0)
 
 
-def prepare(job: int, number: int, first_task: int, last_task: int) -> None:
+def prepare(job: Job, number: int, first_task: int, last_task: int) -> None:
     """Computes some tasks' scalars for one sweep, and stores their scalar state."""
     for task in range(first_task, last_task):
-        row = peek(job, TABLE) + task * peek(job, ROW_BYTES)
-        arguments = peek(job, ARGUMENTS) + peek(row, GROUP) * peek(job, ARGUMENT_BYTES)
-        call(peek(peek(peek(job, SWEEPS), number), PREPARE), row, arguments)
+        row = job.table + task * job.row_bytes
+        arguments = job.arguments + peek(row, GROUP) * job.argument_bytes
+        call(at(SweepCode, job.sweeps, number).prepare, row, arguments)
 
 
-def fold(job: int, number: int, first_task: int, last_task: int) -> None:
+def fold(job: Job, number: int, first_task: int, last_task: int) -> None:
     """Combines some tasks' partials into their totals, in a fixed order."""
-    sweep = peek(peek(job, SWEEPS), number)
-    for k in range(peek(sweep, REDUCTION_COUNT)):
-        slot = _reduction_slot(sweep, k)
-        is_maximum = peek(slot, FLAGS) & MAXIMUM
+    sweep = at(SweepCode, job.sweeps, number)
+    for k in range(sweep.reduction_count):
+        reduction = at(Reduction, sweep.reductions, k)
         for task in range(first_task, last_task):
-            row = peek(job, TABLE) + task * peek(job, ROW_BYTES)
-            record = peek(job, RECORDS) + 8 * peek(row, peek(sweep, GEOMETRY_COLUMN))
-            reduction = _reduction_entry(sweep, record, k)
-            parts = _partials(job, sweep, row, reduction)
-            totals = peek(row, peek(slot, ADDRESS_COLUMN))
-            length = peek(reduction, LENGTH)
-            for _ in range(peek(reduction, RESULTS)):
+            row = job.table + task * job.row_bytes
+            record = job.records + 8 * peek(row, sweep.geometry_column)
+            partials = at(Partials, at(Operand, at(Header, record, 1), sweep.operand_count), k)
+            part = job.partials + 8 * (peek(row, sweep.partials_column) + partials.start)
+            totals = peek(row, reduction.total_column)
+            length = partials.length
+            for _ in range(partials.results):
                 for index in range(length):
-                    poke(totals, index, _MINUS_INFINITY if is_maximum else 0)
-                for __ in range(peek(reduction, PARTS)):
-                    for index in range(length if is_maximum else 0):
-                        poke(totals, index, larger_real(peek(totals, index), peek(parts, index)))
-                    for index in range(0 if is_maximum else length):
-                        poke(totals, index, add_reals(peek(totals, index), peek(parts, index)))
-                    parts += 8 * peek(reduction, PITCH)
+                    poke(totals, index, _MINUS_INFINITY if reduction.is_maximum else 0)
+                for __ in range(partials.parts):
+                    for index in range(length if reduction.is_maximum else 0):
+                        poke(totals, index, larger_real(peek(totals, index), peek(part, index)))
+                    for index in range(0 if reduction.is_maximum else length):
+                        poke(totals, index, add_reals(peek(totals, index), peek(part, index)))
+                    part += 8 * partials.pitch
                 totals += 8 * length
 
 
-def run(job: int, first: int, last: int, first_task: int, last_task: int) -> None:
+def run(job: Job, first: int, last: int, first_task: int, last_task: int) -> None:
     """Runs some sweeps over some tasks. Being one call, it cannot be interrupted.
 
     Each pass over the tasks starts where the last one ended, since that is what the cache holds.
     """
-    poke(job, _BACKWARD, 0)
+    job.backward = 0
     while first < last:
         stop = first + 1
-        while stop < last and peek(peek(peek(job, SWEEPS), stop), FOLLOWS):
+        while stop < last and at(SweepCode, job.sweeps, stop).follows:
             stop += 1
         for number in range(first, stop):
             prepare(job, number, first_task, last_task)
-        firsts = peek(job, FIRSTS) + 8 * first * (peek(job, TASKS) + 1)
-        before = peek(job, ELEMENTS) + 8 * first * (peek(job, TASKS) + 1)
+        firsts = job.firsts + 8 * first * (job.tasks + 1)
+        before = job.elements + 8 * first * (job.tasks + 1)
         elements = peek(before, last_task) - peek(before, first_task)
         run_chunks(job, first, stop, peek(firsts, first_task), peek(firsts, last_task), elements)
         for number in range(first, stop):
             fold(job, number, first_task, last_task)
-        poke(job, _BACKWARD, peek(job, _BACKWARD) ^ (elements > _POOLED_SHARE))
+        job.backward ^= elements > _POOLED_SHARE
         first = stop
 
 
-ROUTINES = Native(
+def launch(given: int) -> None:
+    """Runs a whole job of one task from a copy on the stack, so that threads may share the job.
+
+    `given` has the job, the scratch or 0 and the three of `Threads`; the numbers; and the addresses. In place
+    of each address, the row has its offset in the scratch, or else minus its place in `given`.
+    """
+    job = at(Job, stack(_JOB_BYTES), 0)
+    copy(job, peek(given, 0), _JOB_BYTES)
+    row = stack(job.row_bytes)
+    copy(row, job.table, job.row_bytes)
+    scratch = peek(given, 1) if peek(given, 1) else stack(job.stack_bytes)
+    job.table = row
+    job.arguments = given + 8 * GIVEN
+    job.partials += scratch
+    job.thread_limit = peek(given, 2)
+    job.openmp = peek(given, 3)
+    job.thread_number = peek(given, 4)
+    for column in range(job.first_address, job.last_address):
+        word = peek(row, column)
+        poke(row, column, scratch + word if word >= 0 else peek(given, -word))
+    run(job, 0, job.sweep_count, 0, 1)
+
+
+ROUTINES = native.Native(
     *staging.ROUTINES,
-    *(_reduction_slot, _reduction_entry, _partials, _aim_reductions, _run_chunk, _owner, _work),
-    *(run_chunks, prepare, fold, run),
+    *(_aim_reductions, _run_chunk, _owner, _work, run_chunks, prepare, fold, run, launch),
+    records=(Header, Operand, Partials, SweepCode, staging.Use, Reduction, Job),
 )

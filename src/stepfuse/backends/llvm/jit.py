@@ -1,7 +1,5 @@
 """Compiles LLVM text and loads it into this process."""
 
-from __future__ import annotations
-
 import ctypes
 import ctypes.util
 import functools
@@ -14,9 +12,9 @@ from typing import Any, NamedTuple
 import llvmlite.binding as llvm
 
 from stepfuse import forks
+from stepfuse.ir.graph import MATH_FUNCTIONS
 
 # All that generated code may call. The linker refuses any other name, where a call to it would crash.
-MATH_FUNCTIONS = ("exp", "expm1", "log", "log1p", "tanh", "erf", "pow", "sin", "cos", "atan2")
 EXTERNAL_SYMBOLS = (*MATH_FUNCTIONS, "floor", "floorf", "sincos", "memcpy", "memset")
 _WINDOWS_SYMBOLS = ("__chkstk", "_fltused")  # its calling convention adds these
 
@@ -54,14 +52,9 @@ def host() -> Target:
         return Target(triple, llvm.get_host_cpu_name())
 
 
-@functools.cache
-def _initialize() -> None:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-
-
 def _machine(target: Target) -> Any:
-    _initialize()
+    llvm.initialize_all_targets()  # which does nothing the second time
+    llvm.initialize_all_asmprinters()
     return llvm.Target.from_triple(target.triple).create_target_machine(
         cpu=target.cpu, features=target.features, opt=2, reloc="pic", codemodel="small"
     )

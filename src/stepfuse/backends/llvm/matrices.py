@@ -1,7 +1,5 @@
 """Matrix products inside a kernel, with a tile of sums in registers."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -30,7 +28,7 @@ class Multiplier:
             return vectors[0]
         low, high = (vector.cast("fptrunc", "bfloat") for vector in vectors)
         both = self.code.shuffle(low, high, [lane // 2 + lane % 2 * LANES for lane in range(2 * LANES)])
-        return Value(self.code, self.code.emit(f"bitcast {both.register()} to <16 x float>", "float", LANES))
+        return self.code.emit(f"bitcast {both} to <16 x float>", "float", LANES)
 
     def pack(self, source: Rows, count: Any, width: Any, target: Rows) -> None:
         """Makes a right factor of a matrix."""
@@ -55,7 +53,7 @@ class Multiplier:
             return total + a * b
         code, name = self.code, "llvm.x86.avx512bf16.dpbf16ps.512"
         pairs = [code.emit(f"bitcast {word} to <32 x bfloat>", "bfloat", 32) for word in code.alike(a, b)]
-        return Value(code, code.call(name, "float", LANES, total.register(), *pairs))
+        return code.call(name, "float", LANES, total, *pairs)
 
     def product(
         self, left: Rows, right: Rows, rows: Any, columns: Any, depth: Any, stride: Any = 1
@@ -70,7 +68,7 @@ class Multiplier:
                 for step in code.range(0, depth // self.per_word):
                     across = [right(step)[column + k * LANES] for k in range(width)]
                     for start, line in zip(starts, totals):
-                        word = Value(code, code.load((start + step * stride).pointer, "float"))
+                        word = (start + step * stride).load()
                         for total, vector in zip(line, across):
                             total.set(self._add_product(total, word, vector))
                 for down, line in enumerate(totals):

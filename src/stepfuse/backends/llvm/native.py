@@ -4,16 +4,16 @@ A routine may use assignment, `if`, `while`, `for ... in range(stop)` or `range(
 positive step, `break`, `continue`, `return`, integer operators, `min`, `max`, the intrinsics below, integer
 constants of its module, and other routines of the same `Native`. Arithmetic is signed and wraps; `//` and
 `%` truncate toward zero; `>>` shifts zeros in; `and` and `or` short-circuit, and give 0 or 1.
-"""
 
-from __future__ import annotations
+A *record* is the address of some words, and its attributes read and write them.
+"""
 
 import ast
 import ctypes
 import inspect
 import itertools
 import textwrap
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from stepfuse.backends.llvm import jit
@@ -32,30 +32,66 @@ declare void @llvm.prefetch.p0(ptr, i32, i32, i32)
 """
 
 
-def _intrinsic(*args: Any) -> int:
-    raise AssertionError("intrinsics exist only in compiled routines")
+class _Intrinsic:
+    """Some instructions on the words `{0}`, `{1}` and `{2}`. The result is `$`; `$name` is a temporary."""
+
+    def __init__(self, *lines: str) -> None:
+        self.text = "\n".join(lines)
+
+    def __call__(self, *args: Any) -> int:
+        raise AssertionError("intrinsics exist only in compiled routines")
 
 
-peek = _intrinsic  # (address, index): the index-th 64-bit word
-poke = _intrinsic  # (address, index, value)
-peek32 = _intrinsic  # (address, index): the index-th 32-bit word, sign-extended
-poke32 = _intrinsic  # (address, index, value)
-add_reals = _intrinsic  # (a, b): the sum of two words that hold float64 numbers
-larger_real = _intrinsic  # (a, b): likewise the larger one, or NaN if either is
-fetch_add = _intrinsic  # (address, amount): adds atomically, and gives the old word
-stack = _intrinsic  # (size): the address of that many bytes, 64-aligned, until the routine returns
-copy = _intrinsic  # (target, source, size)
-clear = _intrinsic  # (target, size)
-prefetch = _intrinsic  # (address)
-call = _intrinsic  # (function address, *words): the word that it returns
-entry = _intrinsic  # (routine): its address
+_POINTER = "$p = inttoptr i64 {0} to ptr"
+_WORD, _HALF_WORD = (f"{_POINTER}\n$q = getelementptr {kind}, ptr $p, i64 {{1}}" for kind in ("i64", "i32"))
+_REALS = "$a = bitcast i64 {0} to double\n$b = bitcast i64 {1} to double"
+
+# (address, index) reads the index-th 64-bit or 32-bit word, and (address, index, value) writes it.
+peek = _Intrinsic(_WORD, "$ = load i64, ptr $q")
+poke = _Intrinsic(_WORD, "store i64 {2}, ptr $q")
+peek32 = _Intrinsic(_HALF_WORD, "$w = load i32, ptr $q", "$ = sext i32 $w to i64")
+poke32 = _Intrinsic(_HALF_WORD, "$w = trunc i64 {2} to i32", "store i32 $w, ptr $q")
+# Of two words that hold float64 numbers: the sum, and the larger one, or NaN if either is.
+add_reals = _Intrinsic(_REALS, "$c = fadd double $a, $b", "$ = bitcast double $c to i64")
+larger_real = _Intrinsic(
+    _REALS,
+    *("$larger = fcmp ogt double $b, $a", "$nan = fcmp uno double $b, $b", "$either = or i1 $larger, $nan"),
+    "$ = select i1 $either, i64 {1}, i64 {0}",
+)
+# (address, amount) adds atomically, and gives the old word.
+fetch_add = _Intrinsic(_POINTER, "$ = atomicrmw add ptr $p, i64 {1} monotonic")
+# (size) is the address of so many bytes, until the routine returns.
+stack = _Intrinsic("$p = alloca i8, i64 {0}, align 64", "$ = ptrtoint ptr $p to i64")
+# (target, source, size), (target, size) and (address)
+copy = _Intrinsic(
+    _POINTER,
+    "$q = inttoptr i64 {1} to ptr",
+    "call void @llvm.memcpy.p0.p0.i64(ptr $p, ptr $q, i64 {2}, i1 0)",
+)
+clear = _Intrinsic(_POINTER, "call void @llvm.memset.p0.i64(ptr $p, i8 0, i64 {1}, i1 0)")
+prefetch = _Intrinsic(_POINTER, "call void @llvm.prefetch.p0(ptr $p, i32 0, i32 3, i32 1)")
+# (function, *words) is the word that a function returns. A routine's name stands for its address.
+call = _Intrinsic(_POINTER, "$ = call i64 $p({rest})")
+# (kind, address, index) is the index-th record of a kind. A kind's name stands for its number of words.
+at: Any = _Intrinsic("$words = mul i64 {0}, {2}", "$bytes = shl i64 $words, 3", "$ = add i64 {1}, $bytes")
+_BUILT_IN = {
+    name: _Intrinsic(f"$ = call i64 @llvm.s{name}.i64(i64 {{0}}, i64 {{1}})") for name in ("min", "max")
+}
+
+
+def _fields(kind: Any) -> Sequence[str]:
+    """The words of a named tuple or a ctypes structure."""
+    return kind._fields if issubclass(kind, tuple) else [name for name, _ in kind._fields_]
 
 
 class _Translator(ast.NodeVisitor):
     """Emits one routine as text. Visiting an expression gives the name of a word."""
 
-    def __init__(self, source: Callable[..., Any], routines: Collection[str]) -> None:
-        self.constants, self.routines = source.__globals__, routines
+    def __init__(
+        self, source: Callable[..., Any], routines: Collection[str], places: Mapping[str, int]
+    ) -> None:
+        self.constants: dict[str, Any] = _BUILT_IN | source.__globals__
+        self.routines, self.places = routines, places
         self.variables: dict[str, None] = {}
         self.lines: list[str] = []
         self.loops: list[tuple[str, str]] = []
@@ -89,8 +125,10 @@ class _Translator(ast.NodeVisitor):
         self.variables[name] = None
         self.lines.append(f"store i64 {value}, ptr %var.{name}")
 
-    def _pointer(self, word: str) -> str:
-        return self._emit(f"inttoptr i64 {word} to ptr")
+    def _expand(self, intrinsic: _Intrinsic, *args: object) -> str:
+        name, rest = f"%{self._name()}", ", ".join(f"i64 {arg}" for arg in args[1:])
+        self.lines.append(intrinsic.text.format(*args, rest=rest).replace("$", name))
+        return name
 
     def _compare(self, predicate: str, a: str, b: str) -> str:
         return self._emit(f"zext i1 {self._emit(f'icmp {predicate} i64 {a}, {b}')} to i64")
@@ -148,10 +186,17 @@ class _Translator(ast.NodeVisitor):
         self.lines += [f"ret i64 {value}", f"{self._name()}:"]
 
     def visit_Assign(self, node: Any) -> None:
-        self._assign(node.targets[0].id, self.visit(node.value))
+        (target,), value = node.targets, self.visit(node.value)
+        if isinstance(target, ast.Attribute):
+            self._expand(poke, self.visit(target.value), self.places[target.attr], value)
+        else:
+            self._assign(target.id, value)
 
     def visit_AugAssign(self, node: Any) -> None:
-        self._assign(node.target.id, self.visit(ast.BinOp(node.target, node.op, node.value)))
+        self.visit(ast.Assign([node.target], ast.BinOp(node.target, node.op, node.value), lineno=0))
+
+    def visit_Attribute(self, node: ast.Attribute) -> str:
+        return self._expand(peek, self.visit(node.value), self.places[node.attr])
 
     def visit_Expr(self, node: ast.Expr) -> None:
         self.visit(node.value)
@@ -164,7 +209,8 @@ class _Translator(ast.NodeVisitor):
             return self._emit(f"load i64, ptr %var.{node.id}")
         if node.id in self.routines:
             return self._emit(f"ptrtoint ptr @{node.id} to i64")
-        return self.visit_Constant(ast.Constant(self.constants[node.id]))
+        value = self.constants[node.id]
+        return self.visit(ast.Constant(len(_fields(value)) if isinstance(value, type) else value))
 
     def visit_BinOp(self, node: ast.BinOp) -> str:
         return self._emit(
@@ -198,59 +244,26 @@ class _Translator(ast.NodeVisitor):
             result = ast.IfExp(value, result, stop) if every else ast.IfExp(value, stop, result)
         return self.visit(result)
 
-    def _on_reals(self, name: str, a: str, b: str) -> str:
-        if name == "add_reals":
-            result = self._emit(f"fadd double {a}, {b}")
-        else:
-            larger, nan = self._emit(f"fcmp ogt double {b}, {a}"), self._emit(f"fcmp uno double {b}, {b}")
-            result = self._emit(f"select i1 {self._emit(f'or i1 {larger}, {nan}')}, double {b}, double {a}")
-        return self._emit(f"bitcast double {result} to i64")
-
     def visit_Call(self, node: Any) -> str:
         name, args = node.func.id, [self.visit(arg) for arg in node.args]
-        if name in self.routines or name == "call":
-            callee = self._pointer(args.pop(0)) if name == "call" else f"@{name}"
-            return self._emit(f"call i64 {callee}({', '.join(f'i64 {arg}' for arg in args)})")
-        if name in ("min", "max"):
-            return self._emit(f"call i64 @llvm.s{name}.i64(i64 {args[0]}, i64 {args[1]})")
-        if name in ("add_reals", "larger_real"):
-            return self._on_reals(name, *(self._emit(f"bitcast i64 {arg} to double") for arg in args))
-        if name == "entry":
-            return args[0]
-        if name == "stack":
-            return self._emit(f"ptrtoint ptr {self._emit(f'alloca i8, i64 {args[0]}, align 64')} to i64")
-        place = self._pointer(args[0])
-        if name == "fetch_add":
-            return self._emit(f"atomicrmw add ptr {place}, i64 {args[1]} monotonic")
-        if name in ("peek", "poke", "peek32", "poke32"):
-            kind = "i32" if name.endswith("32") else "i64"
-            place = self._emit(f"getelementptr {kind}, ptr {place}, i64 {args[1]}")
-            if name.startswith("peek"):
-                value = self._emit(f"load {kind}, ptr {place}")
-                return value if kind == "i64" else self._emit(f"sext i32 {value} to i64")
-            value = args[2] if kind == "i64" else self._emit(f"trunc i64 {args[2]} to i32")
-            self.lines.append(f"store {kind} {value}, ptr {place}")
-        elif name == "copy":
-            source = self._pointer(args[1])
-            self.lines.append(
-                f"call void @llvm.memcpy.p0.p0.i64(ptr {place}, ptr {source}, i64 {args[2]}, i1 0)"
-            )
-        elif name == "clear":
-            self.lines.append(f"call void @llvm.memset.p0.i64(ptr {place}, i8 0, i64 {args[1]}, i1 0)")
-        else:
-            assert name == "prefetch", f"a native routine cannot call {name}"
-            self.lines.append(f"call void @llvm.prefetch.p0(ptr {place}, i32 0, i32 3, i32 1)")
-        return "0"
+        if name in self.routines:
+            return self._emit(f"call i64 @{name}({', '.join(f'i64 {arg}' for arg in args)})")
+        return self._expand(self.constants[name], *args)
 
 
 class Native:
     """Routines that are compiled together, on first use. `native[routine](...)` calls one.
 
     Args:
+        records: The kinds of record whose fields the routines use. No two fields may have one name.
         hold_gil: Keep the interpreter's lock during calls, as routines that read Python objects must.
     """
 
-    def __init__(self, *routines: Callable[..., Any], hold_gil: bool = False) -> None:
+    def __init__(
+        self, *routines: Callable[..., Any], records: Sequence[type] = (), hold_gil: bool = False
+    ) -> None:
+        self._places = {name: place for kind in records for place, name in enumerate(_fields(kind))}
+        assert len(self._places) == sum(len(_fields(kind)) for kind in records)
         self._arities = {routine: len(inspect.signature(routine).parameters) for routine in routines}
         self._prototype = ctypes.PYFUNCTYPE if hold_gil else ctypes.CFUNCTYPE
         self._loaded: list[Any] = []
@@ -259,7 +272,8 @@ class Native:
     def text(self) -> str:
         """The routines as an LLVM module."""
         names = {routine.__name__ for routine in self._arities}
-        return "\n".join([*(_Translator(routine, names).text for routine in self._arities), _DECLARATIONS])
+        texts = [_Translator(routine, names, self._places).text for routine in self._arities]
+        return "\n".join([*texts, _DECLARATIONS])
 
     def _compile(self) -> dict[Callable[..., Any], Callable[..., int]]:
         library = jit.load(self.text(), [routine.__name__ for routine in self._arities], optimize=True)

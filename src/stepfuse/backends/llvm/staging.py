@@ -5,23 +5,10 @@ last few elements of a line) is staged through a tile on the stack, so every ele
 through the same instructions.
 """
 
-from __future__ import annotations
+from collections import namedtuple
 
-from stepfuse.backends.geometry import (
-    ACCESS,
-    HEADER,
-    LAZY,
-    LINE_STEP,
-    LINES,
-    MAP,
-    NAMED_COUNT,
-    OPERAND_WORDS,
-    OUTER_STEP,
-    ROW_SIZE,
-    RUN,
-    WIDTH,
-)
-from stepfuse.backends.llvm.native import clear, copy, peek, poke, prefetch
+from stepfuse.backends.geometry import Header, Operand
+from stepfuse.backends.llvm.native import at, clear, copy, peek, poke, prefetch
 from stepfuse.backends.work import Access
 from stepfuse.ir.graph import BLOCK
 
@@ -30,17 +17,14 @@ TILE_BYTES = 8 * TILE
 _ROWS_AHEAD = 6
 _GATHERED, _SCATTERED = Access.GATHERED, Access.SCATTERED
 
-# The words of a sweep's record. `SLOTS` begins the entries of its operands, and then of its reductions.
-PREPARE, BODY, LANES, FOLLOWS, UNIFORMS, OPERAND_COUNT, REDUCTION_COUNT = range(7)
-GEOMETRY_COLUMN, PARTIALS_COLUMN, INDICES_COLUMN, ENABLED_COLUMN, SLOTS = range(7, 12)
-ADDRESS_COLUMN, ITEM_BYTES, FLAGS, SLOT_WORDS = range(4)
-READ, WRITTEN, PER_BLOCK, PER_LINE = (
-    1,
-    2,
-    4,
-    8,
-)  # an operand's flags; the last points the body at its line's start
-MAXIMUM, ALONG_LINES, ACROSS_LINES = 1, 2, 4  # a reduction's
+# A compiled sweep. A column is a place in a task's row; the sweep's uniforms follow `enabled_column`.
+SweepCode = namedtuple(
+    "SweepCode",
+    "prepare body lanes follows enabled_column geometry_column partials_column indices_column "
+    "uses operand_count reductions reduction_count",
+)
+# How a sweep uses an operand. `per_line` points the body at the line's start.
+Use = namedtuple("Use", "address_column item_bytes is_read is_written per_block per_line")
 
 
 def _copy_strided(
@@ -67,12 +51,12 @@ def _copy_strided(
                 copy(target + i * target_step, source + i * source_step, 1)
 
 
-def true_index(sweep: int, row: int, record: int, index: int) -> int:
+def true_index(sweep: SweepCode, row: int, record: Header, index: int) -> int:
     """A visited element's index in the whole tensor."""
-    if not peek(record, LAZY):
+    if not record.lazy:
         return index
-    named = index // peek(record, ROW_SIZE)
-    return index + (peek(peek(row, peek(sweep, INDICES_COLUMN)), named) - named) * peek(record, ROW_SIZE)
+    named = index // record.row_size
+    return index + (peek(peek(row, sweep.indices_column), named) - named) * record.row_size
 
 
 def _offset(pairs: int, index: int) -> int:
@@ -84,46 +68,46 @@ def _offset(pairs: int, index: int) -> int:
 
 
 def _transfer(
-    sweep: int, row: int, record: int, k: int, tile: int, index: int, count: int, outward: int
+    sweep: SweepCode, row: int, record: Header, k: int, tile: int, index: int, count: int, outward: int
 ) -> int:
     """Moves elements between a mapped operand and a tile, or gives their address if they need none."""
-    slot = sweep + 8 * (SLOTS + k * SLOT_WORDS)
-    operand = record + 8 * (HEADER + k * OPERAND_WORDS)
-    pairs = record + 8 * peek(operand, MAP)
-    size = peek(slot, ITEM_BYTES)
+    use = at(Use, sweep.uses, k)
+    operand = at(Operand, at(Header, record, 1), k)
+    pairs = record + 8 * operand.map
+    size = use.item_bytes
     step = peek(pairs, 2) * size
     done = 0
     while done < count:
         own = index + done
         run = count - done
-        if peek(operand, ACCESS) == _GATHERED:
-            run = min(run, peek(record, ROW_SIZE) - own % peek(record, ROW_SIZE))
+        if operand.access == _GATHERED:
+            run = min(run, record.row_size - own % record.row_size)
             own = true_index(sweep, row, record, own)
         run = min(run, peek(pairs, 1) - own % peek(pairs, 1))
-        place = peek(row, peek(slot, ADDRESS_COLUMN)) + _offset(pairs, own) * size
-        if run == count and step == size and count >= peek(sweep, LANES):
+        place = peek(row, use.address_column) + _offset(pairs, own) * size
+        if run == count and step == size and count >= sweep.lanes:
             return place
         if outward:
             _copy_strided(place, step, tile + done * size, size, run, size)
-        elif peek(slot, FLAGS) & READ:
+        elif use.is_read:
             _copy_strided(tile + done * size, size, place, step, run, size)
         done += run
     return tile
 
 
-def _densify(tile: int, values: int, rows: int, record: int, index: int, count: int, size: int) -> None:
+def _densify(tile: int, values: int, rows: int, record: Header, index: int, count: int, size: int) -> None:
     """Fills a tile with part of the dense form of a row-sparse array."""
-    width = peek(record, ROW_SIZE)
+    width = record.row_size
     clear(tile, count * size)
     low = 0
-    high = peek(record, NAMED_COUNT)
+    high = record.named_count
     while low < high:
         middle = (low + high) >> 1
         if (peek(rows, middle) + 1) * width <= index:
             low = middle + 1
         else:
             high = middle
-    while low < peek(record, NAMED_COUNT) and peek(rows, low) * width < index + count:
+    while low < record.named_count and peek(rows, low) * width < index + count:
         start = peek(rows, low) * width
         first = max(start, index)
         source = values + (low * width + first - start) * size
@@ -132,9 +116,9 @@ def _densify(tile: int, values: int, rows: int, record: int, index: int, count: 
 
 
 def stage(
-    sweep: int,
+    sweep: SweepCode,
     row: int,
-    record: int,
+    record: Header,
     pointers: int,
     tiles: int,
     outer: int,
@@ -145,40 +129,40 @@ def stage(
     outward: int,
 ) -> None:
     """Gives each operand a pointer and a step between lines; or, `outward`, writes the tiles back."""
-    lanes = peek(sweep, LANES)
-    indices = peek(row, peek(sweep, INDICES_COLUMN))
-    index = (outer * peek(record, LINES) + line) * peek(record, WIDTH) + column
-    for k in range(peek(sweep, OPERAND_COUNT)):
-        slot = sweep + 8 * (SLOTS + k * SLOT_WORDS)
-        operand = record + 8 * (HEADER + k * OPERAND_WORDS)
-        flags = peek(slot, FLAGS)
-        size = peek(slot, ITEM_BYTES)
+    lanes = sweep.lanes
+    indices = peek(row, sweep.indices_column)
+    index = (outer * record.lines + line) * record.width + column
+    for k in range(sweep.operand_count):
+        use = at(Use, sweep.uses, k)
+        operand = at(Operand, at(Header, record, 1), k)
+        size = use.item_bytes
         tile = tiles + k * TILE_BYTES
-        if outward and not (flags & WRITTEN and peek(pointers, 2 * k) == tile):
+        if outward and not (use.is_written and peek(pointers, 2 * k) == tile):
             continue
-        place = peek(row, peek(slot, ADDRESS_COLUMN))
-        step = peek(operand, LINE_STEP) * size
-        if count < lanes and not outward and not flags & PER_BLOCK:
+        place = peek(row, use.address_column)
+        step = operand.line_step * size
+        if count < lanes and not outward and not use.per_block:
             clear(tile, lines * lanes * size)
-        if peek(operand, MAP) and not (peek(record, RUN) or flags & PER_LINE):
+        if operand.map and not (record.run or use.per_line):
             place = _transfer(sweep, row, record, k, tile, index, count, outward)
-        elif peek(operand, ACCESS) == _SCATTERED:
+        elif operand.access == _SCATTERED:
             _densify(tile, place, indices, record, index, count, size)
             place = tile
         else:
-            is_named = peek(operand, ACCESS) == _GATHERED
-            if peek(operand, MAP):
+            is_named = operand.access == _GATHERED
+            if operand.map:
                 start = true_index(sweep, row, record, index - column) if is_named else index - column
-                place += _offset(record + 8 * peek(operand, MAP), start) * size
+                place += _offset(record + 8 * operand.map, start) * size
             else:
-                place += outer * peek(operand, OUTER_STEP) * size
-                place += (peek(indices, line) if is_named else line) * step
-            if flags & PER_BLOCK:
+                place += (
+                    outer * operand.outer_step * size + (peek(indices, line) if is_named else line) * step
+                )
+            if use.per_block:
                 place += column // BLOCK * size
-            elif not flags & PER_LINE:
+            elif not use.per_line:
                 place += column * size
                 if count < lanes:
-                    for i in range(lines if outward or flags & READ else 0):
+                    for i in range(lines if outward or use.is_read else 0):
                         staged = tile + i * lanes * size
                         own = place + i * step
                         copy(own if outward else staged, staged if outward else own, count * size)
@@ -188,18 +172,18 @@ def stage(
         poke(pointers, 2 * k + 1, step)
 
 
-def prefetch_row(sweep: int, row: int, record: int, line: int) -> None:
+def prefetch_row(sweep: SweepCode, row: int, record: Header, line: int) -> None:
     """Asks early for a named row that a later line will need."""
-    if line + _ROWS_AHEAD >= peek(record, NAMED_COUNT):
+    if line + _ROWS_AHEAD >= record.named_count:
         return
-    later = peek(peek(row, peek(sweep, INDICES_COLUMN)), line + _ROWS_AHEAD)
-    for k in range(peek(sweep, OPERAND_COUNT)):
-        slot = sweep + 8 * (SLOTS + k * SLOT_WORDS)
-        operand = record + 8 * (HEADER + k * OPERAND_WORDS)
-        if peek(operand, ACCESS) == _GATHERED and not peek(operand, MAP):
-            step = peek(operand, LINE_STEP) * peek(slot, ITEM_BYTES)
+    later = peek(peek(row, sweep.indices_column), line + _ROWS_AHEAD)
+    for k in range(sweep.operand_count):
+        use = at(Use, sweep.uses, k)
+        operand = at(Operand, at(Header, record, 1), k)
+        if operand.access == _GATHERED and not operand.map:
+            step = operand.line_step * use.item_bytes
             for offset in range(0, min(step, 512), 64):
-                prefetch(peek(row, peek(slot, ADDRESS_COLUMN)) + later * step + offset)
+                prefetch(peek(row, use.address_column) + later * step + offset)
 
 
 ROUTINES = (_copy_strided, true_index, _offset, _transfer, _densify, stage, prefetch_row)

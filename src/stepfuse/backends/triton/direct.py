@@ -4,8 +4,6 @@ Each instance of the first leaves its part of such a sum among the *partials*. T
 shape alone, and the fold adds them in a fixed order, so every run gives the same bits.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from collections import Counter
@@ -14,8 +12,8 @@ from typing import Any, NamedTuple
 
 from stepfuse.backends.geometry import row_major
 from stepfuse.backends.triton.launch import launcher
-from stepfuse.backends.triton.operators import THREADS, Source
 from stepfuse.backends.triton.rows import INDEX, ROW, Move, Tiling, Visit, has_memory, render, sum_dtype
+from stepfuse.backends.triton.source import THREADS, Source
 from stepfuse.backends.work import Layout, Library
 from stepfuse.compiler.elementary import EXPANSIONS
 from stepfuse.compiler.lowering import lower
@@ -212,7 +210,7 @@ def plan(program: Program, layout: Layout) -> tuple[list[Kernel], dict[Slot, int
     if not main.needs_rows and (is_flat or blocks > 1 or columns.size != last):
         outer["block"] = _Axis(blocks, {}, columns.lacked)
 
-    lengths, collapsed = {}, set()
+    lengths, collapsed = {}, set[Node]()
     for fold, is_lacked in zip(folds.values(), columns.lacked):
         for slot, reduction in main.results.items():
             if reduction in fold.sums:
@@ -224,11 +222,6 @@ def plan(program: Program, layout: Layout) -> tuple[list[Kernel], dict[Slot, int
     tiling = tiling._replace(unit=unit, collapsed=frozenset(collapsed))
     first = [_kernel(main, outer, inner, columns, tiling)] if main.terms else []
     return first + [_fold(fold, k, outer, columns, unit) for k, fold in enumerate(folds.values())], lengths
-
-
-def kernels(program: Program, layout: Layout) -> list[Source]:
-    """A program's kernels for one layout, in launch order. There are none if it needs a job."""
-    return [kernel.source for kernel in (plan(program, layout) or ([], {}))[0]]
 
 
 class TritonDirect:

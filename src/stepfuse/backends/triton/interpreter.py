@@ -1,9 +1,6 @@
 """Runs a kernel's text on host memory, in Triton's interpreter. All use of its private names is here."""
 
-from __future__ import annotations
-
 import functools
-import math
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,9 +9,11 @@ import triton.language as tl
 from triton.runtime.interpreter import InterpretedFunction, TensorHandle
 
 from stepfuse import forks
-from stepfuse.backends.triton.compiler import Launcher, define
-from stepfuse.backends.triton.operators import LIBRARY_FUNCTIONS, Source
+from stepfuse.backends.triton.launch import Launcher, define
+from stepfuse.backends.triton.source import Source
 from stepfuse.ir.dtypes import numpy_dtype
+from stepfuse.ir.graph import MATH_FUNCTIONS
+from stepfuse.ir.interpreter import HOST
 
 _TYPES = {
     "i64": (tl.int64, np.int64),
@@ -22,38 +21,35 @@ _TYPES = {
     "*i64": (tl.pointer_type(tl.int64), np.uint64),
     "*fp64": (tl.pointer_type(tl.float64), np.uint64),
 }
-_RENAMED: dict[str, Any] = {
-    "erf": np.vectorize(math.erf, otypes=[np.float64]),
-    "pow": np.power,
-    "atan2": np.arctan2,
-}
 # The interpreter patches Triton's modules while it runs.
 _TURN = forks.Lock()
 
 
+def _like(model: Any, data: np.ndarray) -> Any:
+    """A tensor with a model's type and shape."""
+    return tl.tensor(TensorHandle(data.reshape(model.handle.data.shape), model.dtype), model.type)
+
+
 def _library_call(name: str, *args: Any) -> Any:
-    data = (_RENAMED.get(name) or getattr(np, name))(*(arg.handle.data for arg in args))
-    shaped = (
-        tl.block_type(tl.float64, list(data.shape)) if any(len(arg.shape) for arg in args) else tl.float64
-    )
-    return tl.tensor(TensorHandle(data, tl.float64), shaped)
+    function: Any = {"erf": HOST.erf, "pow": np.power, "atan2": np.arctan2}.get(name) or getattr(np, name)
+    return _like(args[0] + args[-1], function(*(arg.handle.data for arg in args)))
 
 
 def _bfloat_bits(x: Any) -> Any:
-    """The interpreter's own conversion does not round to nearest."""
     words = x.handle.data.astype(numpy_dtype("bfloat16")).view(np.uint16).astype(np.uint32)
-    return tl.tensor(TensorHandle(words, tl.uint32), x.to(tl.uint32, bitcast=True).type)
+    return _like(x.to(tl.uint32, bitcast=True), words)
 
 
+# The interpreter has no libdevice, does not round to the nearest bfloat16, drops NaNs from a maximum, and
+# reduces element by element with any combiner but its own.
 _NAMES = {
+    "jit": InterpretedFunction,
+    "libdevice": SimpleNamespace(**{name: functools.partial(_library_call, name) for name in MATH_FUNCTIONS}),
     "bfloat_bits": _bfloat_bits,
+    "add": tl.standard._sum_combine,
+    "largest": lambda x, axis: _like(tl.reduce(x, axis, tl.standard._sum_combine), x.handle.data.max(axis)),
     "quotient": lambda a, b: a / b,
     "root": lambda x: tl.sqrt(x),  # looked up late, since the interpreter replaces it
-    "jit": InterpretedFunction,
-    # The interpreter has no libdevice, and reduces element by element with any combiner but its own.
-    "libdevice": SimpleNamespace(**{n: functools.partial(_library_call, n) for n in LIBRARY_FUNCTIONS}),
-    "add": tl.standard._sum_combine,
-    "larger": tl.standard._elementwise_max,
 }
 
 
@@ -69,9 +65,8 @@ def load(source: Source) -> Launcher:
     kernel.rewrite()  # reads the text back now, while it is sure to be on file
 
     def launch(instances: int, stream: int, arguments: tuple[float, ...]) -> None:
+        given = [_scalar(value, kind) for value, (_, kind) in zip(arguments, source.signature, strict=True)]
         with _TURN, np.errstate(all="ignore"):
-            kernel[(instances,)](
-                *(_scalar(v, kind) for v, (_, kind) in zip(arguments, source.signature, strict=True))
-            )
+            kernel[(instances,)](*given)
 
     return launch

@@ -5,8 +5,6 @@ The tensor is seen as rows, and a tile is some rows by some columns. An instance
 is reduced stays in registers, or else is walked once for each round of reductions.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,8 +12,19 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from stepfuse import forks
-from stepfuse.backends.triton.addressing import Place, shifted
-from stepfuse.backends.triton.operators import Function, Source, identity, literal, pointer
+from stepfuse.backends.triton.source import (
+    Function,
+    Place,
+    Source,
+    collapse,
+    combine,
+    identity,
+    literal,
+    pointer,
+    shifted,
+    typed,
+)
+from stepfuse.backends.work import ALIGNMENT
 from stepfuse.compiler.operands import array_of
 from stepfuse.compiler.program import Program
 from stepfuse.ir.dtypes import ITEMSIZE
@@ -103,8 +112,8 @@ class Tiling(NamedTuple):
     moves: tuple[tuple[Move, ...], ...] = ()
 
 
-class _Renderer:
-    def __init__(self, name: str, visit: Visit, tiling: Tiling) -> None:
+class _Renderer(Function):
+    def __init__(self, visit: Visit, tiling: Tiling) -> None:
         self.visit, self.tiling, self.program = visit, tiling, visit.program
         self.numbers = {operand: k for k, operand in enumerate(visit.operands)}
         self.axes = (*tiling.outer, *tiling.inner, "row", "column")
@@ -116,17 +125,19 @@ class _Renderer:
         words += [f"spare{k}" for k in range(-len(words) % _WORDS)]
         count = len(self.program.arguments) + len(self.program.constants)
         reals = [f"number{k}" for k in range((count // _REALS + 1) * _REALS)]
-        self.signature = dict.fromkeys(words, "i64") | dict.fromkeys(reals, "fp64")
-        self.out = Function(name, self.program.compute, self.program.quick, self.signature)
+        signature = dict.fromkeys(words, "i64") | dict.fromkeys(reals, "fp64")
+        super().__init__(
+            "rows" if visit.terms else "fold", signature, self.program.compute, self.program.quick
+        )
         self.indices: dict[str, str] = {}
         self.is_in_rows = True  # until the results are stored
         self.row_mask: str | None = None
         self.column_mask: str | None = None
 
-    def render(self) -> None:
-        out, tiling, visit = self.out, self.tiling, self.visit
+    def render(self) -> Source:
+        tiling, visit = self.tiling, self.visit
         counter = "tl.int64" if tiling.is_long else "tl.int32"
-        out.write(f"""
+        self.write(f"""
             zero = tl.full([], 0, tl.int64)
             cell = tl.full([1, 1], 0, tl.int32)
             within = tl.expand_dims(tl.arange(0, {tiling.columns}), 0)
@@ -135,49 +146,49 @@ class _Renderer:
         self._split("tl.program_id(0)", tiling.outer)
         block = self.indices.get("block", "zero")
         self._aim_columns(f"{block}.to({counter}) * {tiling.columns}", tiling.is_ragged)
-        first = out.emit(f"{self.indices.get('part', 'zero')}.to(tl.int32) * {tiling.rows}")
+        first = self.emit(f"{self.indices.get('part', 'zero')}.to(tl.int32) * {tiling.rows}")
         if visit.sums:
             self._across_rows(first)
         else:
             self._tile(first)
         self.is_in_rows = False
         self._store(visit.results)
+        return self.source(tiling.threads, tiling.rows * tiling.columns if visit.terms else 0)
 
     def _split(self, number: str, axes: Sequence[str]) -> None:
         """Defines the index along each of some axes, from their place in row-major order."""
-        out = self.out
-        number = out.emit(f"{number}.to(tl.uint32)")  # which is quicker to divide and to widen
+        number = self.emit(f"{number}.to(tl.uint32)")  # which is quicker to divide and to widen
         for axis in reversed(axes[1:]):
-            size = out.emit(f"{axis}_size.to(tl.uint32)")
-            rest = out.emit(f"{number} // {size}")
-            self.indices[axis], number = out.emit(f"{number} - {rest} * {size}"), rest
+            size = self.emit(f"{axis}_size.to(tl.uint32)")
+            rest = self.emit(f"{number} // {size}")
+            self.indices[axis], number = self.emit(f"{number} - {rest} * {size}"), rest
         self.indices.update(dict.fromkeys(axes[:1], number))
 
     def _aim_columns(self, start: str, is_ragged: bool) -> None:
         unit = self.tiling.unit
-        self.indices["column"] = columns = self.out.emit(f"{start} + within")
+        self.indices["column"] = columns = self.emit(f"{start} + within")
         # Rounding changes nothing, but tells Triton that the mask is the same for a whole vector.
-        self.column_mask = self.out.emit(f"{columns} < width // {unit} * {unit}") if is_ragged else None
+        self.column_mask = self.emit(f"{columns} < width // {unit} * {unit}") if is_ragged else None
 
     def _across_rows(self, first: str) -> None:
-        out, tiling, sums = self.out, self.tiling, self.visit.sums
+        tiling, sums = self.tiling, self.visit.sums
         totals = {reduction: self._blank(reduction, term) for reduction, term in sums.items()}
-        known = dict(out.values)
-        with out.block(f"while {first} < rows"):
+        known = dict(self.values)
+        with self.block(f"while {first} < rows"):
             self._tile(first)
             for reduction, term in sums.items():
                 self._accumulate(reduction, term, totals[reduction])
-            out.write(f"{first} += {tiling.rows}{' * part_size.to(tl.int32)' * ('part' in tiling.outer)}")
-        out.values = known
+            self.write(f"{first} += {tiling.rows}{' * part_size.to(tl.int32)' * ('part' in tiling.outer)}")
+        self.values = known
         for reduction, total in totals.items():
             self._finish(reduction, total, (0, 1) if reduction in tiling.collapsed else (0,))
 
     def _tile(self, first: str) -> None:
         """Computes and stores some rows."""
-        out, tiling, visit = self.out, self.tiling, self.visit
+        tiling, visit = self.tiling, self.visit
         if tiling.rows > 1:
-            first = out.emit(f"{first} + tl.expand_dims(tl.arange(0, {tiling.rows}), 1)")
-            self.row_mask = out.emit(f"{first} < rows")
+            first = self.emit(f"{first} + tl.expand_dims(tl.arange(0, {tiling.rows}), 1)")
+            self.row_mask = self.emit(f"{first} < rows")
         self._split(first, tiling.inner)
         self._split(first, ["row"])
         if not tiling.is_walked:
@@ -194,17 +205,17 @@ class _Renderer:
 
     def _walk(self, roots: Iterable[Node], finish: Callable[[], None]) -> None:
         """Computes some values for each tile of a long row in turn."""
-        out, roots = self.out, list(roots)
-        needed = walk(roots, stop=out.values.__contains__)
+        roots = list(roots)
+        needed = walk(roots, stop=self.values.__contains__)
         self._compute(current for current in needed if -1 in unspread(current).extent)
-        known, start, size = dict(out.values), out.emit("width * 0"), self.tiling.columns
+        known, start, size = dict(self.values), self.emit("width * 0"), self.tiling.columns
         for is_ragged in sorted({False, self.tiling.is_ragged}):  # only the last tile needs a mask
-            with out.block(f"while {start} < width" if is_ragged else f"while {start} <= width - {size}"):
+            with self.block(f"while {start} < width" if is_ragged else f"while {start} <= width - {size}"):
                 self._aim_columns(start, is_ragged)
                 self._compute(roots)
                 finish()
-                out.write(f"{start} += {size}")
-            out.values = dict(known)
+                self.write(f"{start} += {size}")
+            self.values = dict(known)
 
     def _reduce_long(self, reductions: Sequence[Node]) -> None:
         totals = {reduction: self._blank(reduction, reduction.args[0]) for reduction in reductions}
@@ -219,30 +230,25 @@ class _Renderer:
 
     def _blank(self, reduction: Node, term: Node | Slot) -> str:
         columns = self.tiling.columns if term.extent == ELEMENT else 1
-        return self.out.emit(literal(identity(reduction), self.wide, f"[{self.tiling.rows}, {columns}]"))
+        return self.emit(literal(identity(reduction), self.wide, f"[{self.tiling.rows}, {columns}]"))
 
     def _term(self, reduction: Node, term: Node | Slot) -> str:
         """What a tile adds to a reduction."""
-        out = self.out
-        value = out.emit(
-            f"{self._load(term) if isinstance(term, Slot) else out.values[term]}.to(tl.{self.wide})"
-        )
+        value = self._load(term) if isinstance(term, Slot) else self.values[term]
+        value = self.emit(f"{value}.to(tl.{self.wide})")
         if reduction.op == "sumsq" and isinstance(term, Node):
-            value = out.emit(f"{value} * {value}")
+            value = self.emit(f"{value} * {value}")
         mask = self._mask(reduction not in self.visit.along_rows, term.extent == ELEMENT)
         nothing = literal(identity(reduction), self.wide, "[]")
-        return out.emit(f"tl.where({mask}, {value}, {nothing})") if mask else value
+        return self.emit(f"tl.where({mask}, {value}, {nothing})") if mask else value
 
     def _accumulate(self, reduction: Node, term: Node | Slot, total: str) -> None:
-        value = self._term(reduction, term)
-        larger = f"tl.maximum({total}, {value}, tl.PropagateNan.ALL)"
-        self.out.write(f"{total} = {larger if reduction.op == 'max' else f'{total} + {value}'}")
+        self.write(f"{total} = {combine(reduction, total, self._term(reduction, term))}")
 
     def _finish(self, reduction: Node, total: str, axes: Sequence[int]) -> None:
-        out = self.out
         for axis in axes:
-            total = out.emit(f"tl.expand_dims({out.collapse(reduction, total, axis)}, {axis})")
-        out.values[reduction] = out.emit(f"{total}.to(tl.{self._real(reduction)})")
+            total = self.emit(f"tl.expand_dims({collapse(reduction, total, axis)}, {axis})")
+        self.values[reduction] = self.emit(f"{total}.to(tl.{self._real(reduction)})")
 
     def _real(self, current: Node) -> str:
         if current.extent == ELEMENT:
@@ -250,18 +256,17 @@ class _Renderer:
         return self.wide if current.extent == ROW else "float64"
 
     def _compute(self, roots: Iterable[Node]) -> None:
-        out = self.out
-        needed = walk(roots, stop=lambda current: current in out.values or _read_by(current) is not None)
+        needed = walk(roots, stop=lambda current: current in self.values or _read_by(current) is not None)
         # All loads come first, so that they are in flight together.
         for current in sorted(needed, key=lambda current: _read_by(current) is None):
-            if current in out.values:
+            if current in self.values:
                 continue
             if current.op in REDUCTIONS:
                 tile = f"[{self.tiling.rows}, {self.tiling.columns}]"
-                lanes = out.emit(f"tl.broadcast_to({self._term(current, current.args[0])}, {tile})")
+                lanes = self.emit(f"tl.broadcast_to({self._term(current, current.args[0])}, {tile})")
                 self._finish(current, lanes, (1,))
             else:
-                out.values[current] = out.emit(self._value(current))
+                self.values[current] = self.emit(self._value(current))
 
     def _value(self, current: Node) -> str:
         real, program = self._real(current), self.program
@@ -271,16 +276,13 @@ class _Renderer:
             return f"number{(*program.arguments, *program.constants).index(current.attr)}"
         if (slot := _read_by(current)) is not None:
             value = self._load(slot)
-            value = value if current.is_scalar else f"tl.broadcast({value}, cell)[0]"
-            return (
-                f"{value}.to(tl.{real})" if current.kind == "real" else f"{value}.to(tl.int32).to(tl.uint32)"
-            )
+            return typed(current, value if current.is_scalar else f"tl.broadcast({value}, cell)[0]", real)
         if current.op == "spread":
-            value = self.out.values[current.args[0]]
+            value = self.values[current.args[0]]
             if current.kind == "bool":  # the interpreter cannot broadcast a scalar condition
                 return f"tl.broadcast({value}.to(tl.int32), cell)[0] != 0"
             return f"tl.broadcast({value}, cell)[0]" + f".to(tl.{real})" * (current.kind == "real")
-        return self.out.operate(current, real)
+        return self.operate(current, real)
 
     def _mask(self, of_rows: bool, of_columns: bool) -> str | None:
         masks = [self.row_mask if of_rows else None, self.column_mask if of_columns else None]
@@ -291,7 +293,7 @@ class _Renderer:
         k, tiling = self.numbers[slot], self.tiling
         moves = dict(zip(self.axes, tiling.moves[k]))
         unit = tiling.unit if moves["column"] == Move.CONTIGUOUS else 1
-        alignment = min(16, unit * ITEMSIZE[slot.dtype])
+        alignment = min(ALIGNMENT, unit * ITEMSIZE[slot.dtype])
         parts = [
             f"tl.multiple_of({pointer(f'array{k}', slot.dtype)}, {alignment})" if has_memory(slot) else "zero"
         ]
@@ -304,36 +306,31 @@ class _Renderer:
         if moves["column"] and has_memory(slot):  # a smaller tile would be laid out otherwise, and converted
             parts.append(f"tl.full([{tiling.rows if self.is_in_rows else 1}, 1], 0, tl.int32)")
         mask = self._mask(any(moves[axis] for axis in (*tiling.inner, "row")), bool(moves["column"]))
-        return Place(self.out.emit(" + ".join(parts)), mask)
+        return Place(self.emit(" + ".join(parts)), mask)
 
     def _load(self, slot: Slot) -> str:
-        out, half = self.out, self.tiling.columns // 2
+        half = self.tiling.columns // 2
         if not has_memory(slot):
             return f"{self._place(slot).pointers}.to(tl.int32)"
         if not (half and len(slot.shifts) == 1 and slot.shifts[0].swap):
-            return out.emit(self._place(slot).load())
+            return self.emit(self._place(slot).load())
         # Neighbours change places in registers, so that memory is still read a vector at a time.
         self.numbers[slot._replace(shifts=())] = self.numbers[slot]
-        tile = out.emit(self._place(slot._replace(shifts=())).load())
-        out.write(f"{tile}a, {tile}b = tl.split(tl.reshape({tile}, [{tile}.shape[0], {half}, 2]))")
-        return out.emit(f"tl.reshape(tl.join({tile}b, {tile}a), {tile}.shape)")
+        tile = self.emit(self._place(slot._replace(shifts=())).load())
+        self.write(f"{tile}a, {tile}b = tl.split(tl.reshape({tile}, [{tile}.shape[0], {half}, 2]))")
+        return self.emit(f"tl.reshape(tl.join({tile}b, {tile}a), {tile}.shape)")
 
     def _store(self, stores: Mapping[Slot, Node]) -> None:
-        out = self.out
         self._compute(stores.values())
         if stores:  # An output may be an input, and Triton may give one address to different threads.
-            out.write("tl.debug_barrier()")
+            self.write("tl.debug_barrier()")
         for slot, value in stores.items():
             place = self._place(slot)
-            pointers = out.emit(f"{place.pointers} + cell")
-            out.write(place._replace(pointers=pointers).store(out.values[value], slot.dtype))
+            pointers = self.emit(f"{place.pointers} + cell")
+            self.write(place._replace(pointers=pointers).store(self.values[value], slot.dtype))
 
 
 @functools.lru_cache(maxsize=1024)
 def render(visit: Visit, tiling: Tiling) -> Source:
     """The kernel. Its arguments are the arrays, the sizes, the strides that vary, and then the numbers."""
-    kind = "fold" if visit.results and not visit.terms else "rows"
-    renderer = _Renderer(kind, visit, tiling)
-    renderer.render()
-    tile = tiling.rows * tiling.columns if kind == "rows" else 0
-    return Source(kind, kind, str(renderer.out), tuple(renderer.signature.items()), tiling.threads, tile)
+    return _Renderer(visit, tiling).render()

@@ -1,47 +1,45 @@
-"""Renders the kernel that visits one chunk, a tile at a time.
+"""Renders a job's kernel, in which an instance visits one chunk, a tile at a time.
 
 A sweep that needs its lines has tiles with a row for each line. Any other has its body twice. Whole tiles of
 flat, 16-byte-aligned memory take the first copy, which has no masks and moves 128 bits at a time. All else
 takes the second. With low-bit state a tile has a row for each block. The first copy then takes every `likely`
 condition as true, and leaves the rest of its chunk to the second as soon as one is not.
+
+In a masked tile, `line`, `column` and `first` say where each row begins, and `within` counts along it.
 """
 
-from __future__ import annotations
+import functools
+from collections.abc import Mapping, Sequence
 
-from collections.abc import Callable, Sequence
-
-from stepfuse.backends import geometry
-from stepfuse.backends.table import Columns
-from stepfuse.backends.triton import addressing, scalars
-from stepfuse.backends.triton.addressing import Place
-from stepfuse.backends.triton.operators import (
+from stepfuse.backends.geometry import Header, Operand, plain_chunk
+from stepfuse.backends.triton.source import (
     THREADS,
-    Function,
+    Place,
     Source,
-    cell,
+    collapse,
     combine,
     identity,
     literal,
     pointer,
-    reduction_word,
+    shifted,
+    typed,
 )
-from stepfuse.backends.work import Layout
-from stepfuse.compiler.lowering import speculated
+from stepfuse.backends.triton.tasks import SCALARS, TaskFunction, has_scalars, render_fold
+from stepfuse.backends.work import ALIGNMENT, Access, Layout
+from stepfuse.compiler.lowering import lower, speculated
 from stepfuse.compiler.program import Program
 from stepfuse.compiler.stages import Sweep, direction
 from stepfuse.ir.graph import BLOCK, Node, Slot, walk
 
 CHUNK = 8192  # elements
-_ALIGNMENT = 16
 _TILE_LINES, _TILE_WIDTH = 8, 128
+_CHUNK_LINES = 64
 
 
 def chunking(program: Program, number: int, layout: Layout) -> tuple[int, int]:
     """The lines and the width of a chunk."""
     sweep = program.sweeps[number]
-    if sweep.needs_lines:
-        return CHUNK // _TILE_WIDTH, _TILE_WIDTH
-    return geometry.plain_chunk(sweep, layout, CHUNK)
+    return (_CHUNK_LINES, _TILE_WIDTH) if sweep.needs_lines else plain_chunk(sweep, layout, CHUNK)
 
 
 def _tiles(sweep: Sweep) -> tuple[int, int]:
@@ -55,248 +53,280 @@ def _tiles(sweep: Sweep) -> tuple[int, int]:
     return whole, whole if sweep.reductions else THREADS * 2
 
 
-def _most_registers(sweep: Sweep, mapped: bool) -> int | None:
-    """A limit that keeps more instances of a low-bit sweep running. Only its masked tiles would take more."""
-    is_simple = sweep.blocked and sweep.real == "float32" and not (mapped or sweep.reductions)
-    return min(32 + 8 * len(sweep.operands), 255) if is_simple else None
-
-
-class _Renderer:
-    def __init__(self, name: str, program: Program, number: int, sweep: Sweep, mapped: bool) -> None:
-        self.out = Function(name, sweep.real, program.quick)
-        self.sweep, self.number, self.columns, self.mapped = sweep, number, Columns(program), mapped
+class _Renderer(TaskFunction):
+    def __init__(self, program: Program, number: int, sweep: Sweep, mapped: bool) -> None:
+        super().__init__("sweep", program, number, sweep)
+        self.mapped, self.has_lines = mapped, mapped or sweep.needs_lines
         self.whole, self.masked = _tiles(sweep)
         self.row_length = _TILE_WIDTH if sweep.needs_lines else BLOCK if sweep.blocked else 0
-        # Low-bit codes are bound by arithmetic, and lose nothing if subnormal numbers count as zero.
-        self.flushing = {"div": "quotient", "sqrt": "root"} if program.quick and sweep.blocked else {}
-        self.addresses: dict[Slot, str] = {}
-        self.uniforms: dict[Node, str] = {}
-        self.sums: dict[Slot, str] = {}
+        if program.quick and sweep.blocked:
+            # Low-bit codes are bound by arithmetic, and lose nothing if subnormal numbers count as zero.
+            flushing = {"div": "quotient({0}, {1})", "sqrt": "root({0})"}
+            self.operators[self.real] = self.operators[self.real] | flushing
 
-    def begin(self, program: Program) -> None:
+    def render(self) -> Source:
+        sweep = self.sweep
+        self._begin()
+        if not sweep.body:
+            return self.source()
+        if not sweep.needs_lines:
+            self._whole_tiles()
+        self._masked_tiles()
+        self._store_sums()
+        # A limit keeps more instances of a low-bit sweep running. Only its masked tiles would take more.
+        is_simple = sweep.blocked and sweep.real == "float32" and not (self.mapped or sweep.reductions)
+        return self.source(THREADS, self.whole, min(32 + 8 * len(sweep.operands), 255) if is_simple else None)
+
+    def _begin(self) -> None:
         """Finds the chunk's task and its rectangle, and reads what all its tiles share."""
-        out = self.out
-        out.write("""
+        sweep, length = self.sweep, self.row_length
+        self.write("""
             chunk = tl.program_id(0).to(tl.int64)
-            task = tl.full([], 0, tl.int64)
-            span = tasks
+            tile = tl.full([], 0, tl.int64)
+            task, span = tile, tasks
             while span > 1:
                 half = span >> 1
                 task = tl.where(tl.load(firsts + task + half) <= chunk, task + half, task)
                 span -= half
         """)
-        enabled, self.uniforms = scalars.render(out, program, self.sweep)
-        out.write(f"""
-            chunk -= tl.load(firsts + task)
-            row = table + task
-            record = records + {cell(self.columns.geometry[self.number])}
-            width = tl.load(record + {geometry.WIDTH})
-            chunk_width = tl.load(record + {geometry.CHUNK_WIDTH})
-            tile = tl.full([], 0, tl.int64)
-        """)
-        if self.mapped:
-            out.write(f"""
-                line_count = tl.load(record + {geometry.LINES})
-                row_size = tl.load(record + {geometry.ROW_SIZE})
-                indices = {pointer(cell(self.columns.indices), "int64")}
-                column_blocks = tl.load(record + {geometry.COLUMN_BLOCKS})
+        if has_scalars(self.program, sweep):
+            self.write(f"task = tl.where(duty == {SCALARS}, chunk, task)")
+        self.find_row()
+        enabled, self.uniforms = self.scalars()
+        self.write("chunk -= tl.load(firsts + task)")
+        for name in Header._fields if self.has_lines else ("width", "chunk_width"):
+            self.write(f"{name} = tl.load(record + {Header._fields.index(name)})")
+        if self.has_lines:
+            self.write(f"""
+                indices = {pointer(f"tl.load(row + {self.columns.indices})", "int64")}
                 part = chunk // column_blocks
                 column_block = chunk - part * column_blocks
-                outer = part // tl.load(record + {geometry.LINE_BLOCKS})
-                chunk_lines = tl.load(record + {geometry.CHUNK_LINES})
-                first_line = (part - outer * tl.load(record + {geometry.LINE_BLOCKS})) * chunk_lines
-                last_line = tl.minimum(first_line + chunk_lines, line_count)
+                stack = part // line_blocks
+                first_line = (part - stack * line_blocks) * chunk_lines
+                last_line = tl.minimum(first_line + chunk_lines, lines)
             """)
         else:
-            out.write("column_block = chunk\nfirst_line = tile\nlast_line = tile + 1")
-        out.write("""
+            self.write("column_block, first_line, last_line = chunk, tile, tile + 1")
+        self.write(f"""
             first_column = column_block * chunk_width
             last_column = tl.minimum(first_column + chunk_width, width)
+            last_line = tl.where({enabled}, last_line, first_line)
         """)
-        out.write(f"last_line = tl.where({enabled}, last_line, first_line)")
-        for slot in (*self.sweep.operands, *self.sweep.reductions):
-            self.addresses[slot] = out.emit(cell(self.columns.address[slot]))
-        length = self.row_length
+        self.addresses = {slot: self.emit(self.address(slot)) for slot in sweep.operands}
         shape = f"[{self.whole // length}, {length}]" if length else f"[{self.whole}]"
-        for slot, reduction in self.sweep.reductions.items():
-            if direction(reduction) != "along lines":
-                self.sums[slot] = out.emit(literal(identity(reduction), "float64", shape))
+        self.sums = {
+            slot: self.emit(literal(identity(reduction), "float64", shape))
+            for slot, reduction in sweep.reductions.items()
+            if direction(reduction) != "along lines"
+        }
 
     def _shape_tiles(self, size: int) -> None:
         """Defines where a tile's rows start and the places within them, and spreads the scalars over it."""
-        out, length, self.tile = self.out, self.row_length, size
+        length, self.tile = self.row_length, size
         if length:
-            out.write(f"rows = tl.expand_dims(tl.arange(0, {size // length}), 1)")
-            out.write(f"starts = rows * {length}\nwithin = tl.expand_dims(tl.arange(0, {length}), 0)")
+            self.write(f"rows = tl.expand_dims(tl.arange(0, {size // length}), 1)")
+            self.write(f"starts = rows * {length}\nwithin = tl.expand_dims(tl.arange(0, {length}), 0)")
         else:
-            out.write(f"starts = tl.arange(0, {size})\nwithin = 0")
+            self.write(f"starts = tl.arange(0, {size})\nwithin = 0")
         # As narrow as can be, so that what depends on a row alone stays one value for each row.
         shape = f"[{size // length}, 1]" if length else f"[{size}]"
         for current in self.sweep.body:
             if current.op == "spread" and current not in self.sweep.loads:
-                out.values[current] = out.emit(self._spread(current.args[0], shape))
+                self.values[current] = self.emit(self._spread(current.args[0], shape))
 
     def _spread(self, scalar: Node, shape: str) -> str:
         if scalar.op == "const":
-            return literal(scalar.attr, self.out.real, shape)
+            return literal(scalar.attr, self.real, shape)
         spread = f"tl.broadcast_to({self.uniforms[scalar]}, {shape})"
         return f"{spread} != 0" if scalar.kind == "bool" else spread
 
-    def whole_tiles(self) -> None:
-        out, size = self.out, self.whole
-        swept = [self.addresses[slot] for slot in self.sweep.operands if slot.per_block != 1]
-        odd = [f"(({' | '.join(swept)}) & {_ALIGNMENT - 1})"] if swept else []
-        odd.append("(last_line - first_line - 1)")
-        if self.mapped:
-            odd += [f"tl.load(record + {word})" for word in (geometry.MAPPED, geometry.LAZY)]
-            odd.append("(line_count - 1)")
-        out.write(f"whole = tl.where(({' | '.join(odd)}) == 0, (last_column - first_column) // {size}, tile)")
+    def _whole_tiles(self) -> None:
+        size = self.whole
+        odd = [f"{own} & {ALIGNMENT - 1}" for slot, own in self.addresses.items() if slot.per_block != 1]
+        odd += ["(last_line - first_line - 1)", *(["mapped", "lazy", "(lines - 1)"] if self.mapped else [])]
+        self.write(
+            f"whole = tl.where(({' | '.join(odd)}) == 0, (last_column - first_column) // {size}, tile)"
+        )
         self._shape_tiles(size)
         # A chunk with whole tiles is the first of its line, or lies a whole number of full chunks along it.
-        start = f"(column_block * {CHUNK // size} + tile)"
+        start, places = f"(column_block * {CHUNK // size} + tile)", {}
+        with self.block("while tile < whole"):
+            for slot, address in self.addresses.items():
+                base, offsets = pointer(address, slot.dtype), f"{start} * {size} + (starts + within)"
+                if slot.per_block != 1:
+                    base = f"tl.multiple_of({base}, {ALIGNMENT})"
+                if slot.per_block:
+                    offsets = f"({start} * {size // BLOCK} + rows) * {slot.per_block}"
+                places[slot] = Place(self.emit(f"{base} + {offsets}"))
+            self._body(*speculated(self.sweep), places, f"({start} * {size} + starts + within)", masked=False)
+        self.write(f"tile *= {self.whole // self.masked}")
 
-        def place(slot: Slot) -> Place:
-            base = pointer(self.addresses[slot], slot.dtype)
-            if slot.per_block != 1:
-                base = f"tl.multiple_of({base}, {_ALIGNMENT})"
-            if slot.per_block:
-                return Place(out.emit(f"{base} + ({start} * {size // BLOCK} + rows) * {slot.per_block}"))
-            return Place(out.emit(f"{base} + {start} * {size} + (starts + within)"))
-
-        shorter, guards = speculated(self.sweep)
-        with out.block("while tile < whole"):
-            self._body(shorter, guards, place, f"({start} * {size} + starts + within)", masked=False)
-        out.write(f"tile *= {self.whole // self.masked}")
-
-    def masked_tiles(self) -> None:
-        out, size = self.out, self.masked
+    def _masked_tiles(self) -> None:
+        size = self.masked
         self._shape_tiles(size)
-
-        def place(slot: Slot) -> Place:
-            offset, mask = addressing.offset(out, self.sweep, slot, self.mapped)
-            offset += f" * {slot.per_block}" if slot.is_packed else ""
-            return Place(out.emit(f"{pointer(self.addresses[slot], slot.dtype)} + {offset}"), mask)
-
         if self.sweep.needs_lines:
             more = f"first_line + tile * {_TILE_LINES} < last_line"
-            position = f"line = first_line + tile * {_TILE_LINES} + rows\ncolumn = first_column + rows * 0"
+            position = f"line = first_line + tile * {_TILE_LINES} + rows\ncolumn = first_column"
         else:
             more = f"tile * {size} < (last_line - first_line - 1) * chunk_width + last_column - first_column"
             position = f"column = tile * {size} + starts\nline = column * 0\n"
             if self.mapped:
                 position += "if last_line - first_line > 1:\n    line = column // chunk_width\n"
             position += "column += first_column - line * chunk_width\nline += first_line"
-        with out.block(f"while {more}"):
-            out.write(position)
-            addressing.locate(out, self.mapped)
-            self._body(self.sweep, [], place, "(true_first + within)", masked=True)
+        with self.block(f"while {more}"):
+            self.write(position)
+            self.write(f"""
+                row_valid = (line < last_line) & (column + line * 0 < last_column)
+                valid = row_valid & (column + within < last_column)
+                first = {"(stack * lines + line) * width + column" if self.has_lines else "column"}
+                named, true_first = line, first
+            """)
+            if self.mapped:
+                self.write("""
+                    if lazy != 0:
+                        visit = first // row_size
+                        named = tl.load(indices + visit, row_valid, 0)
+                        true_first = first + (named - visit) * row_size
+                """)
+            places = {}
+            for slot, address in self.addresses.items():
+                offsets, mask = self._offsets(slot)
+                offsets += f" * {slot.per_block}" if slot.is_packed else ""
+                places[slot] = Place(self.emit(f"{pointer(address, slot.dtype)} + {offsets}"), mask)
+            self._body(self.sweep, [], places, "(true_first + within)", masked=True)
+
+    def _offsets(self, slot: Slot) -> tuple[str, str]:
+        """An operand's offsets in a masked tile, and its mask."""
+        sweep, one_per_row = self.sweep, slot.per_block or self.sweep.is_per_line(slot)
+        along = f"column // {BLOCK}" if slot.per_block else "0" if one_per_row else "column + within"
+        mask = self.emit("row_valid" if one_per_row else "valid")
+        if not self.has_lines:
+            return self.emit(along), mask
+        first = len(Header._fields) + len(Operand._fields) * sweep.operands.index(slot)
+        pairs, outer_step, line_step, access = self.entry(first, Operand._fields)
+        gathered = self.emit(f"{access} == {Access.GATHERED:d}")
+        line = f"tl.where({gathered}, named, line)" if self.mapped else "line"
+        offsets = self.emit(f"stack * {outer_step} + {line} * {line_step} + {along}")
+        if self.mapped and not slot.per_block:
+            with self.block(f"if {pairs} > 0"):
+                index = f"tl.where({gathered}, true_first, first)" + ("" if one_per_row else " + within")
+                self._follow_map(pairs, index, offsets)
+        if slot.shifts:  # its lines have no gaps
+            self.write(f"{offsets} += {shifted(slot, '(column + within)')} - (column + within)")
+        elif self.mapped and not one_per_row and slot not in sweep.stores:
+            with self.block(f"if {access} == {Access.SCATTERED:d}"):
+                self._search_rows(offsets, mask)
+        return offsets, mask
+
+    def _follow_map(self, pairs: str, index: str, offsets: str) -> None:
+        rest, pair = self.emit(index), self.emit(f"{pairs} + 1")
+        last = self.emit(f"{pairs} + 2 * tl.load(record + {pairs}) - 1")
+        self.write(f"{offsets} = {rest} * 0")
+        with self.block(f"while {pair} < {last}"):
+            size = self.emit(f"tl.load(record + {pair})")
+            outer = self.emit(f"{rest} // {size}")
+            self.write(f"{offsets} += ({rest} - {outer} * {size}) * tl.load(record + {pair} + 1)")
+            self.write(f"{rest} = {outer}\n{pair} += 2")
+        self.write(f"{offsets} += {rest} * tl.load(record + {last} + 1)")
+
+    def _search_rows(self, offsets: str, mask: str) -> None:
+        """A binary search for each element's row among those that a sparse array names."""
+        wanted = self.emit("(first + within) // row_size")
+        found, left = self.emit(f"{wanted} * 0"), self.emit("named_count")
+        with self.block(f"while {left} > 1"):
+            middle = self.emit(f"{found} + ({left} >> 1)")
+            self.write(f"{found} = tl.where(tl.load(indices + {middle}) <= {wanted}, {middle}, {found})")
+            self.write(f"{left} -= {left} >> 1")
+        self.write(f"{mask} = valid & (tl.load(indices + {found}, {found} < named_count, -1) == {wanted})")
+        self.write(f"{offsets} = first + within + ({found} - {wanted}) * row_size")
 
     def _body(
-        self, sweep: Sweep, guards: Sequence[Node], place: Callable[[Slot], Place], index: str, masked: bool
+        self, sweep: Sweep, guards: Sequence[Node], places: Mapping[Slot, Place], index: str, masked: bool
     ) -> None:
-        out, loads = self.out, {**self.sweep.loads, **sweep.loads}
-        places = {slot: place(slot) for slot in self.sweep.operands}
+        def only_valid(source: Node, fill: float) -> str:
+            value = self.values[source]
+            return f"tl.where(valid, {value}, {literal(fill, self.real, '[]')})" if masked else value
+
+        loads = {**self.sweep.loads, **sweep.loads}
         # All loads come first, so that they are in flight together.
         loaded = {slot: self._load(slot, places[slot]) for slot in self.sweep.reads}
         for current in walk([*sweep.body, *guards], stop=lambda value: value.op == "spread"):
-            load = loads.get(current)
-            if load is not None and load.op == "load":
-                out.values[current] = out.emit(f"{loaded[load.attr]}.to(tl.{out.real})")
-            elif load is not None:
-                out.values[current] = out.emit(f"{loaded[load.attr]}.to(tl.int32).to(tl.uint32)")
+            if current in loads:
+                self.values[current] = self.emit(typed(current, loaded[loads[current].attr], self.real))
             elif current.op == "index":
-                out.values[current] = out.emit(f"{index}.to(tl.uint32)")
+                self.values[current] = self.emit(f"{index}.to(tl.uint32)")
             elif current.op == "block_max":
-                out.values[current] = out.emit(
-                    f"tl.expand_dims(tl.reduce({self._only_valid(current.args[0], 0, masked)}, 1, larger), 1)"
-                )
-            elif current.op in self.flushing:
-                args = ", ".join(out.values[arg] for arg in current.args)
-                out.values[current] = out.emit(f"{self.flushing[current.op]}({args})")
+                words = only_valid(current.args[0], 0)
+                self.values[current] = self.emit(f"tl.expand_dims(largest({words}, 1), 1)")
             elif current.op != "spread":
-                out.values[current] = out.emit(out.operate(current))
+                self.values[current] = self.emit(self.operate(current, self.real))
         holds = None
         if guards:  # a mask, since the compiler would put off a load until the branch that needs it
-            fails = f"(~({' & '.join(out.values[guard] for guard in guards)})).to(tl.int32)"
-            holds = out.emit(f"tl.reduce(tl.reduce({fails}, 1, larger), 0, larger) == 0")
+            fails = f"(~({' & '.join(self.values[guard] for guard in guards)})).to(tl.int32)"
+            holds = self.emit(f"largest(largest({fails}, 1), 0) == 0")
             places = {slot: own._replace(mask=holds) for slot, own in places.items()}
+            self.write(f"whole = tl.where({holds}, whole, tile)")
         if sweep.reads and sweep.array_stores:
             # Triton may give the load and the store of one address to different threads.
-            out.write("tl.debug_barrier()")
+            self.write("tl.debug_barrier()")
         for slot, source in sweep.array_stores.items():
             if slot.is_packed:
-                self._store_packed(places[slot], self._only_valid(source, 0, masked))
+                self._store_packed(places[slot], only_valid(source, 0))
             else:
-                out.write(places[slot].store(out.values[source], slot.dtype))
+                self.write(places[slot].store(self.values[source], slot.dtype))
         for slot, reduction in sweep.reductions.items():
-            wide = out.emit(
-                f"{self._only_valid(reduction.args[0], identity(reduction), masked)}.to(tl.float64)"
-            )
-            term = out.emit(f"{wide} * {wide}") if reduction.op == "sumsq" else wide
-            if slot in self.sums:
-                total = self.sums[slot]
+            wide = self.emit(f"{only_valid(reduction.args[0], identity(reduction))}.to(tl.float64)")
+            term = self.emit(f"{wide} * {wide}") if reduction.op == "sumsq" else wide
+            if total := self.sums.get(slot):
                 more = combine(reduction, total, term)
-                out.write(f"{total} = tl.where({holds}, {more}, {total})" if holds else f"{total} = {more}")
+                self.write(f"{total} = tl.where({holds}, {more}, {total})" if holds else f"{total} = {more}")
             else:
-                self._store_along_lines(slot, out.collapse(reduction, term, axis=1))
-        if holds:
-            out.write(f"whole = tl.where({holds}, whole, tile)\ntile += {holds}.to(tl.int64)")
-        else:
-            out.write("tile += 1")
-
-    def _only_valid(self, source: Node, fill: float, masked: bool) -> str:
-        value = self.out.values[source]
-        return f"tl.where(valid, {value}, {literal(fill, self.out.real, '[]')})" if masked else value
+                self._store_along_lines(slot, f"tl.expand_dims({collapse(reduction, term, 1)}, 1)")
+        self.write(f"tile += {holds}.to(tl.int64)" if holds else "tile += 1")
 
     def _load(self, slot: Slot, place: Place) -> str:
-        out, half = self.out, slot.per_block
         if not slot.is_packed:
-            return out.emit(place.load())
-        packed = out.emit(place._replace(pointers=out.emit(f"{place.pointers} + within % {half}")).load())
-        return out.emit(f"({packed}.to(tl.int32) << tl.where(within < {half}, 28, 24)) >> 28")
+            return self.emit(place.load())
+        packed = place._replace(pointers=f"{place.pointers} + within % {slot.per_block}").load()
+        return self.emit(f"({packed}.to(tl.int32) << tl.where(within < {slot.per_block}, 28, 24)) >> 28")
 
     def _store_packed(self, place: Place, codes: str) -> None:
-        out, half = self.out, BLOCK // 2
-        shifted = out.emit(f"({codes} & 15).to(tl.int32) << tl.where(within < {half}, 0, 4) + starts * 0")
-        packed = out.emit(f"tl.reduce(tl.reshape({shifted}, [{self.tile // BLOCK}, 2, {half}]), 1, add)")
-        pointers = out.emit(f"{place.pointers} + tl.expand_dims(tl.arange(0, {half}), 0)")
-        out.write(place._replace(pointers=pointers).store(packed, "int8"))
+        half = BLOCK // 2
+        nibbles = self.emit(f"({codes} & 15).to(tl.int32) << tl.where(within < {half}, 0, 4) + starts * 0")
+        packed = self.emit(f"tl.reduce(tl.reshape({nibbles}, [{self.tile // BLOCK}, 2, {half}]), 1, add)")
+        pointers = f"{place.pointers} + tl.expand_dims(tl.arange(0, {half}), 0)"
+        self.write(place._replace(pointers=pointers).store(packed, "int8"))
 
-    def _partials(self, slot: Slot) -> str:
-        start = reduction_word(self.sweep, list(self.sweep.reductions).index(slot), geometry.START)
-        return f"partials + {cell(self.columns.partials[self.number])} + {start}"
+    def _store_along_lines(self, slot: Slot, value: str) -> None:
+        """A line that no chunk splits goes straight to its total."""
+        partials = f"{self.partials(slot).start}.to(tl.int64)"
+        start = pointer(f"tl.where(column_blocks == 1, {self.address(slot)}, {partials})", "float64")
+        place = f"{start} + (stack * lines + line) * column_blocks + column_block"
+        self.write(f"tl.store({place}, {value}, line < last_line)")
 
-    def _store_along_lines(self, slot: Slot, part: str) -> None:
-        out = self.out
-        number, value = out.emit("outer * line_count + line"), out.emit(f"tl.expand_dims({part}, 1)")
-        total, parts = pointer(self.addresses[slot], "float64"), out.emit("column_blocks + line * 0")
-        out.write(f"tl.store({total} + {number}, {value}, (line < last_line) & ({parts} == 1))")
-        place = f"{self._partials(slot)} + {number} * column_blocks + column_block"
-        out.write(f"tl.store({place}, {value}, (line < last_line) & ({parts} > 1))")
-
-    def end(self) -> None:
-        out = self.out
+    def _store_sums(self) -> None:
         for slot, total in self.sums.items():
-            reduction = self.sweep.reductions[slot]
+            reduction, partials = self.sweep.reductions[slot], self.partials(slot)
             if direction(reduction) == "all":
-                lanes = out.emit(f"tl.reshape({total}, [{self.whole}])") if self.row_length else total
-                out.write(f"tl.store({self._partials(slot)} + chunk, {out.collapse(reduction, lanes)})")
-                continue
-            pitch = reduction_word(self.sweep, list(self.sweep.reductions).index(slot), geometry.PITCH)
-            columns = out.emit(f"first_column + tl.arange(0, {_TILE_WIDTH})")
-            place = f"{self._partials(slot)} + part * {pitch} + {columns}"
-            out.write(f"tl.store({place}, {out.collapse(reduction, total)}, {columns} < width)")
+                lanes = f"tl.reshape({total}, [{self.whole}])" if self.row_length else total
+                self.write(f"tl.store({partials.start} + chunk, {collapse(reduction, lanes)})")
+            else:
+                columns = self.emit(f"first_column + tl.arange(0, {_TILE_WIDTH})")
+                place = f"{partials.start} + part * {partials.pitch} + {columns}"
+                self.write(f"tl.store({place}, {collapse(reduction, total)}, {columns} < width)")
 
 
-def render_sweep(name: str, program: Program, number: int, sweep: Sweep, mapped: bool) -> Source:
-    """The kernel for a lowered sweep."""
-    renderer = _Renderer(name, program, number, sweep, mapped or sweep.needs_lines)
-    renderer.begin(program)
-    if not sweep.body:
-        return Source(name, "sweep", str(renderer.out))
-    if not sweep.needs_lines:
-        renderer.whole_tiles()
-    renderer.masked_tiles()
-    renderer.end()
-    limit = _most_registers(sweep, mapped)
-    return Source(name, "sweep", str(renderer.out), tile=renderer.whole, most_registers=limit)
+@functools.lru_cache(maxsize=1024)
+def lowered(program: Program) -> list[Sweep]:
+    return [lower(sweep, native_half=True, quick=program.quick) for sweep in program.sweeps]
+
+
+@functools.lru_cache(maxsize=1024)
+def sources(program: Program, number: int, mapped: bool) -> list[Source]:
+    """One sweep's kernel, and its fold if it reduces.
+
+    Only a `mapped` one follows maps, sparse rows, and lines that it does not need. It takes more registers.
+    """
+    sweep = lowered(program)[number]
+    folds = [render_fold(program, number, sweep)] if sweep.reductions else []
+    return [_Renderer(program, number, sweep, mapped).render(), *folds]

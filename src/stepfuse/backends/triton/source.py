@@ -4,31 +4,17 @@ Every value is a tensor of a stated type, literals too, so Triton's promotion ru
 Words are uint32. In strict programs, division and square roots name their correctly rounded forms.
 """
 
-from __future__ import annotations
-
 import contextlib
 import math
 import textwrap
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
-from stepfuse.backends.geometry import HEADER, OPERAND_WORDS, REDUCTION_WORDS
-from stepfuse.compiler.stages import Sweep
-from stepfuse.ir.graph import Node
+from stepfuse.ir.graph import MATH_FUNCTIONS, Node, Slot
 
 THREADS = 128
-PASSED = 32  # how many of a job's numbers can travel with its launch
-# What a job's kernels are given: the parts of `image.Image`, the partials, and that launch's own values.
-SIGNATURE = {
-    **dict.fromkeys(("firsts", "records", "arrivals", "table", "arguments"), "*i64"),
-    **dict.fromkeys(("uniforms", "partials"), "*fp64"),
-    **dict.fromkeys(("tasks", "duty"), "i64"),
-    **{f"number{k}": "fp64" for k in range(PASSED)},
-}
-LIBRARY_FUNCTIONS = ("exp", "expm1", "log", "log1p", "tanh", "erf", "pow", "sin", "cos", "atan2")
-
 _ITEMS = {"float16": "int16", "bfloat16": "int16", "bool": "int8"}
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>"}
 _COMPARISONS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
@@ -56,7 +42,7 @@ _OPERATORS = {
     },
     "float64": {
         **_SHARED,
-        **{name: f"libdevice.{name}({{0}})" for name in LIBRARY_FUNCTIONS},
+        **{name: f"libdevice.{name}({{0}})" for name in MATH_FUNCTIONS},
         **{name: f"libdevice.{name}({{0}}, {{1}})" for name in ("pow", "atan2")},
         "div": "{0} / {1}",
         "sqrt": "tl.sqrt({0})",
@@ -73,15 +59,27 @@ _QUICK = {
 
 
 class Source(NamedTuple):
-    """One kernel."""
+    """One kernel. Its text uses `jit`, `tl`, `libdevice` and the helpers that `launch` gives it."""
 
     name: str
-    kind: str  # "sweep", "rows", "fold" or "carry"
     text: str
-    signature: tuple[tuple[str, str], ...] = tuple(SIGNATURE.items())
+    signature: tuple[tuple[str, str], ...]
     threads: int = THREADS
     tile: int = 0  # the elements that an instance takes at a time
     most_registers: int | None = None
+
+
+class Place(NamedTuple):
+    """A tile's pointers and, unless all are good, its mask."""
+
+    pointers: str
+    mask: str | None = None
+
+    def load(self) -> str:
+        return f"tl.load({self.pointers}, {self.mask}, 0)" if self.mask else f"tl.load({self.pointers})"
+
+    def store(self, value: str, dtype: str) -> str:
+        return f"tl.store({self.pointers}, {value}.to(tl.{_ITEMS.get(dtype, dtype)}), {self.mask})"
 
 
 def literal(value: float | int | bool, real: str, shape: str) -> str:
@@ -103,6 +101,21 @@ def pointer(address: str, dtype: str) -> str:
     return f"{address}.to(tl.pointer_type(tl.{_ITEMS.get(dtype, dtype)}))"
 
 
+def typed(load: Node, loaded: str, real: str) -> str:
+    """What has been loaded, as a real or as a word."""
+    return f"{loaded}.to(tl.{real})" if load.kind == "real" else f"{loaded}.to(tl.int32).to(tl.uint32)"
+
+
+def shifted(slot: Slot, columns: str) -> str:
+    """The columns at which a slot is read."""
+    for sign, start, swap, _, width in slot.shifts:
+        if sign < 0 or start:
+            columns = f"(({start + width} {'-' if sign < 0 else '+'} {columns}) % {width})"
+        if swap:
+            columns = f"({columns} ^ {swap})"
+    return columns
+
+
 def identity(reduction: Node) -> float:
     """The reduction of no elements."""
     return -math.inf if reduction.op == "max" else 0.0
@@ -110,24 +123,29 @@ def identity(reduction: Node) -> float:
 
 def combine(reduction: Node, total: str, value: str) -> str:
     """Two partial results as one. A NaN wins a maximum."""
-    if reduction.op == "max":
-        return f"tl.where(({value} > {total}) | ({value} != {value}), {value}, {total})"
-    return f"{total} + {value}"
+    return (
+        f"tl.maximum({total}, {value}, tl.PropagateNan.ALL)"
+        if reduction.op == "max"
+        else f"{total} + {value}"
+    )
+
+
+def collapse(reduction: Node, lanes: str, axis: int = 0) -> str:
+    """Partial results, combined along one axis."""
+    return f"largest({lanes}, {axis})" if reduction.op == "max" else f"tl.reduce({lanes}, {axis}, add)"
 
 
 class Function:
     """The lines of one kernel, and the variable that holds each node."""
 
-    def __init__(
-        self, name: str, real: str, quick: bool = False, parameters: Iterable[str] = SIGNATURE
-    ) -> None:
-        self.real, self._quick = real, quick
+    def __init__(self, name: str, signature: Mapping[str, str], real: str, quick: bool = False) -> None:
+        self.name, self.real, self._signature = name, real, tuple(signature.items())
+        self.operators = _OPERATORS | {"float32": _QUICK} if quick else dict(_OPERATORS)
         self.values: dict[Node, str] = {}
-        self._lines = ["@jit", f"def {name}({', '.join(parameters)}):"]
-        self._depth = 1
+        self._lines, self._depth = ["@jit", f"def {name}({', '.join(signature)}):"], 1
 
-    def __str__(self) -> str:
-        return "\n".join(self._lines)
+    def source(self, threads: int = THREADS, tile: int = 0, most_registers: int | None = None) -> Source:
+        return Source(self.name, "\n".join(self._lines), self._signature, threads, tile, most_registers)
 
     def write(self, text: str) -> None:
         self._lines += textwrap.indent(textwrap.dedent(text).strip(), "    " * self._depth).splitlines()
@@ -145,29 +163,6 @@ class Function:
         self.write(f"{name} = {expression}")
         return name
 
-    def operate(self, current: Node, real: str | None = None) -> str:
-        """An operator on the variables of its arguments, in the function's type or in another."""
-        real = real or self.real
-        template = (_QUICK if self._quick and real == "float32" else _OPERATORS[real])[current.op]
-        return template.format(*(self.values[arg] for arg in current.args), real=real)
-
-    def collapse(self, reduction: Node, lanes: str, axis: int = 0) -> str:
-        """Partial results, combined along one axis."""
-        if reduction.op != "max":
-            return self.emit(f"tl.reduce({lanes}, {axis}, add)")
-        # Triton's maximum drops NaNs, so a sum carries them.
-        floor = literal(-math.inf, "float32", "[]")  # it widens to the type of the lanes
-        largest = self.emit(f"tl.reduce(tl.where({lanes} != {lanes}, {floor}, {lanes}), {axis}, larger)")
-        nan = self.emit(f"tl.reduce(tl.where({lanes} != {lanes}, {lanes}, 0.0), {axis}, add)")
-        return self.emit(f"tl.where({nan} != {nan}, {nan}, {largest})")
-
-
-def cell(column: int) -> str:
-    """A word of the task's row. The table lies column by column."""
-    return f"tl.load(row + {column} * tasks)"
-
-
-def reduction_word(sweep: Sweep, number: int, word: int) -> str:
-    """A word of a reduction's entry in the task's record."""
-    place = HEADER + OPERAND_WORDS * len(sweep.operands) + REDUCTION_WORDS * number + word
-    return f"tl.load(record + {place})"
+    def operate(self, current: Node, real: str) -> str:
+        """An operator on the variables of its arguments."""
+        return self.operators[real][current.op].format(*(self.values[arg] for arg in current.args), real=real)
