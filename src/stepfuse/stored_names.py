@@ -38,6 +38,7 @@ _MOVED = {
     "stepfuse.optim.ademamix": {"AdEMAMix": "stepfuse.optim"},
     "stepfuse.optim.came": {"CAME": "stepfuse.optim"},
     "stepfuse.optim.layerwise": dict.fromkeys(["LAMB", "LARS"], "stepfuse.optim"),
+    "stepfuse.optim.model_groups": {"muon_groups": "stepfuse.optim"},
     "stepfuse.optim.prodigy": {"Prodigy": "stepfuse.optim"},
     "stepfuse.optim.schedule_free": {"AdamWScheduleFree": "stepfuse.optim"},
     "stepfuse.optim.signs": dict.fromkeys(["Lion", "PowerSign", "Rprop"], "stepfuse.optim"),

@@ -6,7 +6,7 @@ import pickle
 
 import pytest
 import torch
-from support.recorded import FILES, Replay, build
+from support.recorded import DATA, FILES, Replay, build, tensor
 
 from stepfuse import compat
 
@@ -58,3 +58,22 @@ def test_every_export_has_a_recorded_case():
         rest = {name for name in getattr(compat, framework).__all__ if name not in seen}
         others = {"lr", "LRScheduler", "LearningRateSchedule", "LazyAdam"}
         assert {name for name in rest - others if not name.startswith(("Clip", "AdaSum"))} == set()
+
+
+@pytest.mark.parametrize(
+    ("framework", "name"), [("mindspore", "Adam-dynamic_groups"), ("paddle", "AdamW-warmup")]
+)
+def test_a_saved_file_continues_the_recorded_run(framework, name):
+    """Each file has the first layout, and was saved after three steps."""
+    (case,) = (case for case in FILES[framework]["optimizers"] if case["id"] == name)
+    replay, saved = Replay(framework, case), torch.load(DATA / f"{framework}_v1.pt", weights_only=True)
+    replay.optimizer.load_state_dict(saved)
+    for param, record in zip(replay.params, case["expected"][2]):
+        param.data.copy_(tensor(record))
+    for step in range(3, 6):
+        replay.step(step)
+        replay.check(step)
+
+    saved["param_groups"][0]["stepfuse_format"] = 99
+    with pytest.raises(ValueError, match="Upgrade stepfuse"):
+        replay.optimizer.load_state_dict(saved)

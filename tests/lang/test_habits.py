@@ -1,6 +1,7 @@
 """Habits from torch and NumPy inside a rule give the expected result, or an error with the remedy."""
 
 import numbers
+import random
 
 import numpy as np
 import pytest
@@ -105,3 +106,29 @@ def test_a_hyper_parameter_passes_for_what_it_is(value, kinds):
     stepper = sf.Stepper(rule, [param], clip=1.5)
     stepper.step([np.zeros(1)], clip=value)
     assert param[0] == sum(10**index * flag for index, flag in enumerate(kinds))
+
+
+GENERATOR = np.random.default_rng(0)
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda: np.random.randn(),
+        lambda: np.random.default_rng().normal(),
+        lambda: GENERATOR.normal(),
+        lambda: random.random(),
+        lambda: float(np.random.rand() < 0.5),
+        lambda: torch.randn(()).item(),
+    ],
+)
+def test_another_librarys_random_number_is_not_frozen(draw):
+    for _ in range(3):
+        with pytest.raises(TypeError, match=r"sf\.rand\(\)"):
+            sf.Stepper(sf.rule(lambda param, grad, state: param + draw()), [np.ones(2)])
+
+
+@pytest.mark.parametrize("draw", [lambda p: np.random.randn(*p.shape), lambda p: torch.randn_like(p)])
+def test_an_array_of_them_names_the_remedy_too(draw):
+    with pytest.raises(TypeError, match=r"sf\.randn\(\)"):
+        sf.Stepper(sf.rule(lambda param, grad, state: param + draw(param)), [np.ones(2)])

@@ -1,9 +1,13 @@
-"""Writing rules: tracing, guards, declared state, staging and the errors on the way."""
+"""Writing rules: tracing, guards, declared state, the limit on size, notebooks and the errors on the way."""
 
+import itertools
 import math
+import subprocess
+import sys
 
 import numpy as np
 import pytest
+import torch
 
 import stepfuse as sf
 
@@ -161,3 +165,70 @@ def test_reserved_state_names_are_refused(name):
 def test_explain_counts_passes_and_bytes(rule, options, summary):
     text = sf.explain(rule, **options)
     assert summary in text.splitlines()[0] and "define i64 @body0" in text
+
+
+def repeated(body, turns):
+    def function(x):
+        for _ in turns():
+            x = body(x)
+        return x
+
+    return function
+
+
+def as_rule(function):
+    weight = np.ones(4)
+    sf.Stepper(sf.rule(lambda param, grad, state: function(grad)), [weight]).step([np.zeros(4)])
+    return weight
+
+
+@pytest.mark.parametrize(
+    ("body", "count"), [(lambda x: x + 1, 10_001), (sf.tanh, 501), (lambda x: x - sf.sum(x), 120)]
+)
+@pytest.mark.parametrize("trace", [as_rule, lambda function: sf.nn.pointwise(function)(torch.ones(4))])
+def test_a_function_past_the_limit_is_refused(body, count, trace):
+    with pytest.raises(ValueError, match="10,000 operations"):
+        trace(repeated(body, lambda: range(count)))
+
+
+def test_an_endless_loop_is_refused():
+    with pytest.raises(ValueError, match="check their bounds"):
+        as_rule(repeated(lambda x: -x, itertools.count))
+
+
+def test_a_long_function_within_the_limit_runs():
+    assert as_rule(repeated(lambda x: x + 1, lambda: range(1500))).tolist() == [1500] * 4
+
+
+NOTEBOOK = """
+import copy, pickle, sys, cloudpickle, torch, stepfuse as sf
+
+def helper(x):
+    return 2 * x
+
+@sf.rule(state={"anchor": sf.State(start=lambda param: param)}, evaluation=lambda state: state.anchor)
+def inner(param, grad, state, *, lr=0.25):
+    return param - lr * helper(grad) + 0 * state.anchor
+
+weight = torch.ones(2, requires_grad=True)
+weight.grad = torch.ones(2)
+Optimizer = sf.optim.from_rule(inner)
+optimizer = Optimizer([weight], max_grad_norm=100.0)
+optimizer.step()
+assert pickle.loads(pickle.dumps(inner)) is inner and copy.deepcopy(inner) is inner
+assert type(pickle.loads(pickle.dumps(optimizer))) is Optimizer
+sys.stdout.buffer.write(cloudpickle.dumps((inner, Optimizer, optimizer)))
+"""
+
+
+def test_a_notebooks_rule_reaches_another_process():
+    cloudpickle = pytest.importorskip("cloudpickle")
+    sent = subprocess.run([sys.executable, "-c", NOTEBOOK], capture_output=True, check=True).stdout
+    rule, kind, optimizer = cloudpickle.loads(sent)
+    (weight,) = optimizer.param_groups[0]["params"]
+    for stepping in (optimizer, kind([weight]), sf.optim.from_rule(rule)([weight])):
+        weight.grad = torch.ones(2)
+        stepping.step()
+    assert weight.tolist() == [-1, -1] and optimizer.max_grad_norm == 100
+    optimizer.eval()
+    assert weight.tolist() == [1, 1]

@@ -1,28 +1,28 @@
-"""Checkpoints of the first layout still load. Each was saved after three steps of a recorded case."""
+"""What both ports do alike: names are optional, and a tensor setting stays the caller's own."""
 
 import pytest
 import torch
-from support.recorded import DATA, FILES, Replay, tensor
+from support.optimizers import assert_same, parameters, train
 
 from stepfuse.compat import mindspore, paddle
 
+MAKERS = {
+    "mindspore.Adam": lambda params: mindspore.Adam(params, weight_decay=0.1),
+    "mindspore.LazyAdam": mindspore.LazyAdam,
+    "mindspore.Momentum": lambda params: mindspore.Momentum(params, 0.1, 0.9),
+    "paddle.AdamW": lambda params: paddle.AdamW(parameters=params),
+    "paddle.LarsMomentum": lambda params: paddle.LarsMomentum(0.1, 0.9, parameter_list=params),
+}
 
-@pytest.mark.parametrize(
-    ("framework", "name"), [("mindspore", "Adam-dynamic_groups"), ("paddle", "AdamW-warmup")]
-)
-def test_a_saved_file_continues_the_recorded_run(framework, name):
-    (case,) = (case for case in FILES[framework]["optimizers"] if case["id"] == name)
-    replay, saved = Replay(framework, case), torch.load(DATA / f"{framework}_v1.pt", weights_only=True)
-    replay.optimizer.load_state_dict(saved)
-    for param, record in zip(replay.params, case["expected"][2]):
-        param.data.copy_(tensor(record))
-    for step in range(3, 6):
-        replay.step(step)
-        replay.check(step)
 
-    saved["param_groups"][0]["stepfuse_format"] = 99
-    with pytest.raises(ValueError, match="Upgrade stepfuse"):
-        replay.optimizer.load_state_dict(saved)
+@pytest.mark.parametrize("make", MAKERS.values(), ids=MAKERS)
+@pytest.mark.parametrize("wrap", [list, tuple, iter])
+def test_plain_parameters_train_as_named_ones_do(make, wrap):
+    plain, named = parameters([(3,), (2, 2)]), parameters([(3,), (2, 2)])
+    train(make(wrap(plain)), plain, 3)
+    train(make(list(zip("ab", named))), named, 3)
+    assert_same(plain, named)
+    assert not torch.equal(plain[0], parameters([(3,)])[0])
 
 
 def two_groups(params):
