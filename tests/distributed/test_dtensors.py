@@ -41,7 +41,13 @@ def compare(names, storages, shapes=None, layout=()):
                 assert_same(found, trained(make, storage, own, torch.clone), name, storage)
 
 
-@pytest.mark.parametrize("name", ELEMENTWISE)
+# Between them, these have per-tensor scalars, reductions, row state, and state that starts from the rate.
+COMMON = ("AdamW", "ASGD", "LARS", "RowwiseAdagrad", "Rprop", "SGD")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name in COMMON else pytest.mark.slow) for name in ELEMENTWISE]
+)
 def test_every_optimizer(name):
     processes.run(3, compare, [name], ["plain"], [*SHAPES, (2,), (0, 3)])
 

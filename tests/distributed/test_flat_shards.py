@@ -1,6 +1,7 @@
 """FSDP1's and DeepSpeed's flat shards: what needs whole tensors, or the whole norm, is right or refused."""
 
 import copy
+import warnings
 
 import pytest
 import torch
@@ -23,6 +24,7 @@ def network():
 
 def fsdp(model, original, strategy="FULL_SHARD"):
     options = {"use_orig_params": original, "sharding_strategy": ShardingStrategy[strategy]}
+    warnings.filterwarnings("ignore", ".*`?NO_SHARD`?")  # torch has deprecated it
     model[0] = FullyShardedDataParallel(model[0], device_id=torch.device("cpu"), **options)
     return FullyShardedDataParallel(model, device_id=torch.device("cpu"), **options)
 

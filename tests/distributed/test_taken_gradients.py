@@ -124,6 +124,30 @@ def test_replicas_stay_equal(options):
         assert (first - expected).norm() <= tolerance * expected.norm()
 
 
+def reduced_in_hooks(keywords):
+    model, works = network(), []
+
+    def reduce(param):
+        works.append(dist.all_reduce(param.grad, async_op=True))
+
+    model[0].weight.register_post_accumulate_grad_hook(reduce)
+    optimizer = sf.optim.SGD(model.parameters(), lr=0.1, **keywords)
+    model[2].weight.register_post_accumulate_grad_hook(reduce)
+    for step in range(3):
+        loss(model, step).backward()
+        while works:
+            works.pop().wait()
+        optimizer.step()
+        optimizer.zero_grad(set_to_none=step == 0)
+    return model.state_dict()
+
+
+@pytest.mark.parametrize("keywords", [CODED, HELD], ids=list)
+def test_a_reduction_that_a_hook_starts_is_not_lost(keywords):
+    found, expected = (processes.run(2, reduced_in_hooks, own) for own in (keywords, {}))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
 def refused(options):
     model = network()
     optimizer = sf.optim.AdamW(model.parameters(), **SPENT)

@@ -115,7 +115,7 @@ def test_a_steady_small_gradient_beside_a_large_one_arrives_over_the_steps():
 
 
 def test_large_gradients_are_added_at_once(monkeypatch):
-    monkeypatch.setattr(coded, "SMALLEST_BUCKET", 0)
+    monkeypatch.setattr(coded, "_SMALL", 0)
     grads = [random((8, 128), seed) for seed in range(3)]
     found = coded_sum(grads).clone()
     monkeypatch.undo()

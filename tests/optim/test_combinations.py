@@ -59,8 +59,11 @@ def movement(name, options, dtype):
     return (param.detach() - start).to(torch.complex64)
 
 
+@pytest.mark.parametrize("backend", ["eager", pytest.param("llvm", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("subject", SUBJECTS)
-def test_a_combination_works_or_is_refused_as_documented(subject):
+def test_a_combination_works_or_is_refused_as_documented(subject, backend, monkeypatch):
+    if subject not in ("AdamW", "state_dtype=int8"):  # these always run as compiled kernels
+        monkeypatch.setenv("STEPFUSE_BACKEND", backend)
     name, options, dtype = SUBJECTS[subject]
     refused = documented()
     for keyword, extra in KEYWORDS.items():

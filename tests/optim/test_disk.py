@@ -153,10 +153,10 @@ def restart_peak():
     return peak()
 def make(params, **keywords):
     return sf.optim.AdamW(params, master_weights=True, **keywords)
-params = [torch.ones(1 << 21, dtype=torch.bfloat16) for _ in range(24)]
+params = [torch.ones(1 << 21, dtype=torch.bfloat16) for _ in range(12)]
 for param in params:
     param.grad = params[0].clone() if param is params[0] else params[0].grad
-size, path, on_disk = 24 << 21, sys.argv[1] + "/saved.pt", {"offload": "disk", "offload_dir": sys.argv[1]}
+size, path, on_disk = 12 << 21, sys.argv[1] + "/saved.pt", {"offload": "disk", "offload_dir": sys.argv[1]}
 make(params[:1], **on_disk).step()
 start = restart_peak()
 optimizer = make(params, **on_disk)

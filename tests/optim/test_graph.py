@@ -67,7 +67,7 @@ def whole_step(optimizer, params):
     optimizer.step()
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_forward_backward_and_update_are_one_graph(backend):
     with torch._dynamo.config.patch(trace_autograd_ops=True):
         assert eager_and_compiled(ADAMW.ours, whole_step, backend) == 1

@@ -1,5 +1,6 @@
 """`in_backward=True` gives the ordinary step's bits, or an error."""
 
+import contextlib
 import copy
 import gc
 import math
@@ -12,6 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import stepfuse as sf
+from stepfuse.bridge.tensors.adapter import TorchAdapter
 from stepfuse.bridge.tensors.stand_in import StandIn
 from stepfuse.compat import mindspore, paddle
 from stepfuse.optim.gradients import consumer, spent
@@ -190,6 +192,80 @@ def test_what_comes_too_late_raises(action):
         action(begun()[1])
 
 
+@pytest.mark.parametrize(
+    "restore",
+    [
+        lambda model, saved: model.load_state_dict(saved),
+        lambda model, saved: setattr(model.last.weight, "data", saved["last.weight"]),
+    ],
+)
+def test_a_weight_that_is_restored_before_the_step_raises(restore):
+    model, optimizer = begun()
+    restore(model, Network().state_dict())
+    with pytest.raises(RuntimeError, match=r"A weight was written between.*grad_dtype"):
+        optimizer.step()
+
+
+@pytest.mark.parametrize("passes", [(False,), (True, False), (True,)], ids=str)
+def test_gradients_in_the_callers_buffer_wait_for_the_step(passes):
+    results = []
+    for in_backward in (True, False):
+        model, flat = Network(), torch.zeros(2, 70, 70)
+        optimizer = sf.optim.SGD(model.parameters(), lr=1.0, in_backward=in_backward)
+        model.first.weight.grad, model.last.weight.grad = flat
+        for _ in range(3):
+            for accumulates in passes:
+                with optimizer.accumulating() if accumulates else contextlib.nullcontext():
+                    model(1).backward()
+            flat /= flat.norm()
+            optimizer.step()
+            flat.zero_()
+        results.append(snapshot(optimizer))
+    assert_same(*results)
+
+
+def test_an_earlier_hook_may_edit_and_keep_the_gradient():
+    model, kept = Network(), []
+    model.first.weight.register_post_accumulate_grad_hook(lambda param: nn.utils.clip_grad_value_(param, 0.0))
+    model.last.weight.register_post_accumulate_grad_hook(lambda param: kept.append(param.grad))
+    optimizer = sf.optim.SGD(model.parameters(), lr=1.0, in_backward=True)
+    model(1).backward()
+    kept[0].zero_()
+    optimizer.step()
+    assert_same(model.state_dict(), Network().state_dict())
+
+
+class AwayFromHost(TorchAdapter):
+    class Norms(torch.Tensor):
+        is_cpu, is_cuda = False, True
+
+    def zeros(self, *arguments):
+        return super().zeros(*arguments).as_subclass(self.Norms)
+
+
+def test_the_host_looks_at_norms_only_until_a_parameter_has_state(monkeypatch):
+    """On a device each look is a wait."""
+    model, looks = Network(), []
+    optimizer = sf.optim.AdamW(model.parameters(), in_backward=True)
+    monkeypatch.setattr(spent, "TORCH", AwayFromHost())
+    monkeypatch.setattr(spent, "compress", lambda chosen, flags: looks.append(len(chosen)) or chosen)
+    for seed, expected in ((1, 2), (2, 0), (3, 1), (3, 0)):
+        looks.clear()
+        model(seed).backward()
+        assert sum(looks) == expected
+        optimizer.step()
+
+
+@pytest.mark.parametrize("keywords", [{"in_backward": True}, {"grad_dtype": "int8"}], ids=list)
+def test_lazy_modules_are_hooked_at_the_first_step(keywords):
+    model = nn.LazyLinear(8)
+    optimizer = sf.optim.SGD(model.parameters(), **keywords)
+    for step in range(2):
+        model(torch.ones(64)).sum().backward()
+        assert is_taken(model.weight) == (step == 1)
+        optimizer.step()
+
+
 def test_a_gradient_set_by_hand_after_backward_raises():
     model, optimizer = begun()
     model.last.weight.grad = torch.ones(70, 70)
@@ -343,6 +419,7 @@ def test_a_later_ordinary_optimizer_gets_the_gradients_or_raises():
         lambda model: model.last.weight.grad.cpu().numpy(),
         lambda model: model.last.weight.grad[0],
         lambda model: copy.deepcopy(model.last.weight.grad),
+        lambda model: model.last.weight.grad.apply_(abs),
     ],
 )
 def test_any_other_use_of_a_spent_gradient_raises(use):
@@ -431,7 +508,9 @@ def counts(optimizer):
 
 
 @pytest.mark.parametrize("ending", ["step", "zero_grad"])
-def test_after_ctrl_c_a_checkpoint_is_saved_and_no_gradient_is_applied_twice(ending, monkeypatch):
+def test_after_ctrl_c_a_checkpoint_is_saved_and_no_gradient_is_applied_twice(ending, monkeypatch, request):
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
     model, optimizer = begun()
     optimizer.state_dict()  # as on SIGTERM, when every weight has been updated
     optimizer.step()

@@ -54,7 +54,8 @@ def test_printing_and_the_summary():
 
 
 @each()
-def test_the_summary_forecasts_the_state(case):
+def test_the_summary_forecasts_the_state(case, monkeypatch):
+    monkeypatch.setenv("STEPFUSE_BACKEND", "eager")  # the state is the same, and nothing need be compiled
     params = parameters([(40, 70), (40, 3)], torch.bfloat16)
     storage = [{"state_dtype": "int4", "master_weights": True}, STORAGE["master-int8-ema"]]
     if case.name == "AdamWScheduleFree":

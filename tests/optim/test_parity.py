@@ -50,6 +50,8 @@ def test_results_and_checkpoints_match(info, dtype):
         found, expected = (optimizer.state_dict() for optimizer in optimizers)
         torch.testing.assert_close(mine, theirs, msg=lambda text, case=case: f"{case.desc}: {text}")
         torch.testing.assert_close(found["state"], expected["state"])
+        if info.only_supports_sparse_grads:  # SparseAdam is lazy by definition
+            assert found["param_groups"][0].pop("stepfuse_keywords") == {"lazy": {True: {}}}
         assert found["param_groups"] == expected["param_groups"]
 
 

@@ -116,6 +116,7 @@ OTHERS = {
     "write a row": lambda m: for_each(write_a_row)(m) and None,
     "assign": lambda m: for_each(assign)(m) and None,
     "assign data": lambda m: for_each(assign_data)(m) and None,
+    "apply": for_each(lambda p: p.grad.apply_(abs)),
     "copy into": for_each(lambda p: p.grad.copy_(p)),
     "convert": lambda m: m.double() and None,
     "convert to the same": lambda m: m.to("cpu") and None,
@@ -193,6 +194,19 @@ def test_memory_that_someone_else_holds_stays_the_gradient(mode):
 
 
 @each_mode
+@pytest.mark.parametrize("is_earlier", [True, False])
+def test_memory_that_a_hook_has_seen_stays_the_gradient(mode, is_earlier):
+    """Whoever has its address may write it later, as an asynchronous collective does."""
+    param, addresses = nn.Parameter(torch.zeros(64)), []
+    optimizer = None if is_earlier else sf.optim.SGD([param], lr=1.0, **MODES[mode])
+    param.register_post_accumulate_grad_hook(lambda param: addresses.append(param.grad.data_ptr()))
+    optimizer = optimizer or sf.optim.SGD([param], lr=1.0, **MODES[mode])
+    for _ in range(2):
+        (2 * param).sum().backward()
+        assert not is_kept(param.grad) and param.grad.data_ptr() == addresses[-1]
+
+
+@each_mode
 def test_slices_of_one_gradient_are_taken(mode):
     params = [nn.Parameter(torch.ones(64)) for _ in range(3)]
     optimizer = sf.optim.SGD(params, **MODES[mode])
@@ -233,8 +247,11 @@ def test_a_stand_ins_address_is_never_followed(mode):
     optimizer = sf.optim.SGD(model.parameters(), **MODES[mode])
     model(0).backward()
     other = torch.zeros(70)
-    with pytest.raises(RuntimeError, match="incompatible"):
-        other.data = model.last.bias.grad.data
+    for grad in (model.last.bias.grad, model.last.bias.grad.data):
+        with pytest.raises(RuntimeError, match="incompatible"):
+            other.data = grad
+        with pytest.raises(RuntimeError, match="data pointer"):
+            torch.utils.dlpack.to_dlpack(grad)
     with pytest.raises(RuntimeError, match="layout"):
         model.last.weight.grad.t_()
     optimizer.step()

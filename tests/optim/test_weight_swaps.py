@@ -12,6 +12,11 @@ import stepfuse as sf
 SHAPES = [(3, 5), (4,)]
 CALLS = ("swap_in_average", "swap_out_average", "eval", "train")
 PAIRS = [CALLS[:2], CALLS[2:]]
+WRITES = {
+    "in place": lambda param: param.detach().fill_(3),
+    "through data": lambda param: param.data.fill_(3),
+    "new data": lambda param: setattr(param, "data", torch.full_like(param, 3)),
+}
 
 
 def make(params):
@@ -55,14 +60,15 @@ def test_a_block_undoes_what_a_forward_pass_writes():
     assert_same(values([table.weight]), live)
 
 
+@pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
 @pytest.mark.parametrize(("enter", "leave"), PAIRS)
-def test_after_a_write_the_caller_says_which_weights_to_keep(enter, leave):
+def test_after_a_write_the_caller_says_which_weights_to_keep(enter, leave, write):
     optimizer, params = stepped()
     live, z = values(params), optimizer.state[params[0]]["z"]
     enter, leave = getattr(optimizer, enter), getattr(optimizer, leave)
     for keep in ("live", "model"):
         enter()
-        params[0].detach().fill_(3)
+        write(params[0])
         with pytest.raises(RuntimeError, match=rf"{leave.__name__}\(keep='model'\)"):
             leave()
         with pytest.raises(ValueError, match="keep='both'"):
@@ -74,6 +80,16 @@ def test_after_a_write_the_caller_says_which_weights_to_keep(enter, leave):
     torch.testing.assert_close(
         params[0].detach(), loaded.lerp(z, 0.1) if leave.__name__ == "train" else loaded
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_move_is_no_write(dtype):
+    optimizer, params = stepped()
+    live = values(params)
+    optimizer.swap_in_average()
+    params[0].data = params[0].data.t().to(dtype).contiguous().t()
+    optimizer.swap_out_average()
+    assert_same(values(params), [live[0].to(dtype), live[1]])
 
 
 @pytest.mark.parametrize("model_first", [True, False])
@@ -117,12 +133,13 @@ def test_a_checkpoint_that_has_lost_its_live_weights_is_refused():
         make(params).load_state_dict(saved)
 
 
+@pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
 @pytest.mark.parametrize("enter", ["swap_in_average", "eval"])
-def test_a_load_during_a_swap_keeps_loaded_weights_and_gives_back_the_others(enter):
+def test_a_load_during_a_swap_keeps_loaded_weights_and_gives_back_the_others(enter, write):
     optimizer, params = stepped()
     live, saved = values(params), through_a_file(optimizer.state_dict())
     getattr(optimizer, enter)()
-    params[0].detach().fill_(3)
+    write(params[0])
     optimizer.load_state_dict(saved)
     optimizer.swap_out_average(), optimizer.train()
     assert_same(values(params), [torch.full_like(live[0], 3), live[1]])

@@ -71,7 +71,7 @@ def test_launches_in_backward(keywords, monkeypatch):
     monkeypatch.setenv("STEPFUSE_BACKEND", "triton")
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     monkeypatch.setattr("stepfuse.backends.triton.job.launcher", lambda *_: lambda *_: kernels.append(1))
-    monkeypatch.setattr("stepfuse.optim.gradients.launches._prepared", Cache(9))
+    monkeypatch.setattr("stepfuse.optim.gradients.consumer._prepared", Cache(9))
     try:
         work = warm_backward(keywords)
         kernels.clear()

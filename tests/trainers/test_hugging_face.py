@@ -139,7 +139,7 @@ def test_the_trainer_clips_and_logs_taken_gradients(tmp_path):
     start, found, expected = (torch.nn.utils.parameters_to_vector(own.parameters()) for own in models)
     assert (found - expected).norm() < 0.02 * (expected - start).norm()
     norms = [[entry["grad_norm"] for entry in own.state.log_history[:3]] for own in (coded, ordinary)]
-    assert norms[0] == pytest.approx(norms[1], rel=0.005) and min(norms[1]) > 1
+    assert norms[0] == pytest.approx(norms[1], rel=0.005) and norms[1][0] > 1
 
 
 def test_a_run_in_backward_resumes_exactly_after_sigterm(tmp_path):

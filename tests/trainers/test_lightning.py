@@ -237,3 +237,10 @@ def test_an_average_that_starts_late_is_saved_and_parts_of_the_model_keep_their_
     state = saved["optimizer_states"][0]["state"][0]
     assert_same(saved["state_dict"]["layers.0.weight"], state["sf_ema"])
     assert not torch.equal(state["sf_live"], state["sf_ema"])
+
+
+def test_a_backward_pass_after_fit_changes_no_weight(tmp_path):
+    trainer = fit(tmp_path, module := Regression(sf.optim.AdamW, in_backward=True), epochs=1)
+    before = copy.deepcopy(module.state_dict())
+    module.training_step(torch.ones(4, 6)).backward()
+    assert_same(trainer.lightning_module.state_dict(), before)

@@ -4,9 +4,7 @@ They are plain tensors, so the runtime would take each for a whole parameter. An
 all the same. This module refuses the rest.
 """
 
-from __future__ import annotations
-
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,7 +15,6 @@ from stepfuse.compiler.recipe import Dtypes, recipe
 from stepfuse.compiler.storage import Storage
 from stepfuse.ir.graph import Size
 from stepfuse.lang.gradients import GradientHandling
-from stepfuse.step.keywords import Keywords
 from stepfuse.step.request import Group, TracedGroup
 
 
@@ -90,13 +87,14 @@ class Origin:
         return dict.fromkeys(map(id, params), shards.has_other_ranks() or len(params) < self._group_count)
 
 
-def check(
-    name: str, flat: dict[int, bool], groups: Iterable[Group], keywords: Keywords, by_fsdp: bool
-) -> None:
+def check(optimizer: Any) -> None:
     """Refuses what would be computed on a flat shard as if it were a whole tensor, or the whole model."""
+    if not (flat := optimizer._origin.flat_shards(optimizer.param_groups)):
+        return
+    name, keywords = type(optimizer).__name__, optimizer._keywords
     asked = "skip_nonfinite=True" if keywords.skip_nonfinite else f"max_grad_norm={keywords.max_grad_norm}"
     needs_all = keywords.step_options.measures
-    for group in groups:
+    for group in optimizer._groups():
         partial = [flat[id(param)] for param in group.params if id(param) in flat]
         if not partial:
             continue
@@ -104,9 +102,8 @@ def check(
             raise needs_whole_tensors(f"{name}, with these options,")
         if any(term.depth for term in TracedGroup(TORCH, group).trace(ndim=2).totals.values()):
             asked, needs_all = f"{name}'s sum over all parameters", True
-    if not (needs_all and any(flat.values())):
-        return
-    if by_fsdp and keywords.norm_group is not None:
+    by_fsdp = not optimizer._origin.is_flattened(optimizer.param_groups)
+    if not (needs_all and any(flat.values())) or (by_fsdp and keywords.norm_group is not None):
         return
     remedy = "Pass norm_group, the process group that FSDP shards over, or" if by_fsdp else "Drop it, and"
     raise ValueError(

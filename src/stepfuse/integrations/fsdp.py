@@ -1,7 +1,5 @@
 """Makes FSDP gather its weights again after a swap. It keeps its copies after a forward with no backward."""
 
-from __future__ import annotations
-
 import functools
 import sys
 import weakref

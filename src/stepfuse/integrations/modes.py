@@ -1,15 +1,13 @@
 """Moves a trainer's model between its training weights and its evaluation weights."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import torch
 
 from stepfuse.bridge.tensors import private, private_sharded, shards
+from stepfuse.optim.core import checkpoint
 from stepfuse.optim.core.base import FusedOptimizer
-from stepfuse.optim.saving import checkpoint
 from stepfuse.optim.weights.swap import Shown
 
 
@@ -45,13 +43,13 @@ class Modes:
         """Starts a run, once any checkpoint has been loaded."""
         self._release()
         given = list(map(_unwrapped, optimizers))
-        self._optimizers = [own for own in given if isinstance(own, FusedOptimizer)]
-        if given and not self._optimizers:
+        self.optimizers = [own for own in given if isinstance(own, FusedOptimizer)]
+        if given and not self.optimizers:
             raise TypeError(
                 f"The trainer's optimizers are {[type(own).__name__ for own in given]}, so stepfuse's "
                 "callback has nothing to do. Give it one of stepfuse's, or drop the callback."
             )
-        for optimizer in self._optimizers:
+        for optimizer in self.optimizers:
             optimizer._swap.require_unwritten()
         self._model = model
         # FSDP1 builds the model's state from flat shards, so there the weights must really be swapped.
@@ -60,11 +58,11 @@ class Modes:
 
     @property
     def has_average(self) -> bool:
-        return any(optimizer._swap.has_average for optimizer in self._optimizers)
+        return any(optimizer._swap.has_average for optimizer in self.optimizers)
 
     def _attach(self) -> None:
         """Adds the hooks once there are evaluation weights. An average may start in the middle of a run."""
-        has_modes = any(optimizer._swap.has_modes for optimizer in self._optimizers)
+        has_modes = any(optimizer._swap.has_modes for optimizer in self.optimizers)
         if self._handles or self._model is None or not (has_modes or self.has_average):
             return
         # Trainers save the whole model, or what `torch.compile` has wrapped. Its parts keep their own state.
@@ -72,20 +70,20 @@ class Modes:
             self._handles.append(model.register_state_dict_post_hook(_Hook(self._save_model)))
         for module in self._model.modules():
             self._handles.append(module.register_load_state_dict_pre_hook(_Hook(self._note_load)))
-        for optimizer in self._optimizers:
+        for optimizer in self.optimizers:
             self._handles.append(optimizer.register_state_dict_post_hook(self._save_optimizer))
 
     def train(self) -> None:
         """Puts the training weights back, bit for bit, unless others have been loaded."""
         self._adopt_loaded()
-        for optimizer in self._optimizers:
+        for optimizer in self.optimizers:
             optimizer._swap.show(average=False, evaluation=False, keep="live")
         self._is_training, self._has_loaded = True, False
 
     def evaluate(self) -> None:
         """Puts the evaluation weights in the model, unless others have just been loaded."""
         self._adopt_loaded()
-        for swap in () if self._has_loaded else (optimizer._swap for optimizer in self._optimizers):
+        for swap in () if self._has_loaded else (optimizer._swap for optimizer in self.optimizers):
             swap.show(average=swap.has_average, evaluation=True, keep="live")
         self._is_training = False
 
@@ -98,7 +96,7 @@ class Modes:
 
     def end(self, has_loaded_best: bool = False) -> None:
         """Leaves the evaluation weights in the model, or those that have just been loaded."""
-        for optimizer in self._optimizers if has_loaded_best else ():
+        for optimizer in self.optimizers if has_loaded_best else ():
             optimizer._swap.adopt()
             if optimizer._swap.has_average:
                 optimizer.reset_average()
@@ -110,15 +108,15 @@ class Modes:
         while self._handles:
             self._handles.pop().remove()
         self._model: torch.nn.Module | None = None
-        self._optimizers: list[FusedOptimizer] = []
+        self.optimizers: list[FusedOptimizer] = []
         self._is_training = self._has_loaded = self._is_flat = False
 
     def _note_load(self, module: torch.nn.Module, *_: Any) -> None:
-        if any(param in own.state for own in self._optimizers for param in module.parameters(recurse=False)):
+        if any(param in own.state for own in self.optimizers for param in module.parameters(recurse=False)):
             self._is_training, self._has_loaded = False, True
 
     def _adopt_loaded(self) -> None:
-        for optimizer in self._optimizers:
+        for optimizer in self.optimizers:
             if self._has_loaded and optimizer._swap.is_written():
                 optimizer._swap.adopt()
 
@@ -127,9 +125,9 @@ class Modes:
 
     def _save_model(self, model: torch.nn.Module, saved: dict[str, Any], *_: Any) -> None:
         weights = {
-            _memory(param): shown.weights.to(param)
-            for optimizer in self._optimizers
-            for param, shown in self._preview(optimizer).items()
+            _memory(param): shown.to(param)
+            for optimizer in self.optimizers
+            for param, (_, shown) in self._preview(optimizer).items()
         }
         for name, value in saved.items() if weights else ():
             # With `keep_vars`, the caller wants the parameters themselves.
@@ -137,13 +135,11 @@ class Modes:
                 saved[name] = weights.get(_memory(value), value)
 
     def _save_optimizer(self, optimizer: Any, saved: dict[str, Any]) -> None:
-        shown = self._preview(optimizer)
-        for group, entry in zip(optimizer.param_groups, saved["param_groups"]):
-            for param, key in zip(group["params"], entry["params"]):
-                if param in shown:
-                    saved["state"][key][shown[param].key] = param.detach()
-            if shown and optimizer._swap.has_modes:
-                entry["train_mode"] = False
+        shown, keys = self._preview(optimizer), checkpoint.keys_in(optimizer, saved)
+        for param, (name, _) in shown.items():
+            saved["state"][keys[param]][name] = param.detach()
+        for group in saved["param_groups"] if shown and optimizer._swap.has_modes else ():
+            group["train_mode"] = False
         checkpoint.mark_swapped(saved)
 
 

@@ -1,12 +1,10 @@
 """The callback for Hugging Face's `Trainer`."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from transformers import TrainerCallback
 
-from stepfuse.integrations import accumulation, fsdp
+from stepfuse.integrations import fsdp, trainers
 from stepfuse.integrations.modes import Modes
 from stepfuse.optim.gradients.spent import Spender
 
@@ -32,10 +30,10 @@ class StepfuseCallback(TrainerCallback):
                 "FSDP's checkpoints cannot hold the training weights beside a model of averages. Set "
                 "save_only_model=True, or drop the callback and save optimizer.averaged_state_dict(model)."
             )
-        consumers = [optimizer._consumer for optimizer in self._modes._optimizers]
+        consumers = [optimizer._consumer for optimizer in self._modes.optimizers]
         self._spenders = [consumer for consumer in consumers if isinstance(consumer, Spender)]
         if self._spenders and args.max_grad_norm:
-            raise accumulation.refusal(f"max_grad_norm={args.max_grad_norm}")
+            raise trainers.refusal(f"max_grad_norm={args.max_grad_norm}")
         for spender in self._spenders:
             spender.discards = _IS_AHEAD in state.stateful_callbacks
         if args.eval_on_start:

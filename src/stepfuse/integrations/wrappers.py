@@ -5,11 +5,9 @@ There are two kinds:
 
 - Lightning and Fabric *imitate*. They make a subclass of the optimizer's class, whose `__getattr__` reads the
   real optimizer. That subclass is given the means to write to it too.
-- Accelerate and ZeRO only *hold* the optimizer. Their classes are given properties for our public names,
-  which act as plain attributes when the optimizer inside is not ours.
+- Accelerate and ZeRO only *hold* the optimizer, and never show themselves to it. So their classes are given
+  properties for our public names, which act as plain attributes when the optimizer inside is not ours.
 """
-
-from __future__ import annotations
 
 import functools
 import sys

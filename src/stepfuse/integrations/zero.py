@@ -4,8 +4,6 @@ It tells that optimizer neither its process group nor of a load. torch's step ho
 both can be seen together, so there they are joined.
 """
 
-from __future__ import annotations
-
 import functools
 import sys
 from typing import Any
@@ -15,7 +13,7 @@ import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from stepfuse.bridge.tensors import private
-from stepfuse.optim.saving import keywords
+from stepfuse.optim.core import groups
 from stepfuse.step.keywords import PER_GROUP, KeywordAttributes
 
 
@@ -27,13 +25,8 @@ def expect() -> None:
 
 @functools.cache
 def _watch() -> None:
-    from torch.distributed.optim import ZeroRedundancyOptimizer
-
-    def before_step(optimizer: Any, args: Any, kwargs: Any) -> None:
-        if isinstance(optimizer, ZeroRedundancyOptimizer):
-            _join(optimizer)
-
-    register_optimizer_step_pre_hook(before_step)
+    kind = sys.modules["torch.distributed.optim"].ZeroRedundancyOptimizer
+    register_optimizer_step_pre_hook(lambda own, *_: _join(own) if isinstance(own, kind) else None)
 
 
 @private.untraced
@@ -65,10 +58,10 @@ def _take_checkpoint(inner: Any, zero_groups: list[dict[str, Any]]) -> None:
     """ZeRO writes a checkpoint straight into the state and the groups. This loads it properly from there."""
     saved = torch.optim.Optimizer.state_dict(inner)
     for theirs, ours in zip(zero_groups, inner.param_groups):
-        keywords.decode_own(inner, theirs)
-        keywords.decode_own(inner, ours)
-        common = keywords.entries(inner, ours).keys() - PER_GROUP
-        for name in common | (ours.keys() & {keywords.FORMAT_KEY, keywords.KEYWORDS_KEY}):
+        for group in (theirs, ours):
+            group.update(groups.decoded(groups.keywords_in(inner, group, PER_GROUP)))
+        common = groups.keywords_in(inner, ours, groups.STEP_WIDE).keys()
+        for name in common | (ours.keys() & {groups.FORMAT_KEY, groups.KEYWORDS_KEY}):
             if theirs.get(name) is ours.pop(name):  # or else the user has written it since
                 theirs.pop(name, None)
     inner.load_state_dict(saved)
@@ -76,4 +69,4 @@ def _take_checkpoint(inner: Any, zero_groups: list[dict[str, Any]]) -> None:
 
 def _save_keywords(zero: Any, state_dict: dict[str, Any]) -> None:
     for group in state_dict["param_groups"]:
-        keywords.export_common(zero.optim, group)
+        groups.save_common(zero.optim, group)

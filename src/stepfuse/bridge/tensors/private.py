@@ -11,6 +11,7 @@ import ctypes
 import functools
 import math
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -142,14 +143,28 @@ def reattach_accumulate_hooks(param: Tensor) -> None:
     param._post_accumulate_grad_hooks = param._post_accumulate_grad_hooks
 
 
+def put_accumulate_hook_first(param: Tensor, hook: object) -> None:
+    """Makes autograd call one of a parameter's hooks before the others."""
+    hooks: Any = param._post_accumulate_grad_hooks
+    for key in [key for key in hooks if hooks[key] is not hook]:
+        hooks[key] = hooks.pop(key)  # autograd does not see `move_to_end`
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     """Runs a function when the backward pass that is running ends, unless that raises."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def users_of(storage: torch.UntypedStorage) -> int:
-    """How many tensors have some memory."""
-    return torch._C._storage_Use_Count(storage._cdata) - 1  # `storage` itself is not one
+def is_shared(tensors: list[Tensor]) -> list[bool]:
+    """For each tensor, whether one that is not listed has the same memory."""
+    storages = [tensor.untyped_storage() for tensor in tensors]
+    listed = Counter(map(id, storages))  # torch also counts the storage's own object as a user
+    return [torch._C._storage_Use_Count(own._cdata) > listed[id(own)] + 1 for own in storages]
+
+
+def marks(tensors: list[Tensor]) -> list[tuple[int, int]]:
+    """For each tensor, a value that changes when it is written in place or given other memory."""
+    return [(tensor._version, tensor.data_ptr()) for tensor in tensors]
 
 
 def aliases(operator: Any) -> dict[str, Any]:
@@ -267,7 +282,9 @@ def saved_tensor_hooks() -> object:
 
 def hollow_tensor(kind: type[Any], shape: Iterable[int], **options: Any) -> Any:
     """An instance of a tensor subclass that has a shape, a type and a device, but no memory."""
-    return Tensor._make_wrapper_subclass(kind, tuple(shape), **options)
+    tensor = Tensor._make_wrapper_subclass(kind, tuple(shape), **options)
+    torch._C._set_throw_on_mutable_data_ptr(tensor)  # or native code, such as `to_dlpack`, would crash
+    return tensor
 
 
 def assert_on_device(condition: Tensor, message: str) -> None:

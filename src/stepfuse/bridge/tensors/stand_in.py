@@ -16,6 +16,8 @@ from stepfuse.bridge.tensors import private, shards
 
 _SCALINGS = ("mul_", "div_", "_foreach_mul_", "_foreach_div_", "_amp_foreach_non_finite_check_and_unscale_")
 _NORMS = ("linalg_vector_norm", "linalg__powsum", "_foreach_norm", "_foreach_powsum")
+_DEVICE = torch.ops.prim.device.default
+_COPIES = ("copy_", "_foreach_copy_")
 
 
 class Gradient:
@@ -23,12 +25,13 @@ class Gradient:
 
     Attributes:
         plain: The gradient while it is an ordinary tensor, or else None.
-        consumer: What took it.
+        consumer: What took it from `param`.
+        is_lent: Whether its memory has been handed out since autograd last wrote it. Then it stays ordinary.
     """
 
-    def __init__(self, plain: Tensor, consumer: Any = None) -> None:
+    def __init__(self, plain: Tensor, consumer: Any = None, param: Any = None) -> None:
         self.plain: Tensor | None = plain
-        self.consumer = consumer
+        self.consumer, self.is_lent = consumer, False
         self.shape, self.strides = plain.shape, plain.stride()
         self.dtype, self.device = plain.dtype, plain.device
 
@@ -45,6 +48,7 @@ class Gradient:
         """Makes the gradient an ordinary tensor again, so that a write through a view of it counts."""
         if self.plain is None:
             self.become(self.read())
+        self.is_lent = True
         return self.values()
 
     def become(self, plain: Tensor) -> None:
@@ -53,13 +57,14 @@ class Gradient:
 
     def wait(self) -> None:
         """Notes that the gradient has joined a bucket."""
+        self.is_lent = False
 
     def read(self) -> Tensor:
         """A copy of the values."""
         raise NotImplementedError
 
     def write(self, values: Tensor, is_exact: bool) -> None:
-        """Takes back a copy that an operator has changed."""
+        """Takes back a copy that an operator has changed, or with `is_exact` has overwritten."""
         self.become(values)
 
     def add(self, other: Tensor) -> None:
@@ -78,25 +83,30 @@ class Gradient:
         return None
 
 
+def _on_ordinary(name: str) -> Any:
+    """A stand-in's method, which first makes the gradient an ordinary tensor."""
+    return lambda self, *args, **kwargs: getattr(self.gradient.ordinary(), name)(*args, **kwargs)
+
+
 class StandIn(Tensor):
     """A gradient's shape, type and device. Its aliases, such as `.data`, share its `gradient`."""
 
     gradient: Gradient
-    is_alias: bool
+    is_sealed: bool
 
     @staticmethod
-    def __new__(cls, gradient: Gradient, is_alias: bool = False) -> StandIn:
-        # To torch an alias is a meta tensor that we answer for. So `other.data = alias`, which no operator
-        # sees, is refused. That is too slow for `.grad` itself, whose device autograd asks for often.
-        place = {"device": "meta" if is_alias else gradient.device, "dispatch_device": is_alias}
+    def __new__(cls, gradient: Gradient, is_sealed: bool = True) -> StandIn:
+        # To torch a sealed one is a meta tensor whose device we answer for. So `other.data = grad`, which no
+        # operator sees, is refused. Each such answer takes microseconds.
+        place = {"device": "meta" if is_sealed else gradient.device, "dispatch_device": is_sealed}
         layout = {"strides": gradient.strides, "dtype": gradient.dtype, "storage_size": 0}
         self = private.hollow_tensor(cls, gradient.shape, **layout, **place)
-        self.gradient, self.is_alias = gradient, is_alias
+        self.gradient, self.is_sealed = gradient, is_sealed
         return self
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        return _dispatch(op, args, kwargs or {})
+        return args[0].gradient.device if op is _DEVICE else _dispatch(op, args, kwargs or {})
 
     # What follows reaches a tensor's memory through no operator.
 
@@ -107,21 +117,11 @@ class StandIn(Tensor):
     @data.setter
     def data(self, value: Tensor) -> None:
         gradient = value.gradient if isinstance(value, StandIn) else Gradient(value.detach())
-        Tensor.data.__set__(self, StandIn(gradient, self.is_alias))  # type: ignore[attr-defined]
+        Tensor.data.__set__(self, StandIn(gradient, self.is_sealed))  # type: ignore[attr-defined]
         self.gradient = gradient
 
-    def numpy(self, **options: Any) -> Any:
-        return self.gradient.ordinary().numpy(**options)
-
-    def data_ptr(self) -> int:
-        return self.gradient.ordinary().data_ptr()
-
-    def __dlpack__(self, **options: Any) -> Any:
-        return self.gradient.ordinary().__dlpack__(**options)
-
-    def share_memory_(self) -> StandIn:
-        self.gradient.ordinary().share_memory_()
-        return self
+    numpy, __dlpack__, data_ptr = map(_on_ordinary, ("numpy", "__dlpack__", "data_ptr"))
+    apply_, map_, map2_, share_memory_ = map(_on_ordinary, ("apply_", "map_", "map2_", "share_memory_"))
 
     def tolist(self) -> Any:
         return self.gradient.values().tolist()
@@ -178,10 +178,8 @@ def _substituted(first: Any, substitute: Callable[[Any], Tensor | None]) -> Any:
 def _dispatch(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Runs an operator, without bringing the gradient back wherever that can be spared."""
     name, first, rest = op.overloadpacket.__name__, args[0], args[1:]
-    if name == "device":
-        return first.gradient.device
     if name in ("detach", "alias") or (name == "view" and rest[0] == list(first.shape)):
-        return type(first)(first.gradient, is_alias=True)
+        return type(first)(first.gradient)
     if name == "add_" and _is_kept(first) and kwargs.get("alpha", 1) == 1 and _can_add(first, rest[0]):
         first.gradient.add(rest[0].detach())
         return first
@@ -225,15 +223,15 @@ def _on_values(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if not isinstance(value, StandIn):
             return value
         # A collective's schema hides its writes, and they may come after it returns.
-        if not _is_kept(value) or op.namespace != "aten" or (alias is not None and not alias.is_write):
+        if op.namespace != "aten" or (alias is not None and not alias.is_write):
             return value.gradient.ordinary()
-        values = value.gradient.read()
-        if alias is not None:
+        values = value.gradient.values()
+        if alias is not None and _is_kept(value):
             written.append((value.gradient, values))
         return values
 
     named = {name: unwrapped(value, aliases[name]) for name, value in kwargs.items()}
     result = op(*map(unwrapped, args, aliases.values()), **named)
     for gradient, values in written:
-        gradient.write(values, is_exact=op is torch.ops.aten.copy_.default)
+        gradient.write(values, is_exact=op.overloadpacket.__name__ in _COPIES)
     return result

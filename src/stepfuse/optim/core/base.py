@@ -1,7 +1,5 @@
 """The class that every stepfuse optimizer is: a `torch.optim.Optimizer` that runs a rule."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import weakref
@@ -14,22 +12,19 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch.optim.optimizer import ParamsT
 
-from stepfuse.bridge.tensors import private, private_traced, shards
+from stepfuse.bridge.tensors import private, private_traced
 from stepfuse.bridge.tensors.adapter import TORCH
 from stepfuse.bridge.tensors.private import untraced
 from stepfuse.integrations import flat_shards, wrappers, zero
-from stepfuse.integrations.host_state import HostState
-from stepfuse.ir.dtypes import dtype_name
+from stepfuse.integrations.trainers import HostState
 from stepfuse.lang.rule import Rule
-from stepfuse.optim.core import graph, inspection, ranges
-from stepfuse.optim.core.groups import STEP_WIDE, KeywordCopies, name_in, require_no_own_value
+from stepfuse.optim.core import checkpoint, graph, inspection, ranges
+from stepfuse.optim.core.groups import STEP_WIDE, KeywordCopies, assign, check_members, name_in
 from stepfuse.optim.gradients import consumer_for
 from stepfuse.optim.gradients.consumer import GradientConsumer, release
-from stepfuse.optim.saving import checkpoint
-from stepfuse.optim.weights import averaging
 from stepfuse.optim.weights.swap import Swap
-from stepfuse.step.keywords import KEYWORDS, NAMES, PER_GROUP, KeywordAttributes, Keywords, separate
-from stepfuse.step.request import Group, SaveState, StepOptions, TracedGroup, members, traced_members
+from stepfuse.step.keywords import KEYWORDS, PER_GROUP, KeywordAttributes, Keywords, separate
+from stepfuse.step.request import Group, StepOptions, TracedGroup, members, traced_members
 from stepfuse.step.updater import Updater
 
 _NO_STATE: dict[str, Any] = {}
@@ -38,11 +33,7 @@ _grad_of = attrgetter("grad")
 
 def own_arguments(frame: Mapping[str, Any]) -> dict[str, Any]:
     """A constructor's hyper-parameters, picked from its `locals()`."""
-    return {
-        name: value
-        for name, value in frame.items()
-        if name not in ("self", "params", "keywords", "__class__")
-    }
+    return {name: frame[name] for name in frame if name not in ("self", "params", "keywords", "__class__")}
 
 
 class FusedOptimizer(KeywordAttributes, wrappers.Wrappable):
@@ -58,26 +49,19 @@ class FusedOptimizer(KeywordAttributes, wrappers.Wrappable):
     # Attributes that copies and pickles carry, besides torch's and the step keywords.
     _persistent: ClassVar[tuple[str, ...]] = ("_chosen", private.UNSCALES_ITSELF)
     _rounds_by_default: ClassVar[bool] = True
-
     _traced_groups: list[dict[str, Any]]
 
     def __init__(self, params: ParamsT, defaults: dict[str, Any], options: Mapping[str, Any]) -> None:
         self._keywords, rest = separate(self._rule, options, self._rounds_by_default)
         self._chosen = tuple(self._keywords.given)
-        ranges.check_names(type(self).__name__, rest, self._rule._defaults, [*defaults, *NAMES])
-        defaults = {**defaults, **rest}
-        ranges.check(defaults, self._ranges)
-        ranges.check_flags(defaults)
+        defaults = ranges.checked_defaults(type(self).__name__, self._rule, self._ranges, defaults, rest)
         if defaults.get("fused"):
             # Only on request, as in torch: Lightning refuses to clip for optimizers that declare this.
             setattr(self, private.UNSCALES_ITSELF, True)
         self._restart()
         super().__init__(params, defaults)
         self._check_params()
-        release(graph.parameters(self))  # from an older optimizer, which a scheduler may keep alive
-        self._claim_gradients()
-        wrappers.extend_holders(type(self))
-        zero.expect()
+        self._follow_state()
 
     def _restart(self) -> None:
         """Makes all that a pickle leaves out."""
@@ -85,19 +69,13 @@ class FusedOptimizer(KeywordAttributes, wrappers.Wrappable):
         self._origin = flat_shards.Origin(groups)
         self._copies = KeywordCopies(groups)
         self._updater = Updater(TORCH)
-        self._proxy = weakref.proxy(self)  # a step that backward has begun must not keep us alive
+        self._proxy = weakref.proxy(self)
         self._swap = Swap(self._proxy)
         self._fed: dict[str, dict[int, Any]] = {}  # the next step's inputs, by the parameters' ids
         self._checked: list[int] = []  # the ids of the last step's parameters
         self._handle = graph.register(self)
         self._consumer: GradientConsumer | None = None
-
-    def _claim_gradients(self) -> None:
-        kind = consumer_for(self._keywords)  # a load may have changed it
-        if type(self._consumer) is not kind:
-            self._consumer = None if kind is None else kind(self._real)
-        if self._consumer is not None:
-            self._consumer.claim(graph.parameters(self))
+        self._accumulating = False
 
     def __getstate__(self) -> dict[str, Any]:
         self._updater.require_whole("A copy")
@@ -116,18 +94,18 @@ class FusedOptimizer(KeywordAttributes, wrappers.Wrappable):
             self._follow_state()
 
     def _follow_state(self) -> None:
-        """Acts on state and keywords that have been loaded or unpickled."""
+        """Acts on state and keywords that are new, loaded or unpickled."""
         if self._keywords.offload:
             self.state.update({param: HostState(arrays) for param, arrays in self._held_state().items()})
         self._swap.follow_state()
-        self._watch_shards()
+        self._consumer = consumer_for(self)
         self._claim_gradients()
         wrappers.extend_holders(type(self))  # Accelerate may be imported late, and loads a state dict first
+        zero.expect()
 
     def __repr__(self) -> str:
-        lines = [f"    {name}: {getattr(self._keywords, name)}\n" for name in self._keywords.in_use]
-        text = super().__repr__()
-        return f"{text[:-1]}\nStep keywords\n{''.join(lines)})" if lines else text
+        lines = "".join(f"    {name}: {getattr(self._keywords, name)}\n" for name in self._keywords.in_use)
+        return f"{super().__repr__()[:-1]}\nStep keywords\n{lines})" if lines else super().__repr__()
 
     # Groups and their keywords
 
@@ -146,49 +124,26 @@ class FusedOptimizer(KeywordAttributes, wrappers.Wrappable):
         self._require_between_steps("add_param_group()")
         super().add_param_group(param_group)
         try:
-            self._copies.admit(self, self.param_groups[-1])
-            self._check_group(self.param_groups[-1])
+            self._copies.admit(self, param_group)
+            self._check_group(param_group)
         except BaseException:
             self.param_groups.pop()
             raise
-        self._origin.add(self.param_groups[-1]["params"])
-        if self._consumer is not None:
-            self._claim_gradients()
+        self._origin.add(param_group["params"])
+        release(param_group["params"])  # from an older optimizer, which a scheduler may keep alive
+        self._claim_gradients()
 
     def _check_group(self, group: dict[str, Any]) -> None:
         """Refuses what cannot work. Subclasses add their own reasons."""
-        ranges.check(group, self._ranges, types_only=True)
-        for name in self._ranges.keys() & group.keys():
-            if isinstance(self._ranges[name], list) and hasattr(group[name], "shape"):
-                group[name] = tuple(group[name])  # such as an array of two betas
-        keywords = self._keywords_of(group)
-        if group.get("differentiable") and keywords.in_use:
-            raise ValueError(
-                f"differentiable=True cannot be combined with {keywords.in_use[0]}: autograd does not see "
-                "through the step keywords. Drop one of them."
-            )
-        self._check_members(group, keywords)
-
-    def _check_members(self, group: dict[str, Any], keywords: Keywords) -> None:
-        for param in group["params"]:
-            shards.check_param(
-                param, keywords.norm_group, bool(keywords.offload), bool(group.get("differentiable"))
-            )
-            keywords.check_param(param.is_complex(), dtype_name(param.dtype), TORCH.table(param) is not None)
+        ranges.check_group(group, self._ranges)
+        check_members(group, self._keywords_of(group))
 
     def _check_params(self) -> None:
         """Checks all parameters together. It runs again when a trainer has swapped some for others."""
         for group in self.param_groups:
-            self._check_members(group, self._keywords_of(group))
-        if found := self._origin.flat_shards(self.param_groups):
-            by_fsdp = not self._origin.is_flattened(self.param_groups)
-            flat_shards.check(type(self).__name__, found, self._groups(), self._keywords, by_fsdp)
-        self._watch_shards()
-
-    def _check_all(self) -> None:
-        for group in self.param_groups:
-            self._check_group(group)
-        self._check_params()
+            check_members(group, self._keywords_of(group))
+        flat_shards.check(self)
+        self._swap.watch_shards()
 
     def _rule_of(self, group: Mapping[str, Any]) -> Rule:
         return self._rule
@@ -199,16 +154,7 @@ class FusedOptimizer(KeywordAttributes, wrappers.Wrappable):
     @untraced
     def _set_keyword(self, name: str, value: Any) -> None:
         with self._updater.turn:
-            before, after = self._keywords, self._keywords.assigned(self._rule, name, value)
-            if KEYWORDS[name].per_group and KEYWORDS[name].assignable:
-                require_no_own_value(self.param_groups, name, value)
-            self._keywords = after
-            try:
-                if after.in_use != before.in_use:
-                    self._check_all()
-            except BaseException:
-                self._keywords = before
-                raise
+            assign(self, name, value)
 
     def _hypers(self, group: Mapping[str, Any]) -> dict[str, Any]:
         """The rule's arguments for a group in this step."""
@@ -278,9 +224,10 @@ class FusedOptimizer(KeywordAttributes, wrappers.Wrappable):
             groups = [group._replace(params=[given[id(p)][0] for p in group.params]) for group in groups]
         if self._consumer is not None:
             self._consumer.step(self._real, groups, params, grads)
+            self._consumer.claim(params)
         else:
             self._check_gradients(params, grads)
-            self._updater.step(groups, grads, self._states(params), self._saver(params), self._step_options())
+            self._updater.step(groups, grads, *self._step_arguments(params))
         self._fed = {}
 
     def _prepare_step(self) -> tuple[list[Group], list[torch.Tensor]]:
@@ -293,13 +240,9 @@ class FusedOptimizer(KeywordAttributes, wrappers.Wrappable):
         if (ids := list(map(id, params))) != self._checked:
             self._check_params()
             self._checked = ids
-        if self._fed:
-            groups = [
-                group._replace(
-                    inputs={n: [own.get(id(p)) for p in group.params] for n, own in self._fed.items()}
-                )
-                for group in groups
-            ]
+        for number, group in enumerate(groups) if self._fed else ():
+            inputs = {name: [own.get(id(p)) for p in group.params] for name, own in self._fed.items()}
+            groups[number] = group._replace(inputs=inputs)
         return groups, params
 
     def _before_step(self) -> None:
@@ -307,30 +250,29 @@ class FusedOptimizer(KeywordAttributes, wrappers.Wrappable):
         self._swap.require_live("A step")
 
     def _only_creates_state(self) -> bool:
-        """Whether this is a first step at a rate of 0 with gradients of 0, which must leave no other mark.
-
-        That is how `torch.distributed.checkpoint` asks an optimizer for its state.
-        """
-        if self.state:
-            return False
-        rates = [group.get("lr", 1) for group in self.param_groups]
-        if not all(getattr(rate, "is_cpu", True) and rate == 0 for rate in rates):  # a GPU's would wait
-            return False
-        grads = [shards.local(param.grad) for param in graph.parameters(self) if param.requires_grad]
-        return bool(grads) and all(g is not None and private.is_plain(g) and not g.any() for g in grads)
+        """Whether this step must leave no other mark, since a checkpoint's helper is asking for the state."""
+        return not self.state and checkpoint.asks_for_state(self)
 
     def _check_gradients(self, params: list[torch.Tensor], grads: list[torch.Tensor | None]) -> None:
         """Refuses gradients that the runtime would take but that this optimizer must not."""
+
+    def _step_arguments(self, params: list[torch.Tensor]) -> tuple[Any, Any, StepOptions]:
+        """What the updater needs beside groups and gradients: states, a way to replace one, and options."""
+        owner = self._proxy  # a step that backward has begun must not keep us alive
+        # Hashing a tensor runs Python code, so neither way does it. Mostly state is in the parameters' order.
+        held = vars(owner)["state"]
+        states = list(held.values())
+        if len(held) != len(params) or not all(map(is_, held, params)):
+            states = list(map(dict(zip(map(id, held), states)).get, map(id, params), repeat(_NO_STATE)))
+        return states, lambda position, arrays: owner._store(params[position], arrays), self._step_options()
 
     def _step_options(self) -> StepOptions:
         options = self._keywords.step_options
         # GradScaler sets these for the length of a step, if the optimizer has `fused=True`.
         scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
         if scale is not None:
-            own = 1.0 if options.loss_scale is None else options.loss_scale
-            options = options._replace(
-                loss_scale=TORCH.convert(scale, "float64", TORCH.wide_device(str(scale.device))) * own
-            )
+            scale = TORCH.convert(scale, "float64", TORCH.wide_device(str(scale.device)))
+            options = options._replace(loss_scale=scale * self._keywords.loss_scale)
         return options if found_inf is None else options._replace(found_inf=found_inf)
 
     @untraced
@@ -339,24 +281,7 @@ class FusedOptimizer(KeywordAttributes, wrappers.Wrappable):
 
         Each is a mapping from parameters to tensors, or a tensor for every parameter in the groups' order.
         """
-        params, fed = graph.parameters(self), {}
-        for name, values in inputs.items():
-            if name not in self._rule._inputs:
-                raise TypeError(
-                    f"{type(self).__name__} has no input {name!r}. Its rule takes "
-                    f"{list(self._rule._inputs)}; see @sf.rule(inputs=...)."
-                )
-            if not isinstance(values, Mapping):
-                values = [] if isinstance(values, torch.Tensor) else list(values)
-                if len(values) != len(params):
-                    raise ValueError(
-                        f"{name} must list a tensor, or None, for each of the {len(params)} parameters. Or "
-                        "give a mapping from parameters to tensors."
-                    )
-                values = dict(zip(params, values))
-            fed[name] = {id(param): value for param, value in values.items()}
-            if not fed[name].keys() <= set(map(id, params)):
-                raise ValueError(f"{name} has a key that is none of this optimizer's parameters. Use those.")
+        fed = {name: ranges.checked_input(self, name, values) for name, values in inputs.items()}
         with self._updater.turn:
             self._fed.update(fed)
 
@@ -377,15 +302,15 @@ class FusedOptimizer(KeywordAttributes, wrappers.Wrappable):
     @contextlib.contextmanager
     def accumulating(self) -> Iterator[None]:
         """Backward passes inside this block keep their gradients, even with `in_backward=True`."""
-        consumer = self._consumer
-        if consumer is None:  # without in_backward, that holds for every pass
-            yield
-            return
-        outer, consumer.accumulating = consumer.accumulating, True
+        outer, self._accumulating = self._accumulating, True
         try:
             yield
         finally:
-            consumer.accumulating = outer
+            self._accumulating = outer
+
+    def _claim_gradients(self) -> None:
+        if self._consumer is not None:
+            self._consumer.claim(graph.parameters(self))
 
     def _require_between_steps(self, action: str) -> None:
         if self._consumer is not None:
@@ -400,8 +325,7 @@ class FusedOptimizer(KeywordAttributes, wrappers.Wrappable):
         norm = self._updater.statistics.norm
         if norm is None:
             return None
-        wide = any(param.dtype is torch.float64 for group in self.param_groups for param in group["params"])
-        return norm.clone() if wide else norm.float()
+        return norm.clone() if torch.float64 in {p.dtype for p in graph.parameters(self)} else norm.float()
 
     @property
     @untraced
@@ -422,13 +346,7 @@ class FusedOptimizer(KeywordAttributes, wrappers.Wrappable):
 
         Each is given by its name if it came with one, or else by its position in the groups.
         """
-        positions = self._updater.nonfinite()
-        if not positions:
-            return []
-        params = [param for group in self.param_groups for param in group["params"]]
-        members, listed = self._members(), {id(param): at for at, param in enumerate(params)}
-        found = sorted((members[position] for position in positions), key=lambda pair: listed[id(pair[1])])
-        return [traced.group.name_of(param) or listed[id(param)] for traced, param in found]
+        return inspection.nonfinite(self)
 
     # State and checkpoints
 
@@ -451,18 +369,6 @@ class FusedOptimizer(KeywordAttributes, wrappers.Wrappable):
             self.state[param] = HostState()
         self.state[param].clear()
         self.state[param].update(arrays)
-
-    def _states(self, params: list[torch.Tensor]) -> list[dict[str, Any]]:
-        # Hashing a tensor runs Python code, so neither way does it. Mostly state is in the parameters' order.
-        state = vars(self._proxy)["state"]
-        if len(state) == len(params) and all(map(is_, state, params)):
-            return list(state.values())
-        by_id = dict(zip(map(id, state), state.values()))
-        return list(map(by_id.get, map(id, params), repeat(_NO_STATE)))
-
-    def _saver(self, params: list[torch.Tensor]) -> SaveState:
-        owner = self._proxy
-        return lambda position, arrays: owner._store(params[position], arrays)
 
     @untraced
     def state_dict(self) -> dict[str, Any]:
@@ -499,7 +405,7 @@ class FusedOptimizer(KeywordAttributes, wrappers.Wrappable):
         """A copy of `model.state_dict()` with the float32 weights that 16-bit parameters stand for."""
         self._swap.require_live("master_state_dict()")
         with self._updater.turn:
-            return averaging.export(self, model, inspection.masters(self), keep_dtypes=False)
+            return inspection.model_state(self, model, inspection.masters(self), keep_dtypes=False)
 
     def summary(self) -> str:
         """A table with each parameter's name, rule, storage and bytes of state, and the totals."""
@@ -523,7 +429,7 @@ class FusedOptimizer(KeywordAttributes, wrappers.Wrappable):
     def averaged_state_dict(self, model: torch.nn.Module) -> dict[str, Any]:
         """A copy of `model.state_dict()` with the weight average in place of each parameter."""
         with self._updater.turn:
-            return averaging.export(self, model, averaging.averages(self), keep_dtypes=True)
+            return inspection.model_state(self, model, self._swap.averages(), keep_dtypes=True)
 
     def swap_in_average(self) -> None:
         """Puts the weight average in the model until `swap_out_average`. Checkpoints keep both."""
@@ -541,17 +447,4 @@ class FusedOptimizer(KeywordAttributes, wrappers.Wrappable):
     def reset_average(self) -> None:
         """Starts the average and its warm-up again from the model's weights, which become the live ones."""
         with self._updater.turn:
-            self._require_between_steps("reset_average()")
-            averaging.reset(self)
-            if self._swap.holds_average:
-                self._swap.adopt()
-
-    def _live_weights_for(
-        self, param: torch.Tensor, state: Mapping[str, Any], hypers: Mapping[str, Any]
-    ) -> torch.Tensor | None:
-        """The weights to train on whose evaluation weights are the parameter's, if the rule can tell."""
-        return None
-
-    def _watch_shards(self) -> None:
-        if self._swap.has_modes or any(self._keywords_of(group).storage.ema for group in self.param_groups):
-            self._swap.gathered.watch(graph.parameters(self))
+            self._swap.reset_average()

@@ -35,21 +35,16 @@ def register(optimizer: FusedOptimizer) -> Tensor:
     return torch.tensor(number, device="cpu")
 
 
-def _groups(optimizer: FusedOptimizer) -> list[dict[str, Any]]:
-    # If traced code reads `param_groups`, Dynamo guards every rate in the groups.
-    return optimizer._traced_groups if torch.compiler.is_compiling() else optimizer.param_groups
-
-
 def parameters(optimizer: FusedOptimizer) -> list[Tensor]:
-    """Every parameter, in a way that traced code may use."""
-    return [param for group in _groups(optimizer) for param in group["params"]]
+    """Every parameter. If traced code read `param_groups`, Dynamo would guard every rate in them."""
+    return [param for group in optimizer._traced_groups for param in group["params"]]
 
 
 def is_traceable(optimizer: FusedOptimizer) -> bool:
     """Whether the step can be an operator in the graph."""
     if not private_traced.can_inspect_trace() or optimizer._consumer is not None:
         return False
-    if any(group.get("differentiable") for group in _groups(optimizer)):
+    if any(group.get("differentiable") for group in optimizer._traced_groups):
         return False
     return all(
         type(param) in (Tensor, torch.nn.Parameter) and TORCH.table(param) is None

@@ -1,7 +1,8 @@
-"""Shows what an optimizer holds: decoded state, master weights, and a table of both."""
+"""Shows what an optimizer holds: decoded state, a model of its masters or averages, and a table."""
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from stepfuse.bridge.tensors import shards
+from stepfuse.bridge.tensors import private_sharded, shards
 from stepfuse.bridge.tensors.adapter import TORCH
 from stepfuse.compiler.recipe import Dtypes, recipe
 from stepfuse.compiler.storage import Format, Shaped, Storage, coded_formats, param_format
@@ -17,6 +18,7 @@ from stepfuse.ir.dtypes import ITEMSIZE, compute_dtype, dtype_name
 from stepfuse.ir.extents import ELEMENT
 from stepfuse.lang.gradients import GradientHandling
 from stepfuse.lang.state import STORAGE_KEYS
+from stepfuse.optim.core import graph
 from stepfuse.step.request import Offload, TracedGroup
 from stepfuse.step.state import ParamState, storage_for
 
@@ -58,6 +60,48 @@ def masters(optimizer: FusedOptimizer) -> dict[Tensor, Tensor]:
             has_master = form.slots[1].name in optimizer.state.get(param, {})
             found[param] = _decoded(optimizer, traced, param, form) if has_master else param.detach().float()
     return found
+
+
+def _require_model(optimizer: FusedOptimizer, model: torch.nn.Module, state: dict[str, Any]) -> None:
+    """Refuses a model whose live weights would pass for its average."""
+    held, own = {id(param) for _, param in optimizer._members()}, dict(model.named_parameters())
+    is_flat = any(map(private_sharded.is_managed_by_fsdp1, own.values()))
+    if is_flat or held.isdisjoint(map(id, state.values())):
+        raise ValueError(
+            f"The optimizer does not hold the tensors in the state_dict() of this {type(model).__name__}, so "
+            "it has nothing in their place. Give the model that it trains. Under FSDP1, call "
+            "model.state_dict() inside `with optimizer.averaged():`, and copy the result there."
+        )
+    for name, param in () if optimizer.norm_group is None else own.items():
+        if param.requires_grad and id(param) not in held:
+            raise ValueError(
+                f"The state of {name!r} is on another rank of norm_group. Load the whole optimizer's "
+                "state_dict() into a plain optimizer, and ask that one."
+            )
+
+
+def model_state(
+    optimizer: FusedOptimizer, model: torch.nn.Module, replacements: dict[Tensor, Tensor], keep_dtypes: bool
+) -> dict[str, Any]:
+    """A copy of the model's state, with other values for some parameters. Tied weights stay tied."""
+    state = model.state_dict(keep_vars=True)
+    _require_model(optimizer, model, state)
+    copies: dict[int, Tensor] = {}
+    for name, value in state.items():
+        if isinstance(value, Tensor) and id(value) not in copies:
+            new = replacements.get(value, value).detach()
+            copies[id(value)] = new.to(value.device, value.dtype if keep_dtypes else new.dtype, copy=True)
+        state[name] = copies[id(value)] if isinstance(value, Tensor) else copy.deepcopy(value)
+    return state
+
+
+def nonfinite(optimizer: FusedOptimizer) -> list[str | int]:
+    """The name, or else the place in the groups, of each parameter whose last gradient was not finite."""
+    if not (positions := optimizer._updater.nonfinite()):
+        return []
+    members, places = optimizer._members(), {id(p): at for at, p in enumerate(graph.parameters(optimizer))}
+    found = sorted((members[position] for position in positions), key=lambda pair: places[id(pair[1])])
+    return [traced.group.name_of(param) or places[id(param)] for traced, param in found]
 
 
 def _forecast(traced: TracedGroup, param: Tensor) -> tuple[dict[str, Format], int]:

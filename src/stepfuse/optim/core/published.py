@@ -1,7 +1,5 @@
 """What the optimizers that follow another package share: its checkpoints, and its counts by group."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

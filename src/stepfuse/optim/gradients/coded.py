@@ -17,19 +17,20 @@ from stepfuse.bridge.tensors.adapter import TORCH
 from stepfuse.bridge.tensors.stand_in import Gradient, StandIn, gradients_of
 from stepfuse.compiler.gradient_code import GradientCode, decoding, encoding
 from stepfuse.interrupts import uninterrupted
-from stepfuse.ir.dtypes import FLOATS, dtype_name
+from stepfuse.ir.dtypes import FLOATS
 from stepfuse.ir.extents import Shape
 from stepfuse.ir.graph import REDUCTIONS, walk
 from stepfuse.lang.functions import is_debugging
 from stepfuse.lang.gradients import NORM
 from stepfuse.lang.rule_graph import Trace
-from stepfuse.optim.gradients import launches
-from stepfuse.optim.gradients.consumer import SMALLEST_BUCKET, Bucket, GradientConsumer, traces_of, unshared
+from stepfuse.optim.core import graph
+from stepfuse.optim.gradients.consumer import Bucket, GradientConsumer, launch, traces_of, unshared
 from stepfuse.step.request import Group
 
 if TYPE_CHECKING:
     from stepfuse.optim.core.base import FusedOptimizer
 
+_SMALL = 1 << 20  # bytes; a larger gradient is worth a launch of its own
 _NAMES = {getattr(torch, name): name for name in FLOATS}
 
 
@@ -55,15 +56,23 @@ class CodedGradient(Gradient):
         super().__init__(plain, consumer)
         known = tuple(param.shape), tuple(plain.shape), param.is_contiguous(), consumer.traces.get(id(param))
         self.form, self._scales, self._scales_shape = _layout(*known)
-        self.addend: Tensor | None = None
-        self.roundings = 0
-        self._arrays: dict[str, Tensor] = {}
         self._is_captured = False
+        self.become(plain)
+
+    def become(self, plain: Tensor) -> None:
+        if self._is_captured and not TORCH.capturing():
+            raise RuntimeError(
+                "A CUDA graph writes this gradient as grad_dtype='int8' codes, so it cannot become an "
+                "ordinary tensor for a view or a copy_. Read it through clone(), or drop grad_dtype."
+            )
+        self.plain, self.roundings = plain, 0
+        self.addend: Any = None
+        self._numbers: Any = None  # the scales and then the norm, so that one product changes both
+        self._arrays: dict[str, Tensor] = {}
 
     def work(self) -> tuple[Any, dict[str, Tensor]]:
         """The program and the arrays that code what waits."""
         values, adds = (self.addend, True) if self.plain is None else (self.plain, False)
-        assert values is not None
         if not self._arrays:
             with private.outside_inference_mode():
                 self._numbers = values.new_empty(math.prod(self._scales_shape) + 1, dtype=torch.float32)
@@ -80,23 +89,12 @@ class CodedGradient(Gradient):
 
     def arrays(self, on_host: bool) -> tuple[Tensor, dict[str, Tensor]]:
         """What the update reads: the codes, and the arrays beside them."""
-        beside = dict(self._settled())
-        if on_host:
-            beside = {name: array.cpu() for name, array in beside.items()}
+        beside = {name: array.cpu() if on_host else array for name, array in self._settled().items()}
         return beside.pop("grad"), beside
-
-    def become(self, plain: Tensor) -> None:
-        if self._is_captured and not TORCH.capturing():
-            raise RuntimeError(
-                "A CUDA graph writes this gradient as grad_dtype='int8' codes, so it cannot become an "
-                "ordinary tensor for a view or a copy_. Read it through clone(), or drop grad_dtype."
-            )
-        self.plain, self.addend, self._arrays, self.roundings = plain, None, {}, 0
-        vars(self).pop("_numbers", None)
 
     def read(self) -> Tensor:
         arrays = {"values": self.blank(), **self._settled()}
-        launches.run([(decoding(self.form, dtype_name(self.dtype)), arrays)], {})
+        launch([(decoding(self.form, _NAMES[self.dtype]), arrays)], {})
         return arrays["values"]
 
     def write(self, values: Tensor, is_exact: bool) -> None:
@@ -109,7 +107,7 @@ class CodedGradient(Gradient):
 
     def add(self, other: Tensor) -> None:
         self._settled()
-        if other.nbytes < SMALLEST_BUCKET // 8:
+        if other.nbytes < _SMALL:
             self.addend = other.clone()  # its owner may write it before the bucket goes
         else:
             self.addend = other
@@ -142,7 +140,8 @@ class Coder(GradientConsumer):
         return param.dtype in _NAMES and super().wants(param)
 
     def consume(self, optimizer: FusedOptimizer, bucket: Bucket) -> None:
-        self.encode([own for _, own in unshared(bucket) if own.plain is not None or own.addend is not None])
+        sums = [own for _, own in bucket if own.addend is not None]
+        self.encode(sums + [own for _, own in unshared(bucket)])
 
     def step(self, optimizer: FusedOptimizer, groups: list[Group], params: list[Tensor], grads: Any) -> None:
         # Ranks must run the same programs, though only some may have made a view of their shard.
@@ -155,18 +154,17 @@ class Coder(GradientConsumer):
         by_roundings = defaultdict(list)
         for gradient in gradients:
             by_roundings[gradient.roundings].append(gradient)
-        step = self._step_count()
         for roundings, own in by_roundings.items():
+            numbers = {"step": self._step_count(), "roundings": roundings}
             with uninterrupted:
-                launches.run([gradient.work() for gradient in own], {"step": step, "roundings": roundings})
+                launch([gradient.work() for gradient in own], numbers)
                 for gradient in own:
                     gradient.plain, gradient.addend, gradient.roundings = None, None, roundings + 1
 
     def _step_count(self) -> Any:
+        """That of the first parameter that has one."""
         optimizer = self.optimizer()
-        if optimizer is not None and optimizer.state:
-            for group in optimizer.param_groups:
-                for param in group["params"]:
-                    if "step" in (state := optimizer.state.get(param, ())):
-                        return TORCH.number("The step count", torch.as_tensor(state["step"]))[0]
+        for param in graph.parameters(optimizer) if optimizer is not None and optimizer.state else ():
+            if "step" in (state := optimizer.state.get(param, ())):
+                return TORCH.number("The step count", torch.as_tensor(state["step"]))[0]
         return 0.0

@@ -9,17 +9,23 @@ from __future__ import annotations
 import functools
 import threading
 import weakref
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
+from stepfuse import backends
 from stepfuse.bridge.tensors import pages, private, private_sharded, shards
 from stepfuse.bridge.tensors.adapter import TORCH
 from stepfuse.bridge.tensors.stand_in import Gradient, StandIn, gradients_of
+from stepfuse.compiler.program import Program
 from stepfuse.lang.rule_graph import Trace
+from stepfuse.runtime.adapter import IRREGULAR
+from stepfuse.runtime.batches import Launch
+from stepfuse.runtime.cache import Cache
+from stepfuse.runtime.tasks import Task
 from stepfuse.step.request import Group, TracedGroup
 
 if TYPE_CHECKING:
@@ -37,6 +43,7 @@ class _Hook:
     def __init__(self, param: Tensor) -> None:
         self.consumer: weakref.ref[GradientConsumer] | None = None
         self.identity = private.identity(param)
+        param.register_post_accumulate_grad_hook(self)
 
     @private.untraced_once_imported
     def __call__(self, param: Tensor) -> None:
@@ -46,6 +53,7 @@ class _Hook:
 
 
 _hooks: weakref.WeakValueDictionary[int, _Hook] = weakref.WeakValueDictionary()  # by the parameters' ids
+_prepared: Cache[Launch] = Cache(1024)
 
 
 def release(params: Iterable[Tensor]) -> None:
@@ -65,38 +73,52 @@ def traces_of(groups: Sequence[Group]) -> dict[int, Trace]:
     return found
 
 
+def _task(program: Program, arrays: Mapping[str, Tensor]) -> Task:
+    buffers = {name: TORCH.describe(array, "a gradient", write=False) for name, array in arrays.items()}
+    values = buffers["values"]
+    return Task(program, values.shape, buffers, shard=buffers.get("param", values).shard)
+
+
+def launch(work: Sequence[tuple[Program, Mapping[str, Tensor]]], numbers: Mapping[str, Any]) -> None:
+    """Runs each program on its arrays, which are named as its slots. A "param" says how they are sharded."""
+    values = [array for _, arrays in work for array in arrays.values()]
+    addresses, fingerprints = TORCH.fingerprints(values)
+    key = (backends.forced(), *[program for program, _ in work], fingerprints.tobytes())
+    prepared = _prepared.take(key)
+    if prepared is None:
+        prepared = Launch(TORCH, [_task(program, arrays) for program, arrays in work], lasting=True)
+        if IRREGULAR in fingerprints:  # it reads a copy, as of a conjugated view
+            return prepared.run([numbers])
+        del prepared.arrays
+    prepared.run([numbers], arrays=(values, addresses))
+    _prepared.put(key, prepared)
+
+
 def unshared(bucket: Bucket) -> Bucket:
-    """Leaves out the gradients whose memory someone else can still write, as through a flat buffer."""
-    storages = [None if own.plain is None else own.plain.untyped_storage() for _, own in bucket]
-    ours = Counter(map(id, storages))
-    return [
-        (param, gradient)
-        for (param, gradient), storage in zip(bucket, storages)
-        # FSDP2 holds on to its own buffer for a while, but never writes it again.
-        if storage is None or private.users_of(storage) <= ours[id(storage)] or shards.is_distributed(param)
-    ]
+    """The ordinary tensors in a bucket, but for those that someone else can write, as in a flat buffer."""
+    bucket = [(param, own) for param, own in bucket if own.plain is not None and not own.is_lent]
+    found = zip(bucket, private.is_shared([own.plain for _, own in bucket]))
+    # FSDP2 holds on to its own buffer for a while, but never writes it again.
+    return [(param, own) for (param, own), shared in found if not shared or shards.is_distributed(param)]
 
 
 class GradientConsumer:
-    """Takes one optimizer's gradients. Subclasses say what becomes of a bucket.
-
-    Attributes:
-        accumulating: Whether backward passes must update nothing.
-    """
+    """Takes one optimizer's gradients. Subclasses say what becomes of a bucket."""
 
     kind: ClassVar[type[Any]]  # of `Gradient`
-    stand_in: ClassVar[type[StandIn]] = StandIn
+    stand_in: ClassVar[Any] = StandIn
+    # Whether other hooks meet the stand-in. If they could reduce a gradient unseen, replicas might part.
+    runs_first: ClassVar[bool] = True
 
     def __init__(self, optimizer: FusedOptimizer) -> None:
         self.optimizer = weakref.ref(optimizer)  # a dropped optimizer must stop at once
-        self.accumulating = False
         self._lock = threading.RLock()  # autograd has a thread for each device
         self._claimed: dict[int, weakref.ref[_Hook]] = {}  # by the parameters' ids
         self._heap = pages.HeapLimit()
         self._passes: set[int] = set()  # the backward passes that have not ended
         self._bucket: dict[Gradient, Tensor] = {}  # with their parameters
         self._filled = self._total = 0  # bytes
-        self._stream: torch.Stream | None = None
+        self._place: tuple[torch.device, torch.Stream] | None = None  # of the bucket, unless that is the host
         self._storage: int | None = None  # of the bucket's last gradient
 
     def claim(self, params: Sequence[Tensor]) -> None:
@@ -105,13 +127,12 @@ class GradientConsumer:
             hook = self._claimed[id(param)]() if id(param) in self._claimed else None
             if hook and hook.consumer and hook.consumer():  # this one, or a newer optimizer's
                 continue
-            if not (param.requires_grad and param.is_leaf) or TORCH.table(param) is not None:
-                continue
-            if (hook := _hooks.get(id(param))) is None:
-                hook = _hooks[id(param)] = _Hook(param)
-                param.register_post_accumulate_grad_hook(hook)
-            hook.consumer, self._claimed[id(param)] = weakref.ref(self), weakref.ref(hook)
-            self._total += param.numel() * param.element_size()
+            if param.requires_grad and param.is_leaf and not is_lazy(param) and TORCH.table(param) is None:
+                hook = _hooks[id(param)] = _hooks.get(id(param)) or _Hook(param)
+                hook.consumer, self._claimed[id(param)] = weakref.ref(self), weakref.ref(hook)
+                if self.runs_first:
+                    private.put_accumulate_hook_first(param, hook)
+                self._total += param.numel() * param.element_size()
 
     def restore_hook(self, param: Tensor) -> bool:
         """Hooks a parameter again if `torch.utils.swap_tensors` has unhooked it, and says whether it had."""
@@ -135,14 +156,14 @@ class GradientConsumer:
             if gradient is None:
                 return
             device = gradient.device
+            place = None if device.type == "cpu" else (device, torch.accelerator.current_stream(device.index))
             is_whole = gradient.plain is not None and type(param) is torch.nn.Parameter
             storage = id(gradient.plain.untyped_storage()) if is_whole else None
-            stream = None if device.type == "cpu" else torch.accelerator.current_stream(device.index)
             is_full = self._filled >= max(SMALLEST_BUCKET, self._total // _MOST_BUCKETS)
             # Parts of one buffer stay together, since it is freed only when all of them are.
-            if stream != self._stream or (is_full and (storage is None or storage != self._storage)):
+            if place != self._place or (is_full and (storage is None or storage != self._storage)):
                 self.flush()
-            self._stream, self._storage = stream, storage
+            self._place, self._storage = place, storage
             self._filled += param.numel() * param.element_size()  # of all ranks, so that they agree
             self._bucket[gradient] = param
             gradient.wait()
@@ -175,22 +196,21 @@ class GradientConsumer:
 
     def flush(self) -> None:
         """Consumes the bucket on the stream that it came on, which under FSDP2 is not the caller's."""
-        optimizer, stream = self.optimizer(), self._stream
+        optimizer = self.optimizer()
         if optimizer is None or not self._bucket:
             return
         with optimizer._updater.turn, TORCH.recording(False):
-            found = gradients_of(
-                [param.grad for param in self._bucket.values()]
-            )  # some may have been dropped
+            found = gradients_of([param.grad for param in self._bucket.values()])  # unless they were dropped
             bucket = [(param, own) for (own, param), now in zip(self._bucket.items(), found) if own is now]
             filled, self._filled, self._bucket = self._filled, 0, {}
-            if stream is None:
+            if self._place is None:
                 self.consume(optimizer, bucket)
                 self._heap.note_freed(filled)
                 return
+            device, stream = self._place
             with stream:
                 self.consume(optimizer, bucket)
-            if (current := torch.accelerator.current_stream(stream.device_index)) != stream:
+            if (current := torch.accelerator.current_stream(device.index)) != stream:
                 current.wait_stream(stream)
 
     def step(self, optimizer: FusedOptimizer, groups: list[Group], params: list[Tensor], grads: Any) -> None:
@@ -198,16 +218,13 @@ class GradientConsumer:
         self.flush()
         self._passes.clear()
         optimizer._check_gradients(params, grads)
-        grads, options = list(grads), optimizer._step_options()
         beside: list[dict[str, Tensor]] = [{}] * len(grads)
         for position, gradient in enumerate(gradients_of(grads)):
             if type(gradient) is self.kind and gradient.plain is None:
-                grads[position], beside[position] = gradient.arrays(on_host=bool(options.offload))
+                grads[position], beside[position] = gradient.arrays(on_host=bool(optimizer.offload))
             elif grads[position] is not None:
                 self.restore_hook(params[position])
-        states = optimizer._states(params)
-        optimizer._updater.step(groups, grads, states, optimizer._saver(params), options, beside)
-        self.claim(params)
+        optimizer._updater.step(groups, grads, *optimizer._step_arguments(params), beside)
 
     def wants(self, param: Tensor) -> bool:
         """Whether to take this parameter's gradient. FSDP1 moves its own out of `.grad` at once."""

@@ -28,9 +28,6 @@ class HeldGradient(Gradient):
 
     host: Tensor
 
-    def __init__(self, plain: Tensor, consumer: Holder, param: Tensor) -> None:
-        super().__init__(plain, consumer)
-
     def become(self, plain: Tensor) -> None:
         self.plain = plain
         del self.host
@@ -84,16 +81,15 @@ class Holder(GradientConsumer):
     def consume(self, optimizer: FusedOptimizer, bucket: Bucket) -> None:
         place: Any = optimizer._keywords.step_options.offload
         for param, gradient in unshared(bucket):
-            if gradient.plain is not None:
-                gradient.host = self._array_for(param, gradient.plain, place.directory).detach()
-                self.send(gradient.plain, gradient.host, adds=False)
-                gradient.plain = None
+            gradient.host = self._array_for(param, gradient.plain, place.directory).detach()
+            self.send(gradient.plain, gradient.host, adds=False)
+            gradient.plain = None
 
     def _array_for(self, param: Tensor, grad: Tensor, directory: str | None) -> Tensor:
         """The parameter's last array, unless someone has kept the gradient that is in it."""
-        held: Any = self._arrays.get(id(param))
-        is_free = held is not None and private.users_of(held.untyped_storage()) == 1
-        if not is_free or (held.shape, held.dtype) != (grad.shape, grad.dtype):
+        held = self._arrays.get(id(param))
+        is_alike = held is not None and (held.shape, held.dtype) == (grad.shape, grad.dtype)
+        if not is_alike or any(private.is_shared([self._arrays[id(param)]])):
             self._arrays[id(param)] = pages.zeroed(torch.empty_like(grad, device="cpu"), directory)
         return self._arrays[id(param)]
 

@@ -14,21 +14,19 @@ from itertools import compress
 from typing import TYPE_CHECKING, Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from stepfuse.bridge.tensors import private, shards
 from stepfuse.bridge.tensors.adapter import TORCH
 from stepfuse.bridge.tensors.stand_in import Gradient, StandIn, gradients_of
 from stepfuse.compiler.gradient_code import measuring
-from stepfuse.integrations import accumulation
+from stepfuse.integrations import trainers
 from stepfuse.ir.dtypes import compute_dtype, dtype_name
 from stepfuse.ir.graph import walk
 from stepfuse.lang.gradients import NORM, group_grad_norm
 from stepfuse.lang.rule_graph import Trace
 from stepfuse.optim.core import graph
-from stepfuse.optim.gradients import launches
-from stepfuse.optim.gradients.consumer import Bucket, GradientConsumer, traces_of
+from stepfuse.optim.gradients.consumer import Bucket, GradientConsumer, launch, traces_of, unshared
 from stepfuse.step.keywords import KEEP_GRADIENTS, needs_all_gradients
 from stepfuse.step.request import Group, StepOptions
 from stepfuse.step.totals import GradientStatistics
@@ -78,19 +76,33 @@ def _settings(groups: Sequence[Group], options: StepOptions) -> dict[str, Any]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _require_separable(trace: Trace) -> None:
+def _calls_library(trace: Trace) -> bool:
+    """Whether a rule calls the array library. It refuses one that needs all gradients at once."""
     if trace.totals or trace.shared:
         raise needs_all_gradients("A rule that adds up all parameters")
     if group_grad_norm().node in walk(trace.updates.values()):
         raise needs_all_gradients("Clipping by a group's norm")
+    return trace.has_arrays
 
 
-def require_separable(groups: Sequence[Group]) -> bool:
-    """Refuses a rule that needs all gradients at once, and says whether the rule calls the array library."""
-    traces = set(traces_of(groups).values())
-    for trace in traces:
-        _require_separable(trace)
-    return any(trace.has_arrays for trace in traces)
+@functools.cache
+def _measuring(dtype: torch.dtype) -> Any:
+    name = dtype_name(dtype.to_real())
+    return measuring(name, compute_dtype(name))
+
+
+def _local(param: Tensor, grad: Any) -> Any:
+    """This rank's part of a gradient that has waited."""
+    part = shards.local(TORCH.aligned(grad, param))
+    return part.gradient.values() if isinstance(part, StandIn) else part
+
+
+def _elements(grad: Any) -> Tensor:
+    """The elements whose norm is the gradient's. A sparse one may name a row twice."""
+    parts = TORCH.sparse_parts(grad, "a gradient")
+    if parts is None:
+        return grad
+    return torch.sparse_coo_tensor(*parts[:2], check_invariants=False).coalesce().values()
 
 
 class SpentGradient(Gradient):
@@ -100,6 +112,8 @@ class SpentGradient(Gradient):
         waiting: Its values, until its bucket goes.
         measured: Its norm after that, over all ranks' parts.
     """
+
+    mark: object  # of the parameter, as the update left it
 
     def __init__(self, plain: Tensor, consumer: Spender, param: Tensor) -> None:
         super().__init__(plain, consumer)
@@ -116,7 +130,7 @@ class SpentGradient(Gradient):
         self.plain, self.waiting, self.measured = plain, None, None
 
     def wait(self) -> None:
-        self.plain, self.waiting = None, self.plain
+        self.plain, self.waiting, self.is_lent = None, self.plain, False
 
     def read(self) -> Tensor:
         if not self.is_zero:
@@ -171,7 +185,7 @@ class SpentStandIn(StandIn):
         converted = copy.copy(args[0].gradient)
         converted.dtype = kwargs.get("dtype") or converted.dtype
         converted.device = kwargs.get("device") or converted.device
-        return cls(converted)
+        return cls(converted, args[0].is_sealed)
 
     def __repr__(self) -> str:  # type: ignore[override]
         if self.gradient.plain is not None:
@@ -187,26 +201,31 @@ class Spender(GradientConsumer):
         discards: Whether gradients are dropped, since the weights have had this batch's already.
     """
 
-    kind, stand_in = SpentGradient, SpentStandIn
+    # Sealing would take a third more of the host's time, which is what this mode is short of.
+    kind, stand_in = SpentGradient, staticmethod(functools.partial(SpentStandIn, is_sealed=False))
+    runs_first = False  # an earlier hook may still read and edit the gradient
 
     def __init__(self, optimizer: FusedOptimizer) -> None:
-        require_separable(optimizer._groups())
         super().__init__(optimizer)
+        self._check_rule(optimizer._groups())
         self.applied: dict[int, SpentGradient] = {}
+        self._updated: set[int] = set()  # the ids of the parameters whose state is known to exist
         self._begun_with: dict[str, Any] | None = None
-        self.discards = self._has_stepped = self._keeps_gradients = self._may_be_replicated = False
+        self.discards = self._keeps_gradients = self._may_be_replicated = False
 
     @property
     def has_spent(self) -> bool:
         """Whether backward has spent a gradient since the last step."""
         return bool(self.applied or self._bucket)
 
+    def _check_rule(self, groups: Sequence[Group]) -> None:
+        self._calls_library = any(list(map(_calls_library, set(traces_of(groups).values()))))
+
     def begin_pass(self) -> None:
         optimizer: Any = self.optimizer()
-        self._keeps_gradients = self.accumulating or accumulation.is_accumulating(optimizer)
+        self._keeps_gradients = optimizer._accumulating or trainers.is_accumulating(optimizer)
         # DDP shows itself only by reading a gradient, which may be a pass late. So the first step waits.
-        has_peers = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-        if has_peers and not self._has_stepped:
+        if not self._updated and shards.has_other_ranks():
             self._may_be_replicated = not any(map(shards.is_distributed, graph.parameters(optimizer)))
 
     def wants(self, param: Tensor) -> bool:
@@ -222,26 +241,26 @@ class Spender(GradientConsumer):
 
     def _begin(self, optimizer: FusedOptimizer) -> None:
         groups, params = optimizer._prepare_step()
-        self._calls_library = require_separable(groups)
-        options = optimizer._step_options()
-        optimizer._updater.begin(groups, optimizer._states(params), optimizer._saver(params), options)
+        self._check_rule(groups)
+        states, save, options = optimizer._step_arguments(params)
+        optimizer._updater.begin(groups, states, save, options)
         self._positions = {id(param): position for position, param in enumerate(params)}
         self._norms: dict[torch.device, Tensor] = {}  # on each device, one for every position
         self._begun_with = _settings(groups, options)
 
     def consume(self, optimizer: FusedOptimizer, bucket: Bucket) -> None:
-        bucket = [(param, own) for param, own in bucket if own.waiting is not None]
+        for _, own in bucket:  # any that is not applied now waits for `step()`, as an ordinary tensor
+            if own.waiting is not None:
+                own.plain, own.waiting = own.waiting, None
         try:
-            if bucket and self._begun_with is None:
+            if (bucket := unshared(bucket)) and self._begun_with is None:
                 self._begin(optimizer)
-            listed = [(param, own) for param, own in bucket if id(param) in self._positions]
-            norms = self._apply(optimizer, [param for param, _ in listed], [own.waiting for _, own in listed])
-            for (param, own), norm in zip(listed, norms):
-                own.waiting, own.measured, self.applied[id(param)] = None, norm, own
+            bucket = [(param, own) for param, own in bucket if id(param) in self._positions]
+            params = [param for param, _ in bucket]
+            norms = self._apply(optimizer, params, [own.plain for _, own in bucket])
+            for (param, own), norm, mark in zip(bucket, norms, private.marks(params)):
+                own.plain, own.measured, own.mark, self.applied[id(param)] = None, norm, mark, own
         finally:
-            for _, own in bucket:
-                if own.waiting is not None:
-                    own.become(own.waiting)
             if not self.applied:  # nothing has changed, so the caller may mend the cause and start again
                 self._close(optimizer)
 
@@ -250,21 +269,25 @@ class Spender(GradientConsumer):
         if not params:
             return []
         optimizer._check_gradients(params, grads)
-        positions, work, norms = [self._positions[id(param)] for param in params], [], []
-        for param, grad, position in zip(params, grads, positions):
+        work, norms = [], []
+        for param, grad in zip(params, grads):
             if param.device not in self._norms:
                 wide = TORCH.wide_device(str(param.device))
                 self._norms[param.device] = TORCH.zeros((len(self._positions),), "float64", wide)
-            norms.append(self._norms[param.device][position])
+            norms.append(self._norms[param.device][self._positions[id(param)]])
             values = grad if type(grad) is Tensor and grad.layout is torch.strided else _elements(grad)
             work.append((_measuring(values.dtype), {"values": values, NORM: norms[-1], "param": param}))
-        launches.run(work, {})
-        chosen = list(zip(positions, grads, [{NORM: norm} for norm in norms]))
+        launch(work, {})
+        keys = list(map(id, params))
+        chosen = list(zip(keys, grads, [{NORM: norm} for norm in norms]))
         # On a device the kernels skip by themselves. The host waits only if it has work to hold back.
-        if (self._calls_library or norms[0].is_cpu or not self._has_stepped) and not TORCH.capturing():
+        has_work = self._calls_library or not self._updated.issuperset(keys)
+        if (has_work or norms[0].is_cpu) and not TORCH.capturing():
             chosen = list(compress(chosen, map(math.isfinite, norms)))
         if chosen:
-            optimizer._updater.apply(*map(list, zip(*chosen)))
+            keys, grads, beside = map(list, zip(*chosen))
+            optimizer._updater.apply([self._positions[key] for key in keys], grads, beside)
+            self._updated.update(keys)
         return norms
 
     def second_gradient(self, key: int) -> RuntimeError:
@@ -292,40 +315,51 @@ class Spender(GradientConsumer):
                 name = next(name for name in {**now, **then} if now.get(name) != then.get(name))
                 raise _too_late(f"The {name} changed")
             left = self._left(params, grads)
-            if [param for param, _ in left if self.restore_hook(param)]:
-                raise RuntimeError(
-                    "torch.utils.swap_tensors took the hooks of in_backward=True off the parameters, so this "
-                    "pass kept their gradients. They are hooked again: call step() once more. To spare that "
-                    "memory, load and move the model before you make the optimizer."
-                )
             norms = self._apply(optimizer, [param for param, _ in left], [_local(*pair) for pair in left])
             optimizer._updater.end()
             self._record(optimizer, len(self.applied) + len(left))
         finally:
             self._close(optimizer)
             self._passes.clear()
-        for (param, grad), norm in zip(left, norms):
-            if grad is param.grad and id(param) in self._claimed:  # it is spent too
-                if (own := self.adopt(param)) is None:
-                    param.grad = None
-                else:
-                    own.plain, own.measured = None, norm
-        self._has_stepped = True
-        self.claim(params)
+        self._mark_spent(left, norms)
 
     def _left(self, params: list[Tensor], grads: list[Any]) -> list[tuple[Tensor, Any]]:
-        """The gradients that have waited for `step()`. One that an earlier step spent is not among them."""
+        """The gradients that have waited for `step()`, with their parameters. It checks the others."""
         left = []
         for param, grad, own in zip(params, grads, gradients_of(grads)):
             is_spent = type(own) is SpentGradient and own.consumer is self and own.measured is not None
             if id(param) not in self.applied:
-                if grad is not None and not is_spent:
+                if grad is not None and not is_spent:  # an earlier step may have spent it
                     left.append((param, grad))
             elif grad is not None and own is not self.applied[id(param)]:
                 raise self.second_gradient(id(param))
             elif not is_spent:
                 self._require_reason("A gradient was dropped")
+        updated = [param for param in params if id(param) in self.applied]
+        if private.marks(updated) != [self.applied[id(param)].mark for param in updated]:
+            raise _too_late("A weight was written")
+        if [param for param, _ in left if self.restore_hook(param)]:
+            raise RuntimeError(
+                "torch.utils.swap_tensors took the hooks of in_backward=True off the parameters, so this "
+                "pass kept their gradients. They are hooked again: call step() once more. To spare that "
+                "memory, load and move the model before you make the optimizer."
+            )
         return left
+
+    def _mark_spent(self, left: list[tuple[Tensor, Any]], norms: list[Tensor]) -> None:
+        """Frees the gradients that `step()` has applied, but for those in a buffer of the caller's."""
+        dense = {
+            id(param): _local(param, grad)
+            for param, grad in left
+            if grad is param.grad and grad.layout is torch.strided and not shards.is_distributed(grad)
+        }
+        shared = set(compress(dense, private.is_shared(list(dense.values()))))
+        for (param, grad), norm in zip(left, norms):
+            if grad is param.grad and id(param) in self._claimed and id(param) not in shared:
+                if (own := self.adopt(param)) is None:
+                    param.grad = None
+                else:
+                    own.plain, own.measured = None, norm
 
     def _record(self, optimizer: FusedOptimizer, count: int) -> None:
         """Tells the optimizer what its `count` gradients came to."""
@@ -354,7 +388,9 @@ class Spender(GradientConsumer):
             raise _too_late(what)
 
     def before(self, action: str) -> None:
-        if action == "state_dict()":
+        if action == "load_state_dict()":
+            self._updated.clear()
+        elif action == "state_dict()":
             if self.applied and self._passes:
                 warnings.warn(
                     "A backward pass was cut short, so with in_backward=True only some weights have had this "
@@ -370,23 +406,3 @@ class Spender(GradientConsumer):
         finally:
             self._close(optimizer)
             self._passes &= {private.backward_pass()}
-
-
-@functools.cache
-def _measuring(dtype: torch.dtype) -> Any:
-    name = dtype_name(dtype.to_real())
-    return measuring(name, compute_dtype(name))
-
-
-def _local(param: Tensor, grad: Any) -> Any:
-    """This rank's part of a gradient that has waited."""
-    part = shards.local(TORCH.aligned(grad, param))
-    return part.gradient.values() if isinstance(part, StandIn) else part
-
-
-def _elements(grad: Any) -> Tensor:
-    """The elements whose norm is the gradient's. A sparse one may name a row twice."""
-    parts = TORCH.sparse_parts(grad, "a gradient")
-    if parts is None:
-        return grad
-    return torch.sparse_coo_tensor(*parts[:2], check_invariants=False).coalesce().values()

@@ -1,8 +1,9 @@
 """`train()` and `eval()`, for optimizers whose rule names its evaluation weights."""
 
-from __future__ import annotations
-
+from collections.abc import Mapping
 from typing import Any, Literal
+
+from torch import Tensor
 
 from stepfuse.bridge.tensors.adapter import TORCH
 from stepfuse.optim.core.base import FusedOptimizer
@@ -26,6 +27,12 @@ class EvaluatingOptimizer(FusedOptimizer):
                 "weights. Call optimizer.train() before the forward pass, and optimizer.eval() to evaluate."
             )
         super()._before_step()
+
+    def _live_weights_for(
+        self, param: Tensor, state: Mapping[str, Any], hypers: Mapping[str, Any]
+    ) -> Tensor | None:
+        """The weights to train on whose evaluation weights are the parameter's, if the rule can tell."""
+        return None
 
     def eval(self) -> None:
         """Puts the evaluation weights in the parameters. The training weights wait in the state."""

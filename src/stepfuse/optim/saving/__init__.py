@@ -1,1 +1,0 @@
-"""Checkpoints of optimizer state."""
