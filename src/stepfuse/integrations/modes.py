@@ -36,6 +36,13 @@ class Modes:
         self._handles: list[Any] = []
         self._release()
 
+    def _release(self) -> None:
+        while self._handles:
+            self._handles.pop().remove()
+        self._model: torch.nn.Module | None = None
+        self.optimizers: list[FusedOptimizer] = []
+        self._is_training = self._has_loaded = self._is_flat = False
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Modes, ()  # it serves one run, in one process
 
@@ -103,13 +110,6 @@ class Modes:
         if not has_loaded_best:
             self.evaluate()
         self._release()
-
-    def _release(self) -> None:
-        while self._handles:
-            self._handles.pop().remove()
-        self._model: torch.nn.Module | None = None
-        self.optimizers: list[FusedOptimizer] = []
-        self._is_training = self._has_loaded = self._is_flat = False
 
     def _note_load(self, module: torch.nn.Module, *_: Any) -> None:
         if any(param in own.state for own in self.optimizers for param in module.parameters(recurse=False)):

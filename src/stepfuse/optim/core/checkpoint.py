@@ -106,8 +106,8 @@ def export(optimizer: Any, state_dict: dict[str, Any]) -> None:
         if state or keys[param] in states:
             state = states[keys[param]] = {**state, **awaited}
             _pad_scales(state)
-            if state.get(MASTER_BITS) is not None and (may_be_sent or shards.is_distributed(param)):
-                state[MASTER_BITS] = state[MASTER_BITS].to(torch.int32)  # neither gloo nor NCCL carries int16
+            if (bits := state.get(MASTER_BITS)) is not None and (may_be_sent or shards.is_distributed(bits)):
+                state[MASTER_BITS] = bits.to(torch.int32)  # neither gloo nor NCCL carries int16
     mark_swapped(state_dict)
     if optimizer.offload:
         state_dict["state"] = SavedHostState(states)

@@ -163,7 +163,7 @@ class Coder(GradientConsumer):
 
     def _step_count(self) -> Any:
         """That of the first parameter that has one."""
-        optimizer = self.optimizer()
+        optimizer: Any = self.optimizer()
         for param in graph.parameters(optimizer) if optimizer is not None and optimizer.state else ():
             if "step" in (state := optimizer.state.get(param, ())):
                 return TORCH.number("The step count", torch.as_tensor(state["step"]))[0]

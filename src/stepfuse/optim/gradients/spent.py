@@ -351,7 +351,7 @@ class Spender(GradientConsumer):
         dense = {
             id(param): _local(param, grad)
             for param, grad in left
-            if grad is param.grad and grad.layout is torch.strided and not shards.is_distributed(grad)
+            if not shards.is_distributed(grad) and getattr(grad, "layout", None) is torch.strided
         }
         shared = set(compress(dense, private.is_shared(list(dense.values()))))
         for (param, grad), norm in zip(left, norms):
