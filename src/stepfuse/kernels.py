@@ -215,14 +215,15 @@ def _view(buffer: Buffer) -> tuple[Any, ...]:
 
 def _require_independent(calls: Sequence[KernelCall]) -> None:
     """Refuses destinations that overlap each other or an input, unless that input is the very same view."""
-    uses: list[Use] = []
+    uses: list[tuple[Use, int]] = []
+    addresses: list[int] = []
     for call in calls:
         own = set(map(_view, call.destinations.values()))
         for name, buffer in (call.destinations | call.inputs).items():
             if name in call.destinations or _view(buffer) not in own:
-                uses.append(Use(call.labels[name], buffer, len(uses), name in call.destinations))
-    addresses = np.array([use.buffer.address for use in uses], np.int64)
-    for reader, writer in Footprint(uses).endangered(addresses).items():
+                uses.append((Use(call.labels[name], buffer, name in call.destinations), len(addresses)))
+                addresses.append(buffer.address)
+    for reader, writer in Footprint(uses).endangered(np.array(addresses, np.int64)).items():
         raise shared_memory_error(writer, reader)
 
 

@@ -3,25 +3,16 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
-from operator import attrgetter
+import itertools
+from collections.abc import Sequence
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from stepfuse.ir.dtypes import ITEMSIZE
 from stepfuse.ir.extents import Shape
 from stepfuse.runtime.tasks import Buffer
-
-_outline = attrgetter("dtype", "shape", "strides")
-
-
-@functools.lru_cache(maxsize=4096)
-def _reach(dtype: str, shape: Shape, strides: Shape) -> tuple[int, int]:
-    """The bytes from a buffer's first element to its last, relative to its address."""
-    steps = [(size - 1) * stride * ITEMSIZE[dtype] for size, stride in zip(shape, strides)]
-    return sum(step for step in steps if step < 0), sum(step for step in steps if step > 0) + ITEMSIZE[dtype]
 
 
 def _ghost(address: int, dtype: str, shape: Shape, strides: Shape) -> np.ndarray:
@@ -57,25 +48,34 @@ def shared_memory_error(first: str, second: str) -> ValueError:
     )
 
 
-class Use(NamedTuple):
-    """A buffer that a run reads or writes."""
+@functools.lru_cache(maxsize=4096)
+def _reach(dtype: str, shape: Shape, strides: Shape) -> tuple[int, int]:
+    """The bytes from a buffer's first element to its last, relative to its address."""
+    steps = [(size - 1) * stride * ITEMSIZE[dtype] for size, stride in zip(shape, strides)]
+    return sum(step for step in steps if step < 0), sum(step for step in steps if step > 0) + ITEMSIZE[dtype]
 
-    name: Any
-    buffer: Buffer
-    place: int  # of its address, among a run's
-    is_written: bool
+
+class Use:
+    """A buffer that a run reads or writes. It holds no array."""
+
+    def __init__(self, name: Any, buffer: Buffer, is_written: bool) -> None:
+        self.name, self.is_written, self.device = name, is_written, buffer.device
+        self.outline = (buffer.dtype, buffer.shape, buffer.strides)
+        self.low, self.high = (0, 0) if 0 in buffer.shape else _reach(*self.outline)
 
 
 class Footprint:
-    """The memory of some uses, and of those in an `earlier` footprint, wherever their arrays move."""
+    """The memory of some uses, each with its place among a run's addresses, and of an `earlier` footprint."""
 
-    def __init__(self, uses: Iterable[Use], earlier: Footprint | None = None) -> None:
-        self._uses: list[Use] = [use for use in uses if 0 not in use.buffer.shape]
-        rows = [(place, *_reach(b.dtype, b.shape, b.strides)) for _, b, place, _ in self._uses]
-        self._table: np.ndarray = np.array(rows, np.int64).reshape(-1, 3).T.copy()
+    def __init__(self, uses: Sequence[tuple[Use, int]], earlier: Footprint | None = None) -> None:
+        self._uses: list[Use] = [use for use, _ in uses if use.high]
+        rows = [(place, use.low, use.high, use.is_written) for use, place in uses if use.high]
+        self._table: np.ndarray = np.fromiter(itertools.chain.from_iterable(rows), np.int64).reshape(-1, 4).T
         if earlier is not None:
             self._uses, self._table = earlier._uses + self._uses, np.hstack([earlier._table, self._table])
-        self._clear_for: bytes | None = None  # the addresses that passed the last check
+        self._written, self._read = (self._table[:3].compress(self._table[3] == kind, 1) for kind in (1, 0))
+        self._sorted_for: bytes | None = None  # the addresses that the last checks were made at
+        self._clear_for: bytes | None = None
 
     def endangered(self, addresses: np.ndarray) -> dict[Any, Any]:
         """For each buffer that is read from written memory, one that writes it.
@@ -84,24 +84,28 @@ class Footprint:
         """
         if addresses.tobytes() == self._clear_for:
             return {}
-        bounds = addresses[self._table[0]] + self._table[1:]
-        bounds.sort()  # spans lie apart just if their starts and ends, each in order, take turns
-        found = self._search(addresses) if len((bounds[0, 1:] < bounds[1, :-1]).nonzero()[0]) else {}
+        bases = addresses[self._written[0]]
+        if bases.tobytes() != self._sorted_for:  # mostly only gradients have moved
+            self._starts, ends = np.sort(bases + self._written[1:])
+            self._reaches = np.concatenate([[-1], ends])  # of the spans before each, if all lie apart
+            self._sorted_for, self._are_apart = bases.tobytes(), (self._reaches[:-1] <= self._starts).all()
+        starts, ends = addresses[self._read[0]] + self._read[1:]
+        meeting = (self._reaches[self._starts.searchsorted(ends)] > starts).nonzero()[0]
+        found = {} if self._are_apart and not len(meeting) else self._search(addresses)
         self._clear_for = None if found else addresses.tobytes()
         return found
 
     def _search(self, addresses: np.ndarray) -> dict[Any, Any]:
         """Looks closely at each pair whose spans meet."""
-        bounds = addresses[self._table[0]] + self._table[1:]
-        order = np.argsort(bounds[0], kind="stable")
-        starts, ends = bounds[:, order]
-        stops, found = starts.searchsorted(ends), {}  # the spans that start inside each one stop here
-        writes = np.array([use.is_written for use in self._uses])
+        places, lows, highs, writes = self._table
+        bases, found = addresses[places], {}
+        order = np.argsort(bases + lows, kind="stable")
+        stops = (bases + lows)[order].searchsorted((bases + highs)[order])  # of the spans that start in each
         for rank in np.flatnonzero(stops > np.arange(1, len(stops) + 1)).tolist():
             one, others = self._uses[order[rank]], order[rank + 1 : stops[rank]]
-            for other in map(self._uses.__getitem__, others[writes[others] | one.is_written].tolist()):
-                a, b, distance = one.buffer, other.buffer, int(addresses[other.place] - addresses[one.place])
-                if a.device == b.device and _share_memory(_outline(a), _outline(b), distance):
+            for index in others if one.is_written else others[writes[others] == 1]:
+                other, distance = self._uses[index], int(bases[index] - bases[order[rank]])
+                if one.device == other.device and _share_memory(one.outline, other.outline, distance):
                     if one.is_written and other.is_written:
                         raise shared_memory_error(one.name, other.name)
                     reader, writer = (other, one) if one.is_written else (one, other)

@@ -12,7 +12,6 @@ from stepfuse.ir.graph import Size
 from stepfuse.lang.gradients import NORM
 from stepfuse.lang.rule_graph import Trace
 from stepfuse.runtime.adapter import Adapter
-from stepfuse.runtime.batches import Places
 from stepfuse.runtime.gradients import describe_gradient, require_like
 from stepfuse.runtime.overlap import Use, require_distinct_elements
 from stepfuse.runtime.owners import require_chunks
@@ -35,6 +34,7 @@ class Binding:
         sums: Those that add to the rule's own totals.
         updates: The one that writes, if anything changes.
         read: The names of the buffers that it only reads.
+        uses: The memory that it reads, by its position, and that it may write, by name.
         new_state: The state to store after the update, if any array in it is new.
         hook: What a hashed table does round the update.
     """
@@ -87,7 +87,6 @@ class Binding:
         self.needs_host = not is_same or self.hook is not None
 
         self.read = [] if grad is None else ["grad", *inputs]
-        self._written = {"param": state.name, **{name: state.label(name) for name in state.buffers}}
         self.buffers = buffers = (
             state.visiting(rows, inputs) | beside | (self.hook.buffers if self.hook else {})
         )
@@ -97,8 +96,10 @@ class Binding:
             buffers[INDICES] = rows.indices
         for name in ("param", *self.read) if options.offload else ():
             buffers[name] = buffers[name]._replace(access=Access.REMOTE)
-        for name, label in self._written.items():
-            require_distinct_elements(buffers[name], label)
+        self.uses = {name: Use(position, buffers[name], False) for name in self.read}
+        for name in ("param", *state.buffers):
+            self.uses[name] = Use(state.label(name), buffers[name], True)
+            require_distinct_elements(buffers[name], state.label(name))
 
         shard = self.hook.shard if self.hook else state.param.shard
         task = partial(Task, group=self.group, shard=shard, position=position)
@@ -118,13 +119,6 @@ class Binding:
                 grad = grad._replace(access=Access.REMOTE)
             name, buffer = ("grad", grad) if code is None else (NORM, beside[NORM])
             self.measurements.append(task(chosen.measurement, buffer.shape, {name: buffer}))
-
-    def uses(self, places: Places) -> list[Use]:
-        """The memory that it may write, by name, and the memory that it reads, by its position."""
-        written = [
-            Use(label, self.buffers[name], places[name], True) for name, label in self._written.items()
-        ]
-        return written + [Use(self.position, self.buffers[name], places[name], False) for name in self.read]
 
     def drop_arrays(self) -> None:
         self.buffers = {name: buffer._replace(array=None) for name, buffer in self.buffers.items()}

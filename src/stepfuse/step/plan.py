@@ -52,7 +52,7 @@ class Plan:
         self.measurements, self.sums, self.updates = map(batches, ("measurements", "sums", "updates"))
         self.members, self.transient = members, transient
         self.moved = [binding.position for binding, _ in members if binding.recipe.moves_param]
-        uses = [use for binding, at in members for use in binding.uses(at)]
+        uses = [(use, at[name]) for binding, at in members for name, use in binding.uses.items()]
         self.footprint: Footprint = Footprint(uses, kept.footprint if kept else None)
         if kept is not None:
             self.members, self.moved = kept.members + members, kept.moved + self.moved

@@ -109,7 +109,7 @@ class ParamState:
         self.buffers: dict[str, Buffer] = {}
 
     def label(self, name: str) -> str:
-        return f"state {name!r} of {self.name}"
+        return self.name if name == "param" else f"state {name!r} of {self.name}"
 
     def _device_of(self, slot: Slot) -> str:
         is_wide_scalar = slot.dtype == "float64" and slot.extent == TENSOR
