@@ -1,8 +1,10 @@
 """A fused model is the model's own program: its hooks, edits, state, checkpoints and copies."""
 
 import copy
+import functools
 import gc
 import inspect
+import os
 import pickle
 import random
 import weakref
@@ -12,14 +14,16 @@ from unittest import mock
 import pytest
 import torch
 from support.blocks import WIDTH, Habit, both_ways, captured, checked, regions, sample
-from support.models import assert_alike, tiny, twins
+from support.models import assert_alike, gradients, tiny, twins
 from torch import nn
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import stepfuse as sf
+from stepfuse.nn.fusion import operators
 
 
 @pytest.fixture(autouse=True)
@@ -88,13 +92,97 @@ def test_hand_written_habits(function, is_whole):
     assert is_whole or "act" in [entry.name for entry in report.fused]
 
 
-def test_a_buffer_can_be_updated_before_backward():
+def test_what_torch_does_not_save_can_be_updated_before_backward():
     found = []
-    for model in twins(Habit(centred)):
-        loss = model(sample()).sum()
-        model.shift.add_(1)
-        found.append(torch.autograd.grad(loss, model.weight))
+    for model in twins(Habit(lambda m, x: centred(m, 2 * x + m.bias))):
+        x = sample().requires_grad_()
+        loss = model(x).sum()
+        for tensor in (model.shift, model.bias, x):
+            tensor.detach().add_(1)
+        found.append(torch.autograd.grad(loss, (model.weight, x)))
     assert_close(*found)
+
+
+def test_heads_on_a_frozen_trunk_each_get_a_backward_pass():
+    def heads(m, x):
+        hidden = m.act(2 * x)
+        return m.first(hidden), m.second(hidden)
+
+    models = twins(Habit(heads))
+    for model in models:
+        for output in model(sample()):
+            output.sum().backward()
+    assert_alike(*map(gradients, models))
+
+
+@functools.cache
+def projection():
+    return torch.randn(WIDTH)
+
+
+class Cached(nn.Module):
+    def forward(self, x):
+        return torch.tanh(x * projection())
+
+
+class Catching(nn.Module):
+    def forward(self, x):
+        try:
+            return torch.tanh(x * torch.linalg.cholesky(-torch.eye(2)).sum())
+        except RuntimeError:
+            return x
+
+
+class Flagged(nn.Module):
+    def forward(self, x):
+        return torch.tanh(x * float(os.environ.get("A_MODELS_SCALE", "1")))
+
+
+@pytest.mark.parametrize(
+    ("kind", "word"), [(Cached, "cache"), (Catching, "errors"), (Flagged, "environment")]
+)
+def test_code_that_a_graph_would_change_runs_as_written(kind, word, monkeypatch):
+    model = kind()
+    report = sf.nn.fuse(model)
+    model(sample())
+    monkeypatch.setenv("A_MODELS_SCALE", "2")
+    assert torch.equal(model(sample()), kind()(sample())) and word in report.left[0].note
+
+
+def test_a_failed_assertion_is_the_models_own():
+    def checks(m, x):
+        assert x.isfinite().all()
+        return gate(m, x)
+
+    with pytest.raises(AssertionError):
+        twins(Habit(checks))[0](sample() / 0)
+
+
+def test_an_error_leaves_the_blocks_that_it_was_raised_in():
+    def looks_up(m, x):
+        with torch.no_grad():
+            scale = m.shift[(100 * x).long()]
+        return gate(m, x) * scale
+
+    with pytest.raises(IndexError):
+        twins(Habit(looks_up))[0](sample())
+    assert torch.is_grad_enabled()
+
+
+def test_a_checkpoint_that_stops_early_leaves_autocast_no_old_weights():
+    def ends_in_float32(m, x):
+        hidden = gate(m, x)
+        with torch.autocast("cpu", enabled=False):
+            return torch.tanh(hidden.float() * m.weight)
+
+    model = twins(Habit(ends_in_float32))[0]
+    with torch.autocast("cpu", torch.bfloat16):
+        output = checkpoint(model, sample(), use_reentrant=False)
+    output.sum().backward()
+    for value in (1, 0):
+        nn.init.constant_(model.first.weight, value)
+        with torch.autocast("cpu", torch.bfloat16):
+            assert functional.linear(sample(), model.first.weight).any() == value
 
 
 def test_a_value_that_is_kept_gets_its_whole_gradient():
@@ -138,12 +226,25 @@ def test_a_hook_that_is_added_late_runs_until_it_is_removed(name):
 
 
 def test_late_edits_count():
-    models = twins(Habit(gate))
+    class Helped(Habit):
+        def helper(self, x):
+            return x
+
+    outsider, linear = nn.Tanh(), functional.linear
+    models = twins(Helped(lambda m, x: m.last(outsider(m.helper(gate(m, x))))))
 
     def compare():
         assert_alike(*(both_ways(model, sample()) for model in models))
 
-    compare()
+    for method in (torch.Tensor.sin, torch.Tensor.cos):
+        models[0].last = models[1].last = method
+        compare()
+    with mock.patch.object(Helped, "helper", lambda self, x: 2 * x):
+        compare()
+    with mock.patch.object(functional, "linear", lambda *args: 2 * linear(*args)):
+        compare()
+    with outsider.register_forward_hook(lambda _, __, output: 2 * output):
+        compare()
     with mock.patch.object(nn.SiLU, "forward", lambda self, x: x.cos()):
         compare()
     for model in models:
@@ -190,6 +291,61 @@ def test_a_checkpoints_two_runs_agree_though_only_one_is_watched(watcher, when):
         return x.grad
 
     assert_close(*map(gradient, twins(Habit(gate))))
+
+
+def hooked_if_recorded(m, x):
+    """Dynamo captures it under `no_grad` alone."""
+    y = noisy(m, x)
+    y = functional.scaled_dot_product_attention(y[None], y[None], y[None], dropout_p=0.5)[0]
+    if y.requires_grad:
+        y.retain_grad()
+    return y
+
+
+@pytest.mark.parametrize("trouble", ["no second graph", "counter", "probe"])
+def test_a_reentrant_checkpoint_draws_its_masks_again(trouble):
+    model = twins(Habit(hooked_if_recorded if trouble == "no second graph" else noisy))[0]
+    outputs, x = [], sample().requires_grad_()
+    for _ in range(2):
+        loss = checkpoint(lambda y: outputs.append(model(y)) or outputs[-1], x, use_reentrant=True).sum()
+        if trouble == "probe":
+            with model.act.register_forward_hook(lambda *_: None), torch.no_grad():
+                model(x)
+        with FlopCounterMode(display=False) if trouble == "counter" else torch.enable_grad():
+            loss.backward()
+        assert_close(*outputs[-2:])
+
+
+def test_a_checkpoint_is_recomputed_by_its_own_graph_though_a_more_general_one_has_come():
+    def gradient(model):
+        inputs = [sample(rows).requires_grad_() for rows in (5, 20)]
+        sum(checkpoint(model, x, use_reentrant=False).square().sum() for x in inputs).backward()
+        return inputs[0].grad
+
+    # Rows of 5 are left to torch, but not rows of any length.
+    with mock.patch.object(operators, "_SHORTEST_ROW", WIDTH):
+        assert_close(*map(gradient, twins(Habit(lambda m, x: 2 * gate(m, x).mT.contiguous().softmax(-1)))))
+
+
+def test_a_function_mode_sees_each_call_once():
+    class Doubling(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **(kwargs or {}))
+            return 2 * result if function is functional.linear else result
+
+    models, x = twins(Habit(gate)), sample()
+    with Doubling():
+        outputs = [model(x) for model in models]
+    assert_close(*outputs)
+    with torch.device("cpu"):
+        assert regions(models[0](x)) == 1
+
+
+def test_fusing_goes_on_when_dynamo_is_turned_on_again():
+    model = twins(Habit(gate))[0]
+    with torch.compiler.set_stance("force_eager"):
+        assert regions(model(sample())) == 0
+    assert regions(model(sample())) == 1
 
 
 def test_a_flop_counter_sees_every_product():
@@ -249,11 +405,9 @@ def test_del_frees_a_model_that_has_run():
     model = Habit(gate)
     report = sf.nn.fuse(model)
     both_ways(model, sample())
-    gc.collect()
-    both_ways(model, sample())
     weight = weakref.ref(model.first.weight)
     del model
-    assert weight() is None and str(report)
+    assert weight() is None and str(report) and gc.isenabled()
 
 
 def test_dynamo_is_as_it_was_for_others():

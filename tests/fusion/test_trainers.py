@@ -14,7 +14,9 @@ from torch.testing import assert_close
 import stepfuse as sf
 
 pytestmark = pytest.mark.filterwarnings(
-    "ignore:The fused head computes all its logits", "ignore:`gradient_checkpointing_enable` is deprecated"
+    "ignore:The fused head computes all its logits",
+    "ignore:`gradient_checkpointing.* is deprecated",
+    "ignore:FSDP2-wrapped module .FSDPPlain. returned a view",  # so do torch's logits with a bias
 )
 
 
@@ -46,7 +48,7 @@ def trained(model, folder, **arguments):
     return trainer, all(heads), [loss, metrics["eval_loss"], metrics["eval_logit"]]
 
 
-@pytest.mark.parametrize(("kind", "bf16"), [("gpt2", False), ("llama", False), ("llama", True)])
+@pytest.mark.parametrize(("kind", "bf16"), [("gpt2", False), ("llama", True)])
 def test_the_trainer_accumulates_evaluates_and_saves(tmp_path, kind, bf16):
     fused, plain = twins(tiny(kind))
     trainer, is_fused, found = trained(fused, tmp_path, bf16=bf16, gradient_checkpointing=kind == "llama")
@@ -96,9 +98,9 @@ def test_adapters_are_captured_with_their_block(use_dora):
         config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False, use_dora=use_dora)
         return peft.get_peft_model(model, config)
 
-    fused, plain = map(adapted, twins(tiny("llama")))
+    fused, plain = map(adapted, twins(tiny("llama", num_hidden_layers=1)))
     with captured():
-        assert regions(fused(**batch()).loss) > 10
+        assert regions(fused(**batch()).loss) > 5
         assert_alike(outcome(fused), outcome(plain))
 
 

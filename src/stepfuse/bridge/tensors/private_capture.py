@@ -1,15 +1,16 @@
 """The private names of torch's by which a module's call is taken over, and Dynamo's graphs are read."""
 
-from __future__ import annotations
-
 import contextlib
 import importlib
 import re
 from collections.abc import Callable
+from types import MethodDescriptorType
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+
+from stepfuse.bridge.tensors.private import saved_tensor_hooks
 
 # Where `Module.compile` puts what answers a module's calls. Copies and pickles leave it out.
 CALL = "_compiled_call_impl"
@@ -35,19 +36,44 @@ def has_global_hooks() -> bool:
     return bool(torch.nn.modules.module._has_any_global_hook())
 
 
-def forwards_within(module: nn.Module) -> list[Callable[..., Any]] | None:
-    """The `forward` of the module's class and of each descendant's, or None if a descendant has a hook."""
+def has_function_mode() -> bool:
+    """Whether a `TorchFunctionMode` is active, other than the one that sets a default device."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    return any(type(mode).__module__ != "torch.utils._device" for mode in modes)
+
+
+def modules_within(module: nn.Module) -> list[nn.Module]:
+    """The module and its descendants, in a quarter of the time of `modules()`."""
     found = [module]
-    for parent in found:  # it grows, and takes a quarter of the time of `modules()`
+    for parent in found:  # it grows
         found += [child for child in parent._modules.values() if child is not None]
-    if any(map(has_hooks, found[1:])):
-        return None
-    return [type(item).forward for item in found]
+    return found
 
 
-def dynamo_settings(**changes: Any) -> Any:
+def dynamo_settings(changes: dict[str, Any]) -> Any:
     """A context in which Dynamo has these settings."""
     return importlib.import_module("torch._dynamo").config.patch(changes)
+
+
+def without_compiling(function: Callable[..., Any]) -> Callable[..., Any]:
+    """It runs a graph that Dynamo has made of the function if one fits, and else the function itself."""
+    return torch._dynamo.run(function)
+
+
+def guard_tensor_methods() -> None:
+    """Ties the graph that is being made to each method, such as `Tensor.sin`, that its code was handed."""
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    for source, variable in InstructionTranslator.current_tx().output.variable_tracker_cache.items():
+        if isinstance(vars(variable).get("value"), MethodDescriptorType):
+            install_guard(source.make_guard(GuardBuilder.ID_MATCH))
+
+
+def may_be_recomputed() -> bool:
+    """Whether this code runs as a checkpoint's does: in an autograd function, or with its saving hooked."""
+    is_in_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    return is_in_function or saved_tensor_hooks() is not None
 
 
 def outside_dispatch_modes() -> Any:

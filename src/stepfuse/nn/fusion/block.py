@@ -4,13 +4,13 @@ The choice depends on the module and its arguments alone, never on who calls it 
 So training, recomputation and evaluation round alike.
 """
 
-from __future__ import annotations
-
+import contextlib
 import dis
 import functools
 import inspect
 import weakref
 from collections.abc import Collection
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -21,17 +21,20 @@ from stepfuse.bridge.tensors import private, private_capture
 from stepfuse.bridge.tensors.private_capture import CALL, REPLICATE
 from stepfuse.nn.fused import PLAIN
 from stepfuse.nn.fusion import caches
-from stepfuse.nn.fusion.backend import Notes
-from stepfuse.nn.fusion.capture import Capture, Uncapturable
+from stepfuse.nn.fusion.backend import Notes, SameMasks, is_torch_patched
+from stepfuse.nn.fusion.capture import NO_GAIN, TURNED_OFF, Capture, Uncapturable
+from stepfuse.nn.routing import has_kernels
 
 _FEWEST = 1 << 14  # elements in a module's largest input; with fewer, calling a kernel costs what it saves
-_MOST_GRAPHS = 24  # that one module may ask for
 _MOST_MODULES = 200  # in one graph
 _MOST_REMEMBERED = 64
+_METHODS = frozenset({FunctionType, staticmethod, classmethod, property})
+_FACTORIES = frozenset({"rand", "randn", "randint", "randperm", "tensor", "from_numpy", "zeros", "empty"})
+_TORCHS_ERRORS = frozenset({"Exception", "RuntimeError", "LinAlgError", "OutOfMemoryError"})
 
 
 class Captures(dict[Any, Capture]):
-    """Those of one model, by the code and the parameters' shapes of a block. A copy starts afresh."""
+    """Those of one model, by the classes and the parameters' shapes of a block. A copy starts afresh."""
 
     def __missing__(self, key: Any) -> Capture:
         return self.setdefault(key, Capture())
@@ -50,9 +53,10 @@ class Block:
     def __init__(self, module: nn.Module, captures: Captures) -> None:
         self._module, self._captures = weakref.ref(module), captures
         self.outcome: Notes | str = "it has not run yet, and is captured when it does"
-        self._graphs, self._has_opened = 0, False
+        self._has_opened = False
         self._shapes: list[torch.Size] = []
-        self._past: dict[int | None, Capture | str] = {}
+        self._past: dict[Any, Capture | str] = {}
+        self._is_checkpointed = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Block, (self._module(), self._captures)
@@ -78,8 +82,8 @@ class Block:
             vars(module).pop("forward", None)
 
     def _open(self, module: nn.Module, reason: str) -> str:
-        """Gives the module's children a turn."""
-        if not self._has_opened:
+        """Gives the module's children a turn, if they could gain from one."""
+        if not self._has_opened and reason not in (NO_GAIN, TURNED_OFF):
             self._has_opened = True
             for child in module.children():
                 place(child, self._captures)
@@ -92,35 +96,42 @@ class Block:
             return self._open(module, "it is given no activations")
         if max(map(Tensor.numel, inputs)) < _FEWEST and not backends.forced():
             return "its inputs are too small for kernels to pay"
-        if not (private.is_plain(inputs[0]) and (inputs[0].is_cpu or inputs[0].is_cuda)):
-            return "its input is not ordinary memory on a CPU or on CUDA"
+        first = inputs[0]
+        if not private.is_plain(first) or first.dtype is torch.float64:
+            return "its input is not ordinary memory of 16 or 32 bits"
+        if not (first.is_cpu or (first.is_cuda and has_kernels(first.device))):
+            return f"our kernels do not run on {first.device}"
         return None
 
-    def _as_before(self, input: Tensor) -> Capture | str | None:
+    def _as_before(self, call: Any) -> Capture | str | None:
         """A checkpoint's second run must save and draw what its first did, though a hook has come or gone."""
-        if private.backward_pass() < 0:
+        if private.backward_pass() < 0 or private_capture.has_function_mode():
             return None
-        return self._past.get(input.data_ptr()) or self._past.get(None, "it ran in backward alone")
+        return self._past.get(call) or self._past.get(None, "it ran in backward alone")
 
-    def _remember(self, input: Tensor, choice: Any) -> Any:
-        if len(self._past) > _MOST_REMEMBERED:
-            self._past.clear()
-        self._past[input.data_ptr()] = self._past[None] = choice
+    def _remember(self, call: Any, choice: Any) -> Any:
+        """Once there have been checkpoints, other calls are not kept, since they might hide one."""
+        may_be_recomputed = private_capture.may_be_recomputed()
+        self._is_checkpointed |= may_be_recomputed
+        if may_be_recomputed or not self._is_checkpointed:
+            if len(self._past) > _MOST_REMEMBERED:
+                self._past.clear()
+            self._past[call] = self._past[None] = choice
         return choice
 
-    def _choose(self, module: nn.Module, values: list[Any]) -> Capture | str:
+    def _choose(self, within: list[nn.Module], values: list[Any]) -> Capture | str:
         """The graphs for this call, or the reason that it has none."""
-        if private.has_dispatch_mode() or private.has_forward_mode():
-            return "a dispatch mode or forward mode was watching"
-        if self._graphs >= _MOST_GRAPHS:
-            return self._open(module, "it changes too often to be captured")
-        forwards = private_capture.forwards_within(module)
-        if forwards is None or (len(forwards) > 1 and private_capture.has_global_hooks()):
+        module, *parts = within
+        if private.has_dispatch_mode() or private.has_forward_mode() or private_capture.has_function_mode():
+            return "a mode, such as a FLOP counter, was watching its operators"
+        if is_torch_patched():
+            return "one of torch's layers has been replaced"
+        if any(map(private_capture.has_hooks, parts)) or (parts and private_capture.has_global_hooks()):
             return self._open(module, "a module within it has a hook")
         if (cache := caches.find_cache(values)) is not None and not caches.can_wait(cache, module):
             return self._open(module, "it reads from a cache")
         self._shapes = self._shapes or [param.shape for param in module.parameters()]
-        capture = self._captures[(*forwards, *self._shapes)]
+        capture = self._captures[(*map(type, within), *self._shapes)]
         failure = capture.failures and capture.failures.get(_kind(module, values))
         return self._open(module, failure) if failure else capture
 
@@ -131,30 +142,45 @@ class Block:
             return module.forward(*args, **kwargs)
         values = [*args, *kwargs.values()]
         inputs = [value for value in values if type(value) in PLAIN and value.is_floating_point()]
-        choice = self._unsuitable(module, inputs) or self._as_before(inputs[0])
-        choice = choice or self._remember(inputs[0], self._choose(module, values))
+        if reason := self._unsuitable(module, inputs):
+            self.outcome = reason
+            return module.forward(*args, **kwargs)
+        within = private_capture.modules_within(module)
+        call = inputs[0].data_ptr(), *[value for value in values if type(value) in (bool, str)]
+        before = self._as_before(call)
+        choice = before or self._remember(call, self._choose(within, values))
         if isinstance(choice, str):
             self.outcome = choice
             return module.forward(*args, **kwargs)
-        run, cache = functools.partial(self._run, choice, module), caches.find_cache(values)
+        run, cache = functools.partial(self._run, choice, within), caches.find_cache(values)
         try:
             return run(args, kwargs) if cache is None else caches.filled_afterwards(cache, run, args, kwargs)
         except Uncapturable as error:
-            reason = self._remember(inputs[0], self._open(module, str(error)))
-        output = module.forward(*args, **kwargs)  # if the call itself is wrong, this raises, and that is all
-        choice.failures[_kind(module, values)] = reason
+            reason = self._open(module, str(error))
+        if before is None:
+            self._remember(call, reason)
+        # A reentrant checkpoint's first run records no gradients, so it may have had a graph.
+        with contextlib.nullcontext() if before is None else SameMasks():
+            output = module.forward(*args, **kwargs)  # if the call is wrong, this raises, and that is all
+        if reason != TURNED_OFF:
+            choice.failures[_kind(module, values)] = reason
         return output
 
-    def _run(self, capture: Capture, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        output, notes, is_new = capture.run(module, args, kwargs)
-        self.outcome = "Dynamo found no work in it" if notes is None else notes
-        self._graphs += is_new
+    def _run(self, capture: Capture, within: list[nn.Module], args: Any, kwargs: Any) -> Any:
+        classes = [base for kind in dict.fromkeys(map(type, within)) for base in kind.__mro__]
+        members = [
+            item for kind in classes if kind not in (nn.Module, object) for item in vars(kind).values()
+        ]
+        methods = [item for item in members if type(item) in _METHODS]
+        output, notes = capture.run(within[0], methods, args, kwargs)
+        self.outcome = notes or "Dynamo found no work in it"
         return output
 
 
 def _kind(module: nn.Module, values: list[Any]) -> tuple[Any, ...]:
     """Calls of one kind are taken to fail alike."""
-    return module.training, *map(type, values)
+    tensors = [(value.dtype, value.device) for value in values if isinstance(value, Tensor)]
+    return module.training, *map(type, values), *tensors
 
 
 class _Copier:
@@ -200,19 +226,24 @@ def _is_stack(module: nn.Module) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _counts_steps(function: Any, depth: int = 3) -> bool:
-    """Whether a function, or one that it names, loops over a `range`, as a recurrence over time does."""
-    function = inspect.unwrap(function)
-    if not (inspect.isfunction(function) and depth) or function.__module__.startswith("torch."):
-        return False
-    names = function.__code__.co_names
-    if {"range", "unbind"}.intersection(names) and any(
-        op.opname == "FOR_ITER" for op in dis.get_instructions(function)
-    ):
-        return True
-    owner = function.__globals__.get(function.__qualname__.partition(".")[0])
-    named = [getattr(owner, name, None) or function.__globals__.get(name) for name in names]
-    return any(_counts_steps(item, depth - 1) for item in named if inspect.isfunction(item))
+def _obstacle(owner: type, function: Any, depth: int = 3) -> str | None:
+    """What a method, or a function that it names, does that Dynamo would capture but a graph would change."""
+    is_cached, function = hasattr(function, "cache_info"), inspect.unwrap(function)
+    if not (inspect.isfunction(function) and depth) or str(function.__module__).startswith("torch."):
+        return None
+    names, steps = function.__code__.co_names, {step.opname for step in dis.get_instructions(function)}
+    if ("range" in names or "unbind" in names) and "FOR_ITER" in steps:
+        return "it loops in Python, which a graph would unroll"
+    if is_cached and _FACTORIES.intersection(names):
+        return f"a graph would ignore the cache of {function.__name__}"
+    if "environ" in names or "getenv" in names:
+        return "it reads the environment, which a graph would do only once"
+    if _TORCHS_ERRORS.intersection(names) and steps & {"CHECK_EXC_MATCH", "JUMP_IF_NOT_EXC_MATCH"}:
+        return "it catches torch's errors, which a graph cannot"
+    named = [getattr(owner, name, function.__globals__.get(name)) for name in names]
+    return next(
+        filter(None, [_obstacle(owner, item, depth - 1) for item in named if inspect.isroutine(item)]), None
+    )
 
 
 def why_not_whole(module: nn.Module, heads: Collection[nn.Module] = ()) -> str | None:
@@ -228,9 +259,7 @@ def why_not_whole(module: nn.Module, heads: Collection[nn.Module] = ()) -> str |
         return "its own code runs as written, round the loss head"
     if any(map(is_compiled_elsewhere, within)):
         return "torch compiles it, or a part of it"
-    if any(_counts_steps(type(item).forward) for item in within):
-        return "it loops in Python, which a graph would unroll"
-    return None
+    return next(filter(None, [_obstacle(type(item), type(item).forward) for item in within]), None)
 
 
 def is_compiled_elsewhere(module: nn.Module) -> bool:

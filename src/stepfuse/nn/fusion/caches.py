@@ -4,8 +4,6 @@ A model makes one even in training. Each block indexes it by its own number, so 
 apart. But an empty cache only returns what it is given, and can be filled once the block has run.
 """
 
-from __future__ import annotations
-
 import functools
 import sys
 from collections.abc import Callable, Iterable

@@ -1,62 +1,54 @@
 """Captures a module's `forward` whole, with Dynamo, or says why it cannot be.
 
-Nothing is shared with other users of Dynamo. Graphs are kept on a code object of our own, no graph is broken,
-so no other frame is compiled, and our settings last for one call.
+Nothing is shared with other users of Dynamo. Each graph is kept on a code object of our own, no graph is
+broken, so no other frame is compiled, and our settings last only while one is captured.
 """
 
-from __future__ import annotations
-
 import contextlib
+import gc
 import itertools
 import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
-from stepfuse.bridge.tensors.private_capture import (
-    checkpointed,
-    dynamo_settings,
-    is_higher_order,
-    outside_dispatch_modes,
-)
+from stepfuse.bridge.tensors import private_capture
+from stepfuse.nn.fused import PLAIN
 from stepfuse.nn.fusion import backend
 from stepfuse.nn.fusion.backend import Notes
 
+NO_GAIN = "it has no work that a kernel of ours would speed up"
+TURNED_OFF = "Dynamo is turned off"
 _SETTINGS = {
-    "recompile_limit": 256,  # for all the blocks of a class together; each has a limit of its own
     "allow_unspec_int_on_nn_module": True,  # a counter or a layer's number becomes an argument of the graph
     "optimize_ddp": False,  # gradients arrive one by one anyway
+    "rewrite_assert_with_torch_assert": False,  # on a GPU, that kind of assertion cannot be caught
+    "run_gc_after_compile": False,  # it would make the rest of the garbage old
+    "skip_nnmodule_hook_guards": False,  # a block may call a module that is none of its own
     "trace_numpy": False,  # NumPy's code stays NumPy's
     "suppress_errors": False,
 }
+_MOST_GRAPHS = 32
 _MOST_NODES = 2000  # more come from a loop over time, which would be captured again at each length
+_MISSED = object()
 _numbers = itertools.count()
+_running = threading.local()  # a graph leaves its `notes` here as it begins
 
 
 class Uncapturable(Exception):
     """Says why. None of the module's code has run."""
 
 
-class _Call(threading.local):
-    """What the back end and its graphs tell the call that is in progress."""
-
-    notes: Notes | None = None
-    has_compiled = False
-
-
-_call = _Call()
-
-
 def _require_own_program(graph: fx.Graph) -> None:
     """Dynamo rewrites a custom autograd function's backward, which then has no derivative."""
     for node in graph.nodes:
-        if (inner := checkpointed(node)) is not None:
+        if (inner := private_capture.checkpointed(node)) is not None:
             _require_own_program(inner.graph)
-        elif is_higher_order(node):
+        elif private_capture.is_higher_order(node):
             raise Uncapturable(f"it calls {node.target}")
     if len(graph.nodes) > _MOST_NODES:
         raise Uncapturable("it is too long")
@@ -64,24 +56,39 @@ def _require_own_program(graph: fx.Graph) -> None:
 
 def _compile(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
     for value in example_inputs:
-        if isinstance(value, Tensor) and type(value) not in (Tensor, nn.Parameter):
+        if isinstance(value, Tensor) and type(value) not in PLAIN:
             raise Uncapturable(f"it reads a {type(value).__name__}")
     _require_own_program(module.graph)
+    private_capture.guard_tensor_methods()
     notes: Notes = {}
     function = backend.rewrite(module, notes)
-    _call.has_compiled = True
+    if all(flag is False for flag in notes.values()):
+        raise Uncapturable(NO_GAIN)
 
     def run(*args: Any) -> Any:
-        _call.notes = notes
+        _running.notes = notes
         return function(*args)
 
     return run
 
 
 def _forward(module: nn.Module, args: Any, kwargs: Any) -> Any:
-    if not torch.compiler.is_dynamo_compiling():
-        raise Uncapturable("Dynamo is turned off")
-    return module.forward(*args, **kwargs)
+    return module.forward(*args, **kwargs) if torch.compiler.is_dynamo_compiling() else _MISSED
+
+
+@contextlib.contextmanager
+def _capturing() -> Iterator[None]:
+    """Dynamo's garbage holds the module and its arguments. It is kept young, which is quick to collect."""
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        with warnings.catch_warnings(), private_capture.dynamo_settings(_SETTINGS):
+            warnings.simplefilter("ignore")  # Dynamo warns of its own doings, and fails if they are errors
+            yield
+    finally:
+        if was_collecting:
+            gc.enable()
+        gc.collect(1)
 
 
 def _explained(error: BaseException) -> str:
@@ -93,34 +100,41 @@ def _explained(error: BaseException) -> str:
 class Capture:
     """The graphs of the modules that have one structure.
 
+    The oldest graph that fits a call runs it. Dynamo would take the latest, such as one for any length, and
+    a checkpoint's second run could then save other tensors than its first.
+
     Attributes:
         failures: For each kind of call that could not be captured, the reason.
     """
 
     def __init__(self) -> None:
-        code = _forward.__code__.replace(co_name=f"block{next(_numbers)}")
-        self._compiled = torch.compile(FunctionType(code, globals()), backend=_compile, fullgraph=True)
+        self._name = f"block{next(_numbers)}"  # under it, Dynamo remembers which sizes have changed
+        self._graphs: list[tuple[list[Any], Callable[..., Any]]] = []
         self.failures: dict[Any, str] = {}
-        self._has_run = False
 
-    def run(self, module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Notes | None, bool]:
-        """What `forward` returns, what its graph did, and whether that graph is new."""
-        if self._has_run:
-            with contextlib.suppress(Uncapturable):
-                return self._attempt(module, args, kwargs)
-        self._has_run = True
-        # Dynamo warns of its own doings as it captures, and fails if the program makes warnings errors.
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            return self._attempt(module, args, kwargs)
+    def run(self, module: nn.Module, methods: list[Any], args: Any, kwargs: Any) -> tuple[Any, Notes | None]:
+        """What `forward` returns, and what its graph did. Dynamo would not notice that `methods` changed."""
+        _running.notes = None
+        with private_capture.outside_dispatch_modes():
+            for own, graph in self._graphs:
+                if own == methods and (output := graph(module, args, kwargs)) is not _MISSED:
+                    return output, _running.notes
+            return self._capture(module, methods, args, kwargs), _running.notes
 
-    def _attempt(self, module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Notes | None, bool]:
-        _call.notes, _call.has_compiled = None, False
+    def _capture(self, module: nn.Module, methods: list[Any], args: Any, kwargs: Any) -> Any:
+        if len(self._graphs) >= _MOST_GRAPHS:
+            raise Uncapturable("it changes too often to be captured")
+        function = FunctionType(_forward.__code__.replace(co_name=self._name), globals())
         try:
-            with dynamo_settings(**_SETTINGS), outside_dispatch_modes():
-                output = self._compiled(module, args, kwargs)
+            with _capturing():
+                graph = private_capture.without_compiling(function)
+                output = torch.compile(function, backend=_compile, fullgraph=True)(module, args, kwargs)
         except Exception as error:
-            if _call.notes is not None:  # the graph has begun, so the error is the model's own
-                raise
-            raise Uncapturable(_explained(error)) from None
-        return output, _call.notes, _call.has_compiled
+            if _running.notes is None:
+                raise Uncapturable(_explained(error)) from None
+            self._graphs.append((methods, graph))  # it has begun, so the error is the model's own
+            raise
+        if output is _MISSED:
+            raise Uncapturable(TURNED_OFF)
+        self._graphs.append((methods, graph))
+        return output

@@ -1,7 +1,5 @@
 """`fuse` and `unfuse`."""
 
-from __future__ import annotations
-
 from torch import nn
 
 from stepfuse import stored_names

@@ -1,7 +1,5 @@
 """Rewrites a captured graph so that each piece of work has one spelling."""
 
-from __future__ import annotations
-
 import operator
 from typing import Any
 
@@ -14,6 +12,7 @@ from stepfuse.bridge.tensors import private
 from stepfuse.bridge.tensors.private_capture import is_fake, storage_id
 from stepfuse.nn.fusion import operators
 from stepfuse.nn.fusion.nodes import calls, example, spellings
+from stepfuse.nn.routing import has_kernels
 
 _CASTS = spellings("to type type_as float half bfloat16")
 _PIECES = spellings("getitem chunk split narrow")
@@ -86,9 +85,10 @@ def _dropout(
     """Dropout that does nothing goes. Any other draws its seed here, wherever its region comes to run."""
     if training is False or p == 0:
         return input
-    if inplace or training is not True or (isinstance(p, (int, float)) and not 0 < p < 1):
-        return None
     result = example(node)
+    is_ours = result.device.type == "cpu" or (result.device.type == "cuda" and has_kernels(result.device))
+    if inplace or training is not True or (isinstance(p, (int, float)) and not 0 < p < 1) or not is_ours:
+        return None
     seed = _insert(
         node, result.new_empty((), dtype=torch.int64), torch.randint, 1 << 52, (), device=result.device
     )

@@ -1,7 +1,5 @@
 """What Dynamo's examples tell of a graph's nodes: their shapes, and who can see or write their memory."""
 
-from __future__ import annotations
-
 import itertools
 import operator
 from collections.abc import Collection, Iterator
@@ -59,7 +57,7 @@ def _tensors(value: Any) -> Iterator[Tensor]:
         yield value
 
 
-def _needs_grad(node: fx.Node) -> bool:
+def _needs_grad(node: Any) -> bool:
     return getattr(example(node), "requires_grad", False)
 
 
@@ -76,15 +74,12 @@ class Aliases:
     def __init__(self, graph: fx.Graph) -> None:
         self._written: set[int] = set()
         self._outside: set[int] = set()  # those that other code can reach
-        self._trained: set[int] = set()
         for node in graph.nodes:
             for tensor in _tensors(example(node)):
                 if private.version(tensor):
                     self._written.add(storage_id(tensor))
                 if not node.op.startswith("call") or any(map(has_effects, node.users)):
                     self._outside.add(storage_id(tensor))
-                if isinstance(tensor, torch.nn.Parameter) and tensor.requires_grad:
-                    self._trained.add(storage_id(tensor))
 
     def is_written(self, node: fx.Node) -> bool:
         """Whether the graph ever writes this value in place."""
@@ -100,9 +95,9 @@ class Aliases:
         if self.is_private(node):
             return False
         for reader in readers:
-            factors = [item for item in reader.all_input_nodes if item is not node] or [node]
+            factors = [item for item in reader.args if item is not node] or reader.args[1:]
             if calls(reader, _PRODUCTS) and any(map(_needs_grad, factors)):
                 return False
             if calls(reader, _CURVES) and _needs_grad(node):
                 return False
-        return storage_id(example(node)) not in self._trained or self.is_written(node)
+        return True

@@ -3,8 +3,6 @@
 Each raises `TypeError` for arguments that it does not cover, and that call then stays torch's.
 """
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -21,6 +19,7 @@ from stepfuse.lang import functions
 from stepfuse.lang.expr import Expr, tracing
 from stepfuse.lang.tracing import Paths, Ranks
 from stepfuse.nn.fusion.nodes import calls, example, outline, spellings
+from stepfuse.nn.layers.dropout import DROPOUT
 from stepfuse.rules import layers
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
@@ -104,8 +103,8 @@ def rotate_pairs(x: Tensor) -> Tensor:
 
 
 def dropout(x: Tensor, p: float, seed: Tensor) -> Tensor:
-    """Dropout that has been given its seed. Outside a region, torch draws the mask."""
-    return functional.dropout(x, p)
+    """Dropout that has been given its seed. It has one mask, within a region or not."""
+    return DROPOUT.run(x, p=p, seed=seed)
 
 
 def _table(formulas: dict[str, Callable[..., Expr]]) -> dict[Any, Callable[..., Expr]]:
@@ -115,8 +114,8 @@ def _table(formulas: dict[str, Callable[..., Expr]]) -> dict[Any, Callable[..., 
 TRANSPOSES = spellings("transpose permute")
 LAYOUTS = TRANSPOSES | {"contiguous"}
 
-# These give torch's very bits. One of them alone is therefore left to torch.
-EXACT: dict[Any, Any] = {
+# These give torch's very bits.
+_EXACT: dict[Any, Any] = {
     **_table(
         {
             "add": operator.add,
@@ -142,14 +141,17 @@ ALONG_ROWS: dict[Any, Any] = {
     **{rotate_half: functions.rotate_half, rotate_pairs: functions.rotate_pairs, dropout: layers.dropout},
 }
 FORMULAS: dict[Any, Callable[..., Expr]] = {
-    **EXACT,
+    **_EXACT,
     **ALONG_ROWS,
     **_table(
         {name: getattr(functions, name) for name in ("sqrt", "rsqrt", "exp", "log", "log1p", "tanh", "erf")}
     ),
-    **_table({name: _activation(getattr(layers, name)) for name in ("silu", "mish", "selu")}),
+    **_table({name: _activation(getattr(layers, name)) for name in ("silu", "mish", "selu", "hardswish")}),
     **_table({"sigmoid": layers.sigmoid, "gelu": _gelu, "pow": _power, "reciprocal": lambda x: 1 / x}),
+    **_table({"addcmul": lambda input, tensor1, tensor2: input + tensor1 * tensor2}),
 }
+# One of these alone gains nothing. For the last two torch saves the result, as its reader may do anyway.
+TORCHS_ALONE = {*_EXACT, *spellings("sigmoid softmax")}
 
 
 def rounded_as(value: Node, dtype: torch.dtype) -> Node:

@@ -4,8 +4,6 @@ Nodes are visited in order, and each joins the regions of its operands. A region
 else reads it, or changes what it reads. It runs at that point, so no order that matters is changed.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
@@ -16,7 +14,7 @@ from stepfuse.bridge.tensors.private_capture import is_fake
 from stepfuse.nn.fusion import operators
 from stepfuse.nn.fusion.drafts import Draft
 from stepfuse.nn.fusion.nodes import Aliases, Order, broadcast, calls, example, has_effects, outline
-from stepfuse.nn.fusion.operators import ALONG_ROWS, EXACT, TRANSPOSES
+from stepfuse.nn.fusion.operators import ALONG_ROWS, TORCHS_ALONE, TRANSPOSES
 
 _LONGEST = 48  # nodes in a region
 
@@ -115,7 +113,9 @@ class _Partition:
         )
         is_clear = self.barriers.isdisjoint(range(start, self.position[layer] + 1))
         is_usual = layer.args[0] is input and ranks == [2, 1][: len(params)] and len(params) > 0
-        return is_usual and are_ready and is_clear and self.aliases.is_private(input)
+        # Layers on a frozen input have graphs of their own, each of which may get a backward pass.
+        is_joined = example(input).requires_grad or not example(layer).requires_grad
+        return is_usual and are_ready and is_clear and is_joined and self.aliases.is_private(input)
 
     def _close(self, draft: Draft, place: fx.Node) -> None:
         """Replaces a region's nodes by one call, just before `place`, if that pays."""
@@ -125,7 +125,7 @@ class _Partition:
                 draft.layers += users
         for member in draft.members:
             del self.open[member]
-        is_trivial = len(work) < 2 and all(calls(member, EXACT) for member in work)
+        is_trivial = len(work) < 2 and all(calls(member, TORCHS_ALONE) for member in work)
         if {outline(member) for member in readers} == {draft.outline} and not is_trivial:
             draft.insert(place, self.aliases)
             self.fused.append(draft)

@@ -4,8 +4,6 @@ The node may include the linear layers that read the region's results. Their inp
 the backward kernel computes it again beside the gradients.
 """
 
-from __future__ import annotations
-
 import functools
 import inspect
 import itertools
@@ -44,8 +42,8 @@ class Result(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def _formula(given: tuple[Node, ...], outputs: tuple[Node, ...]) -> tuple[Formula, list[str]]:
-    """The formula that computes some nodes from others, and the names of its arguments."""
+def _formula(given: tuple[Node, ...], outputs: tuple[Node, ...]) -> Formula:
+    """The formula that computes some nodes from others."""
     names = [f"x{index}" for index in range(len(given))]
 
     def region(*values: Expr) -> tuple[Expr, ...]:
@@ -57,41 +55,44 @@ def _formula(given: tuple[Node, ...], outputs: tuple[Node, ...]) -> tuple[Formul
 
     parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names]
     vars(region)["__signature__"] = inspect.Signature(parameters)
-    return Formula(region, spread_numbers=True, quick=True), names
+    return Formula(region, spread_numbers=True, quick=True)
 
 
 class _Kernel:
     def __init__(self, given: Iterable[Node], outputs: Iterable[Array]) -> None:
         self.outputs = list(dict.fromkeys(outputs))
-        self._formula, self._names = _formula(tuple(given), tuple(array.node for array in self.outputs))
+        self._formula = _formula(tuple(given), tuple(array.node for array in self.outputs))
         self._dtypes = tuple(array.dtype for array in self.outputs)
         self._orders = tuple(array.order for array in self.outputs)
 
     def __call__(self, values: Sequence[Any]) -> Sequence[Tensor]:
-        if not self.outputs:
-            return ()
-        return evaluate(self._formula, dict(zip(self._names, values)), self._dtypes, self._orders)
+        return evaluate(self._formula, tuple(values), self._dtypes, self._orders) if self.outputs else ()
 
 
 def _cost(array: Array) -> int:
     return array.dtype.itemsize if array.dtype is not None and array.node.extent == ELEMENT else 0
 
 
+def _lasting(array: Array) -> Array:
+    """A large input that could be overwritten is saved as a copy, which the kernel writes as it passes."""
+    is_copied = array.may_change and _cost(array) and array.dtype.is_floating_point
+    return array._replace(may_change=False, name="copy") if is_copied else array
+
+
 class _Forward:
     """How a region runs when these of its arguments need gradients, and what it then saves."""
 
-    def __init__(self, region: Region, wanted: Flags) -> None:
+    def __init__(self, region: "Region", wanted: Flags) -> None:
         self.region, self.wanted = region, wanted
         self.varying = list(itertools.compress(region.inputs, wanted))
         results = [result.array for result in region.results]
-        saved = self._cheapest_to_save() if any(wanted) else []
+        self.saved = saved = list(map(_lasting, self._cheapest_to_save())) if any(wanted) else []
         self.extras = [
             array for array in saved if array not in region.inputs and Result(array) not in region.results
         ]
         self.kernel = _Kernel((array.node for array in region.inputs), results + self.extras)
         self.results = [*region.results, *map(Result, self.extras)]
         self.sources = [(self.kernel.outputs.index(array), weight) for array, weight in self.results]
-        self.saved = saved
         self.places = [[*region.inputs, *self.kernel.outputs].index(array) for array in saved]
         self.copied = [place for place, array in zip(self.places, saved) if array.may_change]
         self.constant = [index for index, result in enumerate(self.results) if not self._has_gradient(result)]
@@ -179,7 +180,7 @@ class Fused(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, plan: _Forward, *args: Any) -> tuple[Tensor, ...]:
         count = len(plan.region.inputs)
-        values = [*args[:count], *plan.kernel(args)]
+        values = [*args[:count], *plan.kernel(args[:count])]
         # A function may return no view if the model is to edit it in place, and a linear layer's can be one.
         results = tuple(
             values[count + place]
@@ -244,13 +245,11 @@ class Region:
         wanted = tuple([is_recorded and getattr(arg, "requires_grad", False) for arg in args])
         plan = self._plan(wanted)
         if any(wanted):
-            own = (
-                [arg.clone() if index in plan.copied else arg for index, arg in enumerate(args)]
-                if plan.copied
-                else args
-            )
+            own = list(args)
+            for index in plan.copied:
+                own[index] = own[index].clone()
             return _apply(plan, *own)
-        values = plan.kernel(args)
+        values = plan.kernel(args[: len(self.inputs)])
         return tuple(
             values[place] if weight is None else _linear(values[place], *args[weight : weight + 2])
             for place, weight in plan.sources

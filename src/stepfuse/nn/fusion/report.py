@@ -1,7 +1,5 @@
 """What `fuse` returns."""
 
-from __future__ import annotations
-
 import re
 import weakref
 from collections.abc import Iterator, Sequence
@@ -38,9 +36,10 @@ def _rows(entries: Sequence[Entry]) -> list[tuple[str, str, str]]:
 
 def _within_graph(notes: Notes, kinds: dict[str, str]) -> Iterator[tuple[bool, str, str]]:
     """For each module that had work in a graph: whether any was ours, its path, and a note."""
+    known = [note for note in notes.items() if note[1] is not None]
     for path in kinds:
         # A block also answers for a helper that is none of its children.
-        own = {work: flag for (key, work), flag in notes.items() if (key if key in kinds else "") == path}
+        own = {work: flag for (key, work), flag in known if (key if key in kinds else "") == path}
         ours = [work if " " in work else f"stepfuse's {work}" for work, flag in own.items() if flag]
         if own:
             yield bool(ours), path, "; ".join(ours) or f"torch's kernels run {', '.join(own)}"
@@ -60,7 +59,7 @@ class _Part:
                 path: item for path, item in children.items() if any(map(block.block_of, item.modules()))
             }
         elif module not in heads and type(module).forward is not nn.Module.forward:
-            self.reason = block.why_not_whole(module, heads) or "it was added after fuse"
+            self.reason = block.why_not_whole(module, heads) or "it was added after fuse, or unfused"
         self.children = [_Part(f"{name}.{path}".lstrip("."), item, heads) for path, item in children.items()]
 
     def findings(self) -> Iterator[tuple[bool, Entry]]:

@@ -7,7 +7,7 @@ from torch.nn import functional
 from stepfuse.nn.routing import Route, has_kernels, is_eager
 from stepfuse.rules import layers
 
-_DROPOUT = Route(layers.dropout, saves_outputs=True)
+DROPOUT = Route(layers.dropout, saves_outputs=True)
 
 
 def draw_seed() -> int:
@@ -31,5 +31,5 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool 
         return functional.dropout(input, p, training, inplace)
     # A GPU draws its own seed, so that each replay of a CUDA graph has a new mask.
     seed = draw_seed() if input.is_cpu else torch.randint(1 << 52, (), device=input.device)
-    result = _DROPOUT.run(input, p=p, seed=seed)
+    result = DROPOUT.run(input, p=p, seed=seed)
     return input.copy_(result) if inplace else result
