@@ -7,17 +7,20 @@ from stepfuse.lang.expr import Expr, Value
 from stepfuse.lang.functions import abs, exp, lerp, log, maximum, mean, minimum, norm, sqrt, sum, where
 from stepfuse.lang.rule import rule
 from stepfuse.lang.state import State
-from stepfuse.rules.steps import (
-    MOMENTS,
-    AtStep,
-    Betas,
-    average,
-    bias_corrections,
-    decay,
-    objective_grad,
-    shrink,
-    update_moments,
-)
+from stepfuse.rules.steps import AtStep, Betas, average, average_square, decay, objective_grad, shrink
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+def update_moments(state: Any, grad: Expr, betas: Betas) -> None:
+    """Adam's averages of the gradient and of its square."""
+    state.exp_avg = average(state.exp_avg, grad, betas[0])
+    state.exp_avg_sq = average_square(state.exp_avg_sq, grad, betas[1])
+
+
+def bias_corrections(state: Any, betas: Betas) -> tuple[Expr, Expr]:
+    """What each moment is divided by, to make up for starting at zero."""
+    return 1 - betas[0] ** state.step, 1 - betas[1] ** state.step
 
 
 @rule(state=(*MOMENTS, "max_exp_avg_sq"))

@@ -7,7 +7,6 @@ from stepfuse.lang.expr import Expr, Value
 from stepfuse.lang.rule import Rule
 
 Betas = tuple[Value, Value]
-MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 def average(old: Expr, new: Expr, beta: Value) -> Expr:
@@ -46,17 +45,6 @@ def decay(
     if decoupled:
         return shrink(param, lr, weight_decay), objective_grad(param, grad, maximize=maximize)
     return param, objective_grad(param, grad, weight_decay, maximize)
-
-
-def update_moments(state: Any, grad: Expr, betas: Betas) -> None:
-    """Adam's averages of the gradient and of its square."""
-    state.exp_avg = average(state.exp_avg, grad, betas[0])
-    state.exp_avg_sq = average_square(state.exp_avg_sq, grad, betas[1])
-
-
-def bias_corrections(state: Any, betas: Betas) -> tuple[Expr, Expr]:
-    """What each moment is divided by, to make up for starting at zero."""
-    return 1 - betas[0] ** state.step, 1 - betas[1] ** state.step
 
 
 class AtStep:

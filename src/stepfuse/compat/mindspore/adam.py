@@ -21,8 +21,8 @@ from stepfuse.lang.rule import rule
 from stepfuse.optim.core.base import own_arguments
 from stepfuse.optim.core.graph import Given
 from stepfuse.optim.core.step_keywords import KeywordsBesideLossScale
-from stepfuse.rules.moments import uncorrected_adam
-from stepfuse.rules.steps import MOMENTS, AtStep, Betas, average, bias_corrections, update_moments
+from stepfuse.rules.moments import MOMENTS, bias_corrections, uncorrected_adam, update_moments
+from stepfuse.rules.steps import AtStep, Betas, average
 from stepfuse.runtime.gradients import describe_gradient
 from stepfuse.step.keywords import NAMES
 from stepfuse.step.request import Group, StepOptions

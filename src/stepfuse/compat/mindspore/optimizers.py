@@ -11,8 +11,8 @@ from stepfuse.lang.functions import abs, maximum
 from stepfuse.lang.rule import rule
 from stepfuse.optim.core.base import own_arguments
 from stepfuse.optim.core.step_keywords import KeywordsBesideLossScale, StepKeywords
-from stepfuse.rules.moments import uncorrected_adam
-from stepfuse.rules.steps import MOMENTS, AtStep, Betas, average, bias_corrections, shrink
+from stepfuse.rules.moments import MOMENTS, bias_corrections, uncorrected_adam
+from stepfuse.rules.steps import AtStep, Betas, average, shrink
 
 
 @rule(state=MOMENTS, count_steps=False)

@@ -18,8 +18,8 @@ from stepfuse.lang.rule import rule
 from stepfuse.lang.state import State
 from stepfuse.optim.core.base import own_arguments
 from stepfuse.optim.core.step_keywords import StepKeywords
-from stepfuse.rules.moments import uncorrected_adam
-from stepfuse.rules.steps import Betas, bias_corrections, decay, objective_grad
+from stepfuse.rules.moments import bias_corrections, uncorrected_adam
+from stepfuse.rules.steps import Betas, decay, objective_grad
 
 # Paddle keeps each beta's power as a running product. If the beta is a tensor, it starts at the default.
 _POWERS = {"beta1_pow": State(0.9, scalar=True), "beta2_pow": State(0.999, scalar=True)}
