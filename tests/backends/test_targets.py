@@ -9,6 +9,7 @@ import textwrap
 import ml_dtypes
 import numpy as np
 import pytest
+from support.sampling import every
 
 import stepfuse as sf
 from stepfuse.backends.llvm import driver, jit, kernel
@@ -50,9 +51,10 @@ def undefined_symbols(elf):
 
 
 @pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.triple)
-def test_no_symbol_is_unresolved(target):
+@pytest.mark.parametrize("names", every(2, [("adafactor", "prodigy", "radam"), sf.rules.__all__]))
+def test_no_symbol_is_unresolved(target, names):
     used = undefined_symbols(jit.compile_object(driver.ROUTINES.text(), target, optimize=True))
-    built_in = [(getattr(sf.rules, name), "float32", {}) for name in sf.rules.__all__]
+    built_in = [(getattr(sf.rules, name), "float32", {}) for name in names]
     for rule, dtype, options in (*VARIANTS, *built_in):
         used |= undefined_symbols(
             jit.compile_object(kernel.Module(recipe_for(rule, dtype, options).update, target).text, target)
@@ -98,11 +100,11 @@ def test_every_16_bit_value_and_midpoint_converts_exactly(dtype, baseline, reque
     if baseline:
         request.getfixturevalue("switch_to_baseline")()
     assign = sf.rule(lambda param, grad, state: grad)
-    every = np.arange(1 << 16, dtype=np.uint16).view(dtype)
-    wide = np.zeros(len(every), np.float32)
-    sf.Stepper(assign, [wide]).step([every])
+    patterns = np.arange(1 << 16, dtype=np.uint16).view(dtype)
+    wide = np.zeros(len(patterns), np.float32)
+    sf.Stepper(assign, [wide]).step([patterns])
     with np.errstate(all="ignore"):
-        np.testing.assert_array_equal(wide, every.astype(np.float32))
+        np.testing.assert_array_equal(wide, patterns.astype(np.float32))
         half_step = 1 << (12 if dtype is np.float16 else 15)
         near = [(wide.view(np.uint32) + (half_step + nudge)).view(np.float32) for nudge in (-1, 0, 1)]
         values = np.concatenate([wide, wide[1:] / 2 + wide[:-1] / 2, *near, np.float32([1e38, 1e-38])])

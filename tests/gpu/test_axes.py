@@ -3,6 +3,7 @@
 import pytest
 import torch
 from support.gpu import assert_same_as_llvm, give_gradients, randn, snapshot, tensors
+from support.sampling import every
 
 import stepfuse as sf
 
@@ -38,7 +39,7 @@ def noisy(param, grad, state, *, lr=0.1):
     return param - lr * state.m / state.rows + 0.01 * sf.randn() * sf.sin(sf.rand())
 
 
-@pytest.mark.parametrize("state_dtype", [None, "int8"])
+@pytest.mark.parametrize("state_dtype", every(2, ["int8", None]))
 def test_a_rule_with_rows_and_noise(device, state_dtype):
     def scenario(device):
         params = tensors([(9, 130), (2, 3, 40), (70,)], 0, device=device)

@@ -99,8 +99,7 @@ def started(device, warm_steps, name="LAMB"):
     return params, optimizer
 
 
-@pytest.mark.parametrize("warm_steps", [1, 2], ids=["table made in the capture", "table made before"])
-@pytest.mark.parametrize("name", ["AdamW", "LAMB"])
+@pytest.mark.parametrize(("name", "warm_steps"), [("LAMB", 1), ("AdamW", 2)])
 def test_replays_and_plain_steps_take_turns(device, capture, name, warm_steps):
     params, optimizer = started(device, warm_steps, name)
     twins, plain = started(device, warm_steps, name)

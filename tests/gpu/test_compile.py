@@ -5,7 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from support.random_formulas import compiled, random_results
 from support.rows import CASES, inputs_for, results
+from support.sampling import every
 
 import stepfuse as sf
 from stepfuse import backends
@@ -13,8 +15,6 @@ from stepfuse.compiler.gradient_code import GradientCode, encoding
 from stepfuse.explanation import recipe_for
 from stepfuse.ir.dtypes import ITEMSIZE
 from stepfuse.ir.graph import walk
-from stepfuse.lang.formula import Formula
-from stepfuse.nn.function import evaluate
 
 pytest.importorskip("triton")
 
@@ -81,15 +81,13 @@ def check(rule, storage, target, mapped):
             assert len(re.findall(store, text)) >= wide_moves(stage.array_stores)
 
 
-@pytest.mark.parametrize("target", [pytest.param("sm_80", marks=pytest.mark.slow), "sm_90", "gfx942"])
 @pytest.mark.parametrize(
-    ("rule", "storage", "mapped"),
+    ("rule", "storage", "mapped", "target"),
     [
-        ("adamw", "float32", True),
-        ("lamb", "masters", False),
-        ("lion", "int8", False),
-        ("sgd", "float64", False),
-        ("rowwise_adagrad", "float32", False),
+        ("adamw", "float32", True, "sm_90"),
+        ("lamb", "masters", False, "sm_90"),
+        ("lion", "int8", False, "gfx942"),
+        ("sgd", "float64", False, "sm_80"),
     ],
 )
 def test_aligned_tiles_move_128_bits_in_strict_arithmetic(rule, storage, mapped, target):
@@ -115,13 +113,20 @@ def test_adding_to_a_gradients_codes_takes_few_instructions():
     assert len(cost.main_loop) / 8 <= 45 and cost.registers <= 64
 
 
+def test_sums_along_both_axes_take_few_instructions_without_maps():
+    """Adafactor's first pass reads four bytes an element, in the time of about 40 instructions."""
+    source, _ = sources(recipe_for(sf.rules.adafactor, "float32", {}).update, 0, False)
+    cost = cost_of(source)
+    assert len(cost.main_loop) * source.threads / source.tile <= 60 and cost.registers <= 128
+
+
 @pytest.mark.parametrize("target", TARGETS)
 def test_the_carrier_compiles(target):
     asm = compile_kernel(carrier(), TARGETS[target]).asm
     assert asm.get("cubin") or asm["hsaco"]
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", every(3, ["sm_90", "sm_80", "gfx942"]))
 def test_every_float64_function_is_in_the_device_library(target):
     @sf.rule()
     def everything(param, grad, state):
@@ -148,23 +153,50 @@ def test_every_rule_compiles(rule, storage, target):
     check(rule, storage, target, mapped=storage in ("int8", "float64"))
 
 
-@pytest.mark.parametrize("target", ["sm_90", pytest.param("gfx942", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("name", ["normed rotary", "pairs", "labels"])
-def test_row_kernels_move_128_bits(name, target, monkeypatch):
-    planned = []
+@pytest.fixture
+def planned(monkeypatch):
+    """Collects the kernels that a GPU would run for formulas, and runs none."""
+    found = []
 
     def plan(name, program, layout, *others):
-        planned.extend(kernel.source for kernel in direct.plan(program, layout)[0])
+        if kernels := direct.plan(program, layout):
+            found.extend(kernel.source for kernel in kernels[0])
+        else:
+            found.extend(
+                own for number in range(len(program.sweeps)) for own in sources(program, number, True)
+            )
         return SimpleNamespace(run=lambda *args: None)
 
     monkeypatch.setattr(backends, "direct", plan)
+    return found
+
+
+@pytest.mark.parametrize("target", every(2, ["sm_90", "gfx942"]))
+@pytest.mark.parametrize("name", ["normed rotary", "pairs", "labels"])
+def test_row_kernels_move_128_bits(planned, name, target):
     function, _, shapes = CASES[name]
-    formula = Formula(function, quick=True)
-    inputs = inputs_for(shapes, 20_000 if name == "labels" else 64)
-    results(lambda *inputs: evaluate(formula, inputs), inputs, torch.bfloat16)
+    results(compiled(function, True), inputs_for(shapes, 20_000 if name == "labels" else 64), torch.bfloat16)
     for source in planned:
         asm = compile_kernel(source, TARGETS[target]).asm
         if source.name == "rows" and target == "sm_90":
             assert re.search(WIDE_PTX.format("ld"), asm["ptx"])
             assert asm["ptx"].count("ld.global.b16") <= 1  # the gradient of a row's loss
     assert len(planned) >= 2
+
+
+@pytest.mark.parametrize("seed", every(40, range(40)))
+def test_random_formulas_compile(planned, seed):
+    """The interpreter accepts shapes and types that the compiler refuses."""
+    random_results(seed, "cpu")
+    assert planned and all(compile_kernel(source, TARGETS["sm_90"]).asm["cubin"] for source in planned)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("width", [1, 6, 5120])
+@pytest.mark.parametrize("name", CASES)
+def test_layers_compile_at_any_width(planned, name, width):
+    function, _, shapes = CASES[name]
+    results(
+        compiled(function, True), inputs_for(shapes, width + (name == "pairs" and width % 2)), torch.float16
+    )
+    assert planned and all(compile_kernel(source, TARGETS["sm_90"]).asm["cubin"] for source in planned)

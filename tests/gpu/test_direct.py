@@ -1,12 +1,13 @@
 """Formulas on one tensor, as Triton's direct kernels: their results, and how often they launch and upload."""
 
 import collections
-import random
 
 import pytest
 import torch
 from support.gpu import assert_identical, assert_same_as_llvm, give_gradients, randn, snapshot, tensors
+from support.random_formulas import compiled, random_results
 from support.rows import CASES, inputs_for, results
+from support.sampling import every
 from torch.testing import assert_close
 
 import stepfuse as sf
@@ -15,8 +16,9 @@ from stepfuse.bridge.tensors import queues
 from stepfuse.lang.derivatives import derivative
 from stepfuse.lang.formula import Formula
 from stepfuse.nn import fused
-from stepfuse.nn.function import evaluate, fill
+from stepfuse.nn.function import fill
 from stepfuse.nn.layers import gates, norms
+from stepfuse.runtime import formulas
 from stepfuse.runtime.cache import Cache
 
 
@@ -49,11 +51,6 @@ def counts(direct, monkeypatch):
     for route in (norms._RMS_NORM, gates._GATED):
         monkeypatch.setattr(route, "forced", True)
     return found
-
-
-def compiled(function, quick):
-    formula = Formula(function, spread_numbers=True, quick=quick)
-    return lambda *inputs: evaluate(formula, formula.bind(inputs, {}))
 
 
 @pytest.mark.parametrize(("width", "quick"), [(6, False), (64, True)])
@@ -137,6 +134,14 @@ def test_strict_formulas_have_the_cpus_bits_on_any_strides(device, direct):
     assert_same_as_llvm(scenario, device)
 
 
+def test_a_kernel_is_prepared_once_for_each_layout_and_alignment(device, counts):
+    double, x = sf.kernel(lambda x: 2 * x), randn(65, 0, device=device)
+    formulas._prepared.cache_clear()
+    for view in (x[:64], x[1:], x[:64].clone(), x.clone()[1:]):
+        assert_identical(double(view), 2 * view)
+    assert sorted(counts.values()) == [1, 1, 4]  # two kernels, each asked for once, and the launches
+
+
 def test_the_same_numbers_give_the_same_bits(device, direct):
     ours, _, shapes = CASES["normed rotary"]
     function, inputs = compiled(ours, True), inputs_for(shapes, 8, device)
@@ -173,48 +178,6 @@ def test_a_job_gives_the_same_bits_in_one_launch_or_two_and_uploads_no_rate(devi
     assert seen[4:6] == [(2, 0), (2, 1)]
 
 
-def random_formula(draw, ndim):
-    """Outputs of each kind: of elements, of rows, and summed along any run of axes."""
-    first = draw.randrange(ndim)
-    axes = tuple(range(first, draw.randrange(first, ndim) + 1))
-    shift, kinds = draw.randrange(-3, 4), draw.sample(range(7), 2)
-
-    def formula(a, b, c):
-        value = a * sf.tanh(b) + c
-        outputs = [
-            lambda: value,
-            lambda: sf.roll(value, shift) * sf.column(value),
-            lambda: value * sf.mean(value * a, axis=-1),
-            lambda: sf.max(value, axis=-1),
-            lambda: sf.exp(sf.mean(value, axis=axes)),
-            lambda: sf.norm(value),
-            lambda: sf.max(value, axis=axes),
-        ]
-        return tuple(outputs[kind]() for kind in kinds)
-
-    return formula
-
-
-def random_operand(draw, shape, seed, device):
-    """Some axes are broadcast, and the others lie in any order, perhaps with gaps or unaligned."""
-    shape = [size if seed == 0 or draw.random() < 0.6 else 1 for size in shape]
-    order = draw.sample(range(len(shape)), len(shape)) if draw.random() < 0.4 else range(len(shape))
-    gap = draw.choice([0, 0, 1])
-    x = randn([shape[axis] + gap for axis in order], seed, device=device)[(slice(gap, None),) * len(shape)]
-    return x.permute([list(order).index(axis) for axis in range(len(shape))])
-
-
-@pytest.mark.parametrize(
-    "seed", [0, 1, 2, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 40))]
-)
+@pytest.mark.parametrize("seed", every(14, range(40)))
 def test_random_formulas_on_random_layouts(device, direct, seed):
-    def scenario(device):
-        draw = random.Random(seed)
-        shape = [*(draw.choice([1, 2, 3]) for _ in range(draw.randrange(4))), draw.choice([1, 5, 8, 130])]
-        function = compiled(random_formula(draw, len(shape)), quick=draw.random() < 0.5)
-        inputs = [random_operand(draw, shape, k, device).requires_grad_() for k in range(3)]
-        outputs = function(*inputs)
-        seeds = [randn(output.shape, 7, device=device) for output in outputs]
-        return outputs, torch.autograd.grad(outputs, inputs, seeds)
-
-    assert_same_as_llvm(scenario, device, 1e-3)
+    assert_same_as_llvm(lambda device: random_results(seed, device), device, 1e-3)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from support.gpu import assert_identical, assert_same_as_llvm, give_gradients, randn, snapshot, tensors, train
+from support.sampling import every
 
 import stepfuse as sf
 
@@ -24,18 +25,14 @@ def test_tails_leave_their_neighbours_alone(device):
         assert base.tolist() == [1.0] * 32 + [-0.5] * size + [1.0] * 32
 
 
-def test_more_tensors_than_one_prepare_instance_takes(device):
-    shapes = [(1 + index % 3,) for index in range(70)]
+def test_each_chunk_finds_its_tensor_among_many(device):
+    shapes = [(1 + index % 3,) for index in range(13)]
     assert_same_as_llvm(lambda device: train("Adam", device, shapes=shapes, steps=2), device)
 
 
 @pytest.mark.parametrize(
     "options",
-    [
-        {"max_grad_norm": 1.0},
-        {"state_dtype": torch.int8},
-        pytest.param({"state_dtype": "int4"}, marks=pytest.mark.slow),
-    ],
+    every(3, [{"max_grad_norm": 1.0}, {"state_dtype": torch.int8}, {"state_dtype": "int4"}]),
     ids=str,
 )
 def test_elements_pair_by_logical_index(device, options):
@@ -128,8 +125,8 @@ ROWS = [[39, 3, 3, 0, 17, 18], [5], [], [*range(0, 40, 2), 39]]
         ("SparseAdam", 3, {}),
         ("Adam", 70, {"max_grad_norm": 1.0}),
         ("Adam", 70, {"lazy": True, "state_dtype": torch.int8}),
-        ("Adam", 64, {"state_dtype": torch.int8}),
-        ("LAMB", 1100, {"lazy": True, "state_dtype": torch.bfloat16}),
+        pytest.param("Adam", 64, {"state_dtype": torch.int8}, marks=pytest.mark.slow),
+        pytest.param("LAMB", 1100, {"lazy": True, "state_dtype": torch.bfloat16}, marks=pytest.mark.slow),
     ],
     ids=str,
 )

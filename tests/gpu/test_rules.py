@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from support.gpu import assert_same_as_llvm, give_gradients, on_llvm, snapshot, tensors, train
+from support.sampling import every
 
 import stepfuse as sf
 
@@ -51,7 +52,7 @@ def test_the_tables_cover_every_optimizer():
     assert {*AS_TORCH, *OTHERS, *WITH_MATRICES, *elsewhere} == set(sf.optim.__all__)
 
 
-@pytest.mark.parametrize("name", AS_TORCH)
+@pytest.mark.parametrize("name", every(4, AS_TORCH))
 def test_follows_torch(device, name):
     options = {"steps": 7, **AS_TORCH[name]}  # RAdam changes course at its sixth step
     found = train(name, device, **options)
@@ -120,6 +121,7 @@ def test_wide_types_follow_torch(device, name, dtype):
         torch.testing.assert_close(ours["param"], theirs["param"], rtol=tolerance, atol=tolerance)
 
 
+@pytest.mark.slow
 def test_float64_with_reductions_and_int8_state(device):
     options = {"max_grad_norm": 1.0, "skip_nonfinite": True, "state_dtype": torch.int8}
     assert_same_as_llvm(lambda device: train("LAMB", device, torch.float64, **options), device, 1e-12)

@@ -24,7 +24,7 @@ from support.optimizers import (
 
 import stepfuse as sf
 from stepfuse.bridge.tensors import products
-from stepfuse.cli.rule_names import find_rule
+from stepfuse.cli.explain import find_rule
 
 SHAPES = [(5, 7), (9,), (2, 3, 4), (3, 2, 2, 5), ()]
 # With merge_dims the package fails on a tensor that is no larger than max_precondition_dim.

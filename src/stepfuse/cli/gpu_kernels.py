@@ -39,7 +39,7 @@ class Cost(NamedTuple):
     registers: int
     spilled_bytes: int
     instructions: list[str]
-    main_loop: list[str]  # the longest loop that loads 128 bits at a time, or else that stores, or else all
+    main_loop: list[str]  # the longest loop that loads 128 bits at a time, or else that loads, or else all
 
 
 def cost_of(source: Source) -> Cost:
@@ -54,10 +54,10 @@ def cost_of(source: Source) -> Cost:
     for end, line in code.items():
         if branch := _BRANCH.search(line):
             loops.append([own for address, own in code.items() if int(branch[1], 16) <= address <= end])
-    wide, storing = ([loop for loop in loops if name in " ".join(loop)] for name in ("LDG.E.128", "STG"))
+    wide, loading = ([loop for loop in loops if name in " ".join(loop)] for name in ("LDG.E.128", "LDG"))
     everything = list(code.values())
     registers, stack = re.findall(r"REG:(\d+) STACK:(\d+)", text)[0]
-    return Cost(int(registers), int(stack), everything, max(wide or storing or [everything], key=len))
+    return Cost(int(registers), int(stack), everything, max(wide or loading or [everything], key=len))
 
 
 def table(title: str, kernels: Sequence[tuple[str, Source]]) -> str:

@@ -3,8 +3,6 @@
 Compilers turn the library versions into one call per element, which is ten to twenty times slower.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 
@@ -182,14 +180,5 @@ def atan2(y: Expr, x: Expr) -> Expr:
 
 
 EXPANSIONS: dict[str, Callable[..., Expr]] = {
-    "exp": exp,
-    "expm1": expm1,
-    "log": log,
-    "log1p": log1p,
-    "tanh": tanh,
-    "erf": erf,
-    "pow": power,
-    "sin": sin,
-    "cos": cos,
-    "atan2": atan2,
-}
+    function.__name__: function for function in (exp, expm1, log, log1p, tanh, erf, sin, cos, atan2)
+} | {"pow": power}

@@ -1,7 +1,5 @@
 """Lowers a sweep to the small set of operators that compiled back ends render."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -9,7 +7,7 @@ from stepfuse.compiler.elementary import EXPANSIONS
 from stepfuse.compiler.stages import Sweep
 from stepfuse.ir.dtypes import SIXTEEN_BIT
 from stepfuse.ir.extents import ELEMENT
-from stepfuse.ir.graph import Node, Slot, at_full_extent, node, rewrite, unspread
+from stepfuse.ir.graph import Node, at_full_extent, node, rewrite, unspread
 from stepfuse.lang import bits
 from stepfuse.lang.expr import Expr, leaf
 from stepfuse.lang.functions import where
@@ -36,12 +34,6 @@ def _nearest(value: Node, dtype: str, quick: bool) -> Expr:
     return bits.round_nearest(Expr(value), dtype)
 
 
-def _store_bits(slot: Slot, value: Node, quick: bool) -> Node:
-    if slot.dtype in SIXTEEN_BIT and value.kind == "real":
-        return _nearest(value, slot.dtype, quick).node
-    return value
-
-
 def _contracted(current: Node) -> Node:
     """A sum with a product in it, as one fused operation.
 
@@ -65,10 +57,8 @@ def _contracted(current: Node) -> Node:
 
 def _rewritten(sweep: Sweep, change: Callable[[Node], Node]) -> Sweep:
     values = at_full_extent(rewrite([*sweep.reductions.values(), *sweep.stores.values()], change))
-    count = len(sweep.reductions)
-    return replace(
-        sweep, reductions=dict(zip(sweep.reductions, values)), stores=dict(zip(sweep.stores, values[count:]))
-    )
+    stores = dict(zip(sweep.stores, values[len(sweep.reductions) :]))
+    return replace(sweep, reductions=dict(zip(sweep.reductions, values)), stores=stores)
 
 
 def lower(sweep: Sweep, native_half: bool, quick: bool = False) -> Sweep:
@@ -104,10 +94,11 @@ def lower(sweep: Sweep, native_half: bool, quick: bool = False) -> Sweep:
             return bits.emulated_half_bits(Expr(current.args[0])).node
         return _contracted(current) if quick else current
 
-    rounded = replace(
-        sweep, stores={slot: _store_bits(slot, value, quick) for slot, value in sweep.stores.items()}
-    )
-    return _rewritten(_rewritten(rounded, expand), simplify)
+    stores = dict(sweep.stores)
+    for slot, value in stores.items():
+        if slot.dtype in SIXTEEN_BIT and value.kind == "real":
+            stores[slot] = _nearest(value, slot.dtype, quick).node
+    return _rewritten(_rewritten(replace(sweep, stores=stores), expand), simplify)
 
 
 def speculated(sweep: Sweep) -> tuple[Sweep, list[Node]]:

@@ -26,8 +26,6 @@ A block whose scale is negative or even comes from format 2, and is never writte
 | positive or zero | c in 0..15 | `scale * 2 ** (c - 15)`, or zero for c = 0 |
 """
 
-from __future__ import annotations
-
 import math
 from typing import NamedTuple
 

@@ -1,23 +1,11 @@
 """Turns a formula into a program, by giving each of its arrays a slot to be read from or stored to."""
 
-from __future__ import annotations
-
 import functools
 import math
 
 from stepfuse.compiler.program import Program, program_for
 from stepfuse.ir.dtypes import FLOATS
-from stepfuse.ir.graph import (
-    COLUMN,
-    Node,
-    Shift,
-    Slot,
-    at_full_extent,
-    node,
-    rewrite,
-    spread,
-    unspread,
-)
+from stepfuse.ir.graph import COLUMN, Node, Shift, Slot, at_full_extent, node, rewrite, spread, unspread
 from stepfuse.lang.expr import Expr, apply, as_node
 from stepfuse.lang.formula import Operator
 
@@ -33,17 +21,11 @@ def _shifted(value: Node, shift: Shift, columns: Slot) -> Node:
 
     def change(current: Node) -> Node:
         if current.op == "index":
-            return node(
-                "add", current, node("sub", read(columns, "load_bits"), node("load_bits", attr=columns))
-            )
+            moved = node("sub", read(columns, "load_bits"), node("load_bits", attr=columns))
+            return node("add", current, moved)
         return read(current.attr, current.op) if isinstance(current.attr, Slot) else current
 
     return rewrite([value], change, stop=lambda current: -1 in current.extent)[0]
-
-
-def array_of(slot: Slot) -> str:
-    """The name of the array that a slot reads, be it shifted or not."""
-    return slot.name.partition("\n")[0]
 
 
 def _low_word(value: Node, has_long_rows: bool) -> Expr | None:
@@ -55,7 +37,7 @@ def _low_word(value: Node, has_long_rows: bool) -> Expr | None:
         return apply("to_word", Expr(value)) if is_given else None
     if value.op != "load" or value.attr.dtype not in ("int32", "int64"):
         return None
-    is_short = array_of(value.attr) == COLUMN and not has_long_rows
+    is_short = value.attr.array == COLUMN and not has_long_rows
     return None if is_short else Expr(node("load_bits", attr=value.attr))
 
 
@@ -69,9 +51,8 @@ def _exact(comparison: Node, has_long_rows: bool) -> Node:
         return comparison
     a, b = map(Expr, comparison.args)
     same, less = (a == b) & (first == second), (a < b) | ((a == b) & ((first - second) >> 31 == 1))
-    return spread(
-        {"eq": same, "ne": ~same, "lt": less, "le": less | same}[comparison.op].node, comparison.extent
-    )
+    exact = {"eq": same, "ne": ~same, "lt": less, "le": less | same}[comparison.op]
+    return spread(exact.node, comparison.extent)
 
 
 @functools.lru_cache(maxsize=1024)

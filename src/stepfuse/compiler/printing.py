@@ -1,7 +1,5 @@
 """Prints a program's stages as assignments."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 
 from stepfuse.compiler.stages import Call, Combine, Stage, Sweep

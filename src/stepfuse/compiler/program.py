@@ -44,9 +44,7 @@ class Program:
         roots = [*self.stores.values(), *totals, enabled]
         self.arguments: tuple[Any, ...] = attributes(roots, "arg")
         self.constants: tuple[Any, ...] = attributes(roots, "tensor_constant")
-        self.slots: tuple[Slot, ...] = tuple(
-            dict.fromkeys([*self.stores, *attributes(roots, "load", "load_bits")])
-        )
+        self.slots = tuple(dict.fromkeys([*self.stores, *attributes(roots, "load", "load_bits")]))
         filled = [slot for sweep in self.sweeps for slot in (*sweep.reductions, *sweep.stores)]
         filled += [call.result for call in self.calls if call.result.extent != ARRAY]
         self.scratch = tuple(slot for slot in filled if slot not in self.stores)
@@ -76,9 +74,7 @@ class Program:
             elif old.op in REDUCTIONS:
                 attr = attr._replace(reduced=moved(attr.reduced))
             done[old] = node(old.op, *(done[arg] for arg in old.args), attr=attr)
-        stores = {
-            slot._replace(extent=moved(slot.extent)): done[value] for slot, value in self.stores.items()
-        }
+        stores = {slot._replace(extent=moved(slot.extent)): done[new] for slot, new in self.stores.items()}
         totals = [done[total] for total in self.totals]
         return program_for(stores, self.compute, self.enabled, totals, quick=self.quick)
 

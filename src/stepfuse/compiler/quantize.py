@@ -15,8 +15,6 @@ Rounding is stochastic, and a value that has a code keeps it. Among the lowest, 
 a smaller step, and state that the rule divides by never falls to zero.
 """
 
-from __future__ import annotations
-
 import math
 
 from stepfuse.ir.extents import Shape

@@ -1,7 +1,5 @@
 """A trace with its storage chosen: the programs that one parameter runs in a step."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -20,19 +18,7 @@ from stepfuse.compiler.storage import (
 )
 from stepfuse.ir.dtypes import SIXTEEN_BIT, compute_dtype
 from stepfuse.ir.extents import TENSOR
-from stepfuse.ir.graph import (
-    Fresh,
-    Node,
-    Slot,
-    Total,
-    const,
-    node,
-    rewrite,
-    source,
-    spread,
-    substitute,
-    walk,
-)
+from stepfuse.ir.graph import Fresh, Node, Slot, Total, const, node, rewrite, source, spread, substitute, walk
 from stepfuse.lang import gradients
 from stepfuse.lang.expr import Expr, leaf
 from stepfuse.lang.functions import minimum, sqrt, where
@@ -42,6 +28,7 @@ from stepfuse.lang.state import AVERAGE, AVERAGE_COUNT, STEP, StateSpec
 
 # 1 for each row of a growing table whose state is new in this step.
 NEW_ROWS = Slot("new rows", "float32", frozenset({-1}))
+_NOISY = (Stochastic, Quantized)
 _PARAM, _GRAD = source("param"), source("grad")
 
 
@@ -118,10 +105,8 @@ class Recipe:
         known = formats(trace, storage, dtypes)
         if dtypes.grad is None:
             trace = Trace({}, {}, trace.state)
-        elif dtypes.code is not None:
-            trace = trace.counting()  # the noise in the next gradient's codes depends on the step
-        elif any(isinstance(f, (Stochastic, Quantized)) for f in (self.param, *map(known.get, trace.starts))):
-            trace = trace.counting()  # rounding noise depends on the step
+        elif dtypes.code or any(isinstance(f, _NOISY) for f in (self.param, *map(known.get, trace.starts))):
+            trace = trace.counting()  # rounding noise depends on the step, in a gradient's codes too
         starts = {**trace.starts, AVERAGE: _PARAM} if storage.ema else trace.starts
         if AVERAGE_COUNT in known:
             starts = {**starts, AVERAGE_COUNT: const(0.0)}
@@ -168,9 +153,9 @@ class Recipe:
         return [*filter(None, [self.measurement]), *self.sums, self.update]
 
     def _stores(self, trace: Trace, storage: Storage) -> dict[Slot, Node]:
-        updates = {
-            name: value for name, value in trace.updates.items() if name != "param" or self.moves_param
-        }
+        updates = dict(trace.updates)
+        if not self.moves_param:
+            updates.pop("param", None)
         if storage.ema:
             weight = self.param.kept(Expr(updates["param"])) if self.moves_param else Expr(_PARAM)
             average, decay = Expr(source(AVERAGE)), leaf("arg", Option.EMA_DECAY)

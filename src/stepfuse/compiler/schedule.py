@@ -5,8 +5,6 @@ argument of a library call. Nothing else is kept, so later sweeps recompute. Onl
 program's own slots.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Mapping, Sequence
@@ -15,7 +13,7 @@ from typing import NamedTuple
 
 from stepfuse.compiler.stages import Call, Combine, Stage, Sweep, lines_for
 from stepfuse.ir.extents import ARRAY, ELEMENT, TENSOR, Extent
-from stepfuse.ir.graph import REDUCTIONS, Axes, Node, Slot, attributes, node, rewrite, spread
+from stepfuse.ir.graph import REDUCTIONS, Axes, Node, Slot, attributes, node, rewrite, spread, unspread
 from stepfuse.lang.expr import Expr, as_node
 
 
@@ -62,9 +60,8 @@ class _Cutter:
 
     def scalar(self, value: Node) -> Slot:
         """The scratch slot that holds a scalar."""
-        return (
-            value.attr if value.op == "load" and value.attr in self.work else self.scratch(value, "float64")
-        )
+        is_held = value.op == "load" and value.attr in self.work
+        return value.attr if is_held else self.scratch(value, "float64")
 
     def cut(self, current: Node) -> Node:
         if current.op in REDUCTIONS:
@@ -73,11 +70,10 @@ class _Cutter:
             return self._fit(current.args[0], current.extent)
         if current.extent == ARRAY and current.op not in ("load", "whole"):
             return self._array_operation(current)
-        if current.op == "spread" and not (
-            current.args[0].is_scalar or isinstance(current.args[0].attr, Slot)
-        ):
+        repeated = unspread(current)
+        if repeated is not current and not (repeated.is_scalar or isinstance(repeated.attr, Slot)):
             dtype = self.compute if current.extent == ELEMENT else "float64"
-            slot = self.scratch(as_node(Expr(current.args[0])), dtype)
+            slot = self.scratch(as_node(Expr(repeated)), dtype)
             return as_node(Expr(spread(node("load", attr=slot), current.extent)), current.kind)
         return current
 
@@ -92,9 +88,8 @@ class _Cutter:
             axes = Axes(frozenset(run), ndim)
             lines = lines_for(node(op, value, attr=axes))
             # Lines and blocks would cut each other, and a shifted read needs lines of the last axis alone.
-            if any(
-                slot.per_block or (slot.shifts and lines and lines.width > 1) for slot in _loaded([value])
-            ):
+            is_wide = lines and lines.width > 1
+            if any(slot.per_block or (slot.shifts and is_wide) for slot in _loaded([value])):
                 value = node("load", attr=self.scratch(value, self.compute))
         partial = node("load", attr=self.scratch(node(op, value, attr=axes), "float64"))
         return self._reduction("max" if op == "max" else "sum", partial, extent, ndim)

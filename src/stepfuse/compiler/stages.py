@@ -1,7 +1,5 @@
 """The three kinds of stage that a program is made of."""
 
-from __future__ import annotations
-
 import functools
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
@@ -85,9 +83,7 @@ class Sweep:
     def loads(self) -> dict[Node, Node]:
         """The body's nodes that come from arrays, each with its `load` or `load_bits`."""
         found = {current: current.args[0] if current.op == "spread" else current for current in self.body}
-        return {
-            key: load for key, load in found.items() if isinstance(load.attr, Slot) and not load.is_scalar
-        }
+        return {key: own for key, own in found.items() if isinstance(own.attr, Slot) and not own.is_scalar}
 
     @forks.cached_property
     def reads(self) -> tuple[Slot, ...]:

@@ -3,8 +3,6 @@
 Master weights, rounding and low-bit state all live here, so that no rule and no back end knows of them.
 """
 
-from __future__ import annotations
-
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -215,10 +213,8 @@ def state_format(spec: StateSpec, param_dtype: str, scalar_dtype: str, storage: 
         return Shaped(name, full, own_shape=spec.shape or ())
     if name == AVERAGE or spec.extent == TENSOR:
         return Format(name, full, spec.extent)
-    if (
-        storage._replace(ema=False, ema_warmup=False) == Storage()
-    ):  # torch's plain recipe, and its checkpoints
-        return Format(name, param_dtype, spec.extent)
+    if storage._replace(ema=False, ema_warmup=False) == Storage():
+        return Format(name, param_dtype, spec.extent)  # torch's plain recipe, and its checkpoints
     if spec.exact or spec.extent != ELEMENT:  # state along an axis is small
         return Format(name, full, spec.extent)
     if storage.state_dtype in LOW_BIT:

@@ -4,8 +4,6 @@ An extent is written as the set of axes that the value *lacks*, counted from the
 row's mean has the extent `{-1}` and a column's `{-2}`, whatever the number of axes before those.
 """
 
-from __future__ import annotations
-
 import math
 from typing import TypeAlias
 

@@ -89,6 +89,11 @@ class Slot(NamedTuple):
     shifts: tuple[Shift, ...] = ()  # a column is passed through each of these, and the array is read there
 
     @property
+    def array(self) -> str:
+        """The name of the array that it reads. A shifted slot's own name has a line more for each shift."""
+        return self.name.partition("\n")[0]
+
+    @property
     def is_packed(self) -> bool:
         """Whether byte `k` of a block holds four bits for element `k`, below four for element `k + 32`."""
         return self.per_block > 1
@@ -203,15 +208,11 @@ def _fit(array: Node, extent: Extent) -> Node:
     def is_opaque(current: Node) -> bool:
         return extent != ELEMENT or not current.args or current.op == "whole" or current.op in LIBRARY_OPS
 
-    done: dict[Node, Node] = {}
-    for current in walk([array], stop=is_opaque):
-        if not is_opaque(current):
-            done[current] = node(current.op, *(done[arg] for arg in current.args), attr=current.attr)
-        elif current.op == "whole" and extent <= current.args[0].extent:
-            done[current] = spread(current.args[0], extent)
-        else:
-            done[current] = _intern("fit", (current,), extent)
-    return done[array]
+    def fitted(leaf: Node) -> Node:
+        is_direct = leaf.op == "whole" and extent <= leaf.args[0].extent
+        return spread(leaf.args[0], extent) if is_direct else _intern("fit", (leaf,), extent)
+
+    return rewrite([array], stop=is_opaque, at_stop=fitted)[0]
 
 
 def spread(value: Node, extent: Extent = ELEMENT) -> Node:
@@ -273,14 +274,21 @@ def walk(roots: Iterable[Node], stop: Callable[[Node], bool] | None = None) -> l
     return order
 
 
+def _same(value: Node) -> Node:
+    return value
+
+
 def rewrite(
-    roots: Sequence[Node], change: Callable[[Node], Node], stop: Callable[[Node], bool] | None = None
+    roots: Sequence[Node],
+    change: Callable[[Node], Node] = _same,
+    stop: Callable[[Node], bool] | None = None,
+    at_stop: Callable[[Node], Node] = _same,
 ) -> list[Node]:
-    """Rebuilds the graph bottom up, passing each node through `change` unless `stop` holds for it."""
+    """Rebuilds the graph bottom up. Each node passes through `change`, or `at_stop` where `stop` holds."""
     done: dict[Node, Node] = {}
     for old in walk(roots, stop):
         if stop is not None and stop(old):
-            done[old] = old
+            done[old] = at_stop(old)
             continue
         args = tuple([done[arg] for arg in old.args])
         done[old] = change(old if args == old.args else node(old.op, *args, attr=old.attr))
@@ -298,19 +306,15 @@ def at_full_extent(roots: Sequence[Node]) -> list[Node]:
     Scalars, and what depends on a reduction along axes, are still computed once.
     """
 
+    def is_leaf(value: Node) -> bool:
+        return value.is_scalar or not value.args
+
     def change(current: Node) -> Node:
         if current.op != "spread" or current.args[0].is_scalar:
             return current
-        below = walk(current.args, stop=lambda value: value.is_scalar)
-        if any(value.op in REDUCTIONS and not value.is_scalar for value in below):
+        if any(value.op in REDUCTIONS and not value.is_scalar for value in walk(current.args, is_leaf)):
             return current
-        done: dict[Node, Node] = {}
-        for value in below:
-            if value.is_scalar or not value.args:
-                done[value] = spread(value, current.extent)
-            else:
-                done[value] = node(value.op, *(done[arg] for arg in value.args), attr=value.attr)
-        return done[current.args[0]]
+        return rewrite(current.args, stop=is_leaf, at_stop=lambda leaf: spread(leaf, current.extent))[0]
 
     return rewrite(roots, change)
 

@@ -4,8 +4,6 @@ It decides branches on hyper-parameters, serves the eager back end, and gives `t
 trace. It writes nothing in place. Words are held in int64.
 """
 
-from __future__ import annotations
-
 import math
 import operator
 from collections import Counter
@@ -16,7 +14,7 @@ import numpy as np
 
 from stepfuse.ir.dtypes import integer_dtype, numpy_dtype
 from stepfuse.ir.extents import ELEMENT, Shape, shape_at
-from stepfuse.ir.graph import REDUCTIONS, Node, Shift, walk
+from stepfuse.ir.graph import MATH_FUNCTIONS, REDUCTIONS, Node, Shift, walk
 
 # Operators that Python spells, and functions that NumPy and torch give one name.
 _OPERATORS: dict[str, Callable[..., Any]] = {
@@ -30,8 +28,7 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "shl": operator.lshift,
     "shr": operator.rshift,
 }
-_FUNCTIONS: tuple[str, ...] = ("sqrt", "floor", "exp", "expm1", "log", "log1p", "tanh", "sin", "cos")
-_FUNCTIONS += ("minimum", "maximum", "where")
+_FUNCTIONS = ("sqrt", "floor", "minimum", "maximum", "where", *MATH_FUNCTIONS)
 _WORD = 0xFFFFFFFF
 
 
@@ -122,12 +119,10 @@ class Interpreter:
         op = current.op
         if op in _OPERATORS:
             return _OPERATORS[op](*args)
-        if op in _FUNCTIONS:
-            return getattr(self.xp, op)(*args)
-        if op == "atan2":
-            return self.xp.arctan2(*args)
         if op == "erf":
             return self.library.erf(*args)
+        if op in _FUNCTIONS:
+            return getattr(self.xp, "arctan2" if op == "atan2" else op)(*args)
         if current.extent == ELEMENT:
             real, device = self.compute, self.device
         else:

@@ -11,7 +11,7 @@ import numpy as np
 
 from stepfuse import backends
 from stepfuse.backends.work import ALIGNMENT, Access, Layout
-from stepfuse.compiler.operands import EXACT_IN_FLOAT32, array_of, program_of
+from stepfuse.compiler.operands import EXACT_IN_FLOAT32, program_of
 from stepfuse.compiler.program import Program
 from stepfuse.ir.extents import TENSOR, Shape, extent_within, size_along
 from stepfuse.ir.graph import COLUMN, Slot
@@ -33,6 +33,11 @@ class Work(NamedTuple):
     def lead(self) -> Buffer:
         """The array in whose order of memory the elements are visited: the last of full size."""
         return max(reversed(self.buffers), key=lambda buffer: buffer.shape == self.shape)
+
+    def bare(self) -> "Work":
+        """The same with no arrays, and of their addresses only the alignment."""
+        buffers = [Buffer(b.address % ALIGNMENT, b.dtype, b.shape, b.strides, b.device) for b in self.buffers]
+        return self._replace(buffers=tuple(buffers))
 
 
 def common_shape(shapes: Mapping[str, Shape], broadcast: Callable[..., Any] = np.broadcast_shapes) -> Shape:
@@ -93,7 +98,7 @@ def _program(work: Work) -> Program:
 def _places(operator: Operator, program: Program) -> list[int]:
     """For each slot, the place of its array among the inputs, the outputs, and last the columns' numbers."""
     names = [leaf.attr.name for leaf in operator.leaves] + [slot.name for slot in program.stores] + [COLUMN]
-    return [names.index(array_of(slot)) for slot in program.slots]
+    return [names.index(slot.array) for slot in program.slots]
 
 
 def program_and_layout(work: Work) -> tuple[Program, Layout, list[int]]:
@@ -110,10 +115,8 @@ def program_and_layout(work: Work) -> tuple[Program, Layout, list[int]]:
     steps = [*(_steps(buffer, ndim) for buffer in buffers), (*[0] * (ndim - 1), 1)]
     strides = tuple([tuple([steps[place][axis] for axis in order]) for place in places])
     is_aligned = all(buffer.address % ALIGNMENT == 0 for buffer in buffers)
-    layout = Layout(
-        tuple([shape[axis] for axis in order]), strides, (Access.DENSE,) * len(places), is_aligned=is_aligned
-    )
-    return program, layout, places
+    ordered = tuple([shape[axis] for axis in order])
+    return program, Layout(ordered, strides, (Access.DENSE,) * len(places), is_aligned=is_aligned), places
 
 
 def _columns(adapter: Adapter, width: int, device: str) -> Buffer:
@@ -146,8 +149,7 @@ class Prepared:
         constants = [size_along(size.axes, work.shape) for size in program.constants]
         self._direct = backends.direct(backend, program, layout, constants, self._places, adapter, device)
         if self._direct is None:
-            bare = work._replace(buffers=[buffer._replace(array=None) for buffer in work.buffers])
-            self._launch = Launch(adapter, [_task(adapter, bare)])
+            self._launch = Launch(adapter, [_task(adapter, work.bare())])
         # A direct kernel on a GPU counts its own columns. A CUDA graph must make any others for itself.
         self._columns: Callable[[], Buffer] | None = None
         if len(work.buffers) in self._places and (backend == "llvm" or self._direct is None):
@@ -167,12 +169,18 @@ class Prepared:
         self._launch.run([numbers], arrays=given)
 
 
+@functools.lru_cache(maxsize=1024)
+def _prepared(adapter: Adapter, bare: Work, forced_backend: str) -> Prepared:
+    return Prepared(adapter, bare)
+
+
 def prepare_together(
     adapter: Adapter, works: Sequence[Work], numbers: Sequence[Mapping[Any, Any]]
 ) -> Callable[[], None]:
     """What runs some calls once. Several share a job's table, as does one with numbers on a device."""
     if len(works) == 1 and all(isinstance(number, (int, float)) for number in numbers[0].values()):
         arrays, addresses = zip(*[(buffer.array, buffer.address) for buffer in works[0].buffers])
-        return functools.partial(Prepared(adapter, works[0]).run, arrays, addresses, numbers[0])
+        prepared = _prepared(adapter, works[0].bare(), backends.forced())
+        return functools.partial(prepared.run, arrays, addresses, numbers[0])
     tasks = [_task(adapter, work, group) for group, work in enumerate(works)]
     return functools.partial(Launch(adapter, tasks).run, numbers)

@@ -27,6 +27,11 @@ _SUFFIXES = {"float": "f32", "double": "f64"}  # of the reals, in an intrinsic's
 _ON_REALS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
 _ON_REALS |= {"lt": "fcmp olt", "le": "fcmp ole", "eq": "fcmp oeq", "ne": "fcmp une"}
 _ON_WORDS = {"shr": "lshr", "lt": "icmp ult", "le": "icmp ule", "eq": "icmp eq", "ne": "icmp ne"}
+# LLVM declares its own intrinsics where they are called.
+DECLARATIONS = [
+    f"declare double @{name}(double{', double' if name in ('pow', 'atan2') else ''})"
+    for name in MATH_FUNCTIONS
+]
 _INTRINSICS = {"abs": "fabs", "sqrt": "sqrt", "floor": "floor"}
 # Chains of (instruction, resulting type). "real" is the compute type, and `resize` widens or narrows a float.
 _CONVERSIONS = {
@@ -131,7 +136,6 @@ class Array:
         (self + index).store(value)
 
     def prefetch(self, bytes_ahead: Value | int) -> None:
-        self.code.declarations.add("declare void @llvm.prefetch.p0(ptr, i32, i32, i32)")
         place = self.viewed("i8") + bytes_ahead
         self.code.write(f"call void @llvm.prefetch.p0({place.pointer}, i32 0, i32 3, i32 1)")
 
@@ -139,8 +143,8 @@ class Array:
 class Function:
     """The instructions of one function, and the value of each node that it has computed."""
 
-    def __init__(self, declarations: set[str], real: str) -> None:
-        self.declarations, self.real = declarations, real
+    def __init__(self, real: str) -> None:
+        self.real = real
         self.values: dict[Node, Value] = {}
         self.lines: list[str] = []
         self._allocations: list[str] = []
@@ -208,9 +212,7 @@ class Function:
         )
 
     def call(self, name: str, item: str, lanes: int, *args: Value) -> Value:
-        result = _shaped(item, lanes)
-        self.declarations.add(f"declare {result} @{name}({', '.join(arg.type for arg in args)})")
-        return self.emit(f"call {result} @{name}({', '.join(map(str, args))})", item, lanes)
+        return self.emit(f"call {_shaped(item, lanes)} @{name}({', '.join(map(str, args))})", item, lanes)
 
     def intrinsic(self, name: str, *args: Value) -> Value:
         item, lanes = args[0].item, args[0].lanes

@@ -10,7 +10,7 @@ from stepfuse.backends.llvm import jit
 from stepfuse.backends.llvm.blocks import BlockBody
 from stepfuse.backends.llvm.body import PARAMETERS, Body
 from stepfuse.backends.llvm.driver import Reduction
-from stepfuse.backends.llvm.instructions import LANES, TYPES, Array, Function, item_of
+from stepfuse.backends.llvm.instructions import DECLARATIONS, LANES, TYPES, Array, Function, item_of
 from stepfuse.backends.llvm.staging import SweepCode, Use
 from stepfuse.backends.table import Columns
 from stepfuse.compiler.lowering import lower
@@ -32,15 +32,14 @@ class Module:
         sizes = [1 + len(sweep.uniforms) for sweep in self.sweeps]
         self.spare_words = sum(sizes)
         self.enabled_columns = list(itertools.accumulate(sizes, initial=self.columns.count))
-        declarations: set[str] = set()
         texts = []
         for number, sweep in enumerate(self.sweeps):
-            scalars, elements = Function(declarations, "double"), Function(declarations, TYPES[sweep.real])
+            scalars, elements = Function("double"), Function(TYPES[sweep.real])
             self._prepare(sweep, self.enabled_columns[number], scalars)
             (BlockBody if sweep.blocked else Body)(sweep, elements, prefetches=not program.quick).render()
             texts.append(scalars.text(f"prepare{number}(ptr %row, ptr %arguments) nounwind"))
             texts.append(elements.text(f"body{number}({PARAMETERS}) nounwind"))
-        self.text = "\n".join([*texts, *sorted(declarations), ""])
+        self.text = "\n".join([*texts, *DECLARATIONS, ""])
 
     def _prepare(self, sweep: Sweep, first_column: int, out: Function) -> None:
         program, columns = self.program, self.columns
@@ -90,10 +89,8 @@ class Kernel:
         sweep, columns = module.sweeps[number], module.columns
         uses, reductions = [], []
         for slot in sweep.operands:
-            size, per_line = (
-                ITEMSIZE[slot.dtype] * (slot.per_block or 1),
-                sweep.is_per_line(slot) or bool(slot.shifts),
-            )
+            size = ITEMSIZE[slot.dtype] * (slot.per_block or 1)
+            per_line = sweep.is_per_line(slot) or bool(slot.shifts)
             is_read, is_written = slot in sweep.reads, slot in sweep.stores
             uses.append(Use(columns.address[slot], size, is_read, is_written, slot.per_block, per_line))
         for slot, reduction in sweep.reductions.items():

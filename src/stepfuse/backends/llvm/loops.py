@@ -38,7 +38,7 @@ class Code(Function):
     """
 
     def __init__(self) -> None:
-        super().__init__(set(), "float")
+        super().__init__("float")
         self.thread = self._take_number(0)
 
     def _take_number(self, counter: int) -> Value:
@@ -60,7 +60,7 @@ class Code(Function):
     def finish(self) -> None:
         """Compiles what has been emitted."""
         text = self.text('kernel(ptr %record) nounwind "min-legal-vector-width"="512"')
-        self._library = jit.load("\n".join([text, *sorted(self.declarations)]), ["kernel"], optimize=True)
+        self._library = jit.load(text, ["kernel"], optimize=True)
 
     def run(self, threads: Threads, tasks: int, arguments: Sequence[int]) -> None:
         record = (ctypes.c_int64 * (3 + len(arguments)))(0, 0, tasks, *arguments)

@@ -23,13 +23,6 @@ _OPERATORS = {
     **{ast.BitAnd: "and", ast.BitOr: "or", ast.BitXor: "xor", ast.LShift: "shl", ast.RShift: "lshr"},
 }
 _COMPARISONS = {ast.Lt: "slt", ast.LtE: "sle", ast.Gt: "sgt", ast.GtE: "sge", ast.Eq: "eq", ast.NotEq: "ne"}
-_DECLARATIONS = """
-declare i64 @llvm.smin.i64(i64, i64)
-declare i64 @llvm.smax.i64(i64, i64)
-declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)
-declare void @llvm.memset.p0.i64(ptr, i8, i64, i1)
-declare void @llvm.prefetch.p0(ptr, i32, i32, i32)
-"""
 
 
 class _Intrinsic:
@@ -42,7 +35,7 @@ class _Intrinsic:
         raise AssertionError("intrinsics exist only in compiled routines")
 
 
-_POINTER = "$p = inttoptr i64 {0} to ptr"
+_POINTER, _SECOND = "$p = inttoptr i64 {0} to ptr", "$q = inttoptr i64 {1} to ptr"
 _WORD, _HALF_WORD = (f"{_POINTER}\n$q = getelementptr {kind}, ptr $p, i64 {{1}}" for kind in ("i64", "i32"))
 _REALS = "$a = bitcast i64 {0} to double\n$b = bitcast i64 {1} to double"
 
@@ -63,20 +56,14 @@ fetch_add = _Intrinsic(_POINTER, "$ = atomicrmw add ptr $p, i64 {1} monotonic")
 # (size) is the address of so many bytes, until the routine returns.
 stack = _Intrinsic("$p = alloca i8, i64 {0}, align 64", "$ = ptrtoint ptr $p to i64")
 # (target, source, size), (target, size) and (address)
-copy = _Intrinsic(
-    _POINTER,
-    "$q = inttoptr i64 {1} to ptr",
-    "call void @llvm.memcpy.p0.p0.i64(ptr $p, ptr $q, i64 {2}, i1 0)",
-)
+copy = _Intrinsic(_POINTER, _SECOND, "call void @llvm.memcpy.p0.p0.i64(ptr $p, ptr $q, i64 {2}, i1 0)")
 clear = _Intrinsic(_POINTER, "call void @llvm.memset.p0.i64(ptr $p, i8 0, i64 {1}, i1 0)")
 prefetch = _Intrinsic(_POINTER, "call void @llvm.prefetch.p0(ptr $p, i32 0, i32 3, i32 1)")
 # (function, *words) is the word that a function returns. A routine's name stands for its address.
 call = _Intrinsic(_POINTER, "$ = call i64 $p({rest})")
 # (kind, address, index) is the index-th record of a kind. A kind's name stands for its number of words.
 at: Any = _Intrinsic("$words = mul i64 {0}, {2}", "$bytes = shl i64 $words, 3", "$ = add i64 {1}, $bytes")
-_BUILT_IN = {
-    name: _Intrinsic(f"$ = call i64 @llvm.s{name}.i64(i64 {{0}}, i64 {{1}})") for name in ("min", "max")
-}
+_BUILT_IN = {op: _Intrinsic(f"$ = call i64 @llvm.s{op}.i64(i64 {{0}}, i64 {{1}})") for op in ("min", "max")}
 
 
 def _fields(kind: Any) -> Sequence[str]:
@@ -213,9 +200,8 @@ class _Translator(ast.NodeVisitor):
         return self.visit(ast.Constant(len(_fields(value)) if isinstance(value, type) else value))
 
     def visit_BinOp(self, node: ast.BinOp) -> str:
-        return self._emit(
-            f"{_OPERATORS[type(node.op)]} i64 {self.visit(node.left)}, {self.visit(node.right)}"
-        )
+        left, right = self.visit(node.left), self.visit(node.right)
+        return self._emit(f"{_OPERATORS[type(node.op)]} i64 {left}, {right}")
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> str:
         value = self.visit(node.operand)
@@ -272,8 +258,7 @@ class Native:
     def text(self) -> str:
         """The routines as an LLVM module."""
         names = {routine.__name__ for routine in self._arities}
-        texts = [_Translator(routine, names, self._places).text for routine in self._arities]
-        return "\n".join([*texts, _DECLARATIONS])
+        return "\n".join(_Translator(routine, names, self._places).text for routine in self._arities)
 
     def _compile(self) -> dict[Callable[..., Any], Callable[..., int]]:
         library = jit.load(self.text(), [routine.__name__ for routine in self._arities], optimize=True)

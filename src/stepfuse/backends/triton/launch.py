@@ -19,7 +19,7 @@ from stepfuse.backends.work import Queue
 Launcher = Callable[[int, int, tuple[float, ...]], None]
 
 _CARRIED = 128  # words in one launch; a kernel's parameters may take 4 KiB
-_STRICT: dict[str, Any] = {
+_STRICT = {
     "enable_fp_fusion": False,
     "enable_reflect_ftz": False,  # NVIDIA's square root would flush subnormals to zero
     "allow_flush_denorm": False,
@@ -76,10 +76,8 @@ def compile_kernel(source: Source, target: Any) -> Any:
     """Triton's compiled kernel for a `GPUTarget`. This needs no GPU."""
     helpers = _HELPERS + (_FLUSHING if target.backend == "cuda" else _PLAIN)
     scope = define(helpers + "\n" + source.text, {"jit": triton.JITFunction, "libdevice": libdevice})
-    options = _STRICT | {
-        "num_warps": max(1, source.threads // target.warp_size),
-        "maxnreg": source.most_registers,
-    }
+    warps = max(1, source.threads // target.warp_size)
+    options = {"num_warps": warps, "maxnreg": source.most_registers, **_STRICT}
     return triton.compile(ASTSource(scope[source.name], dict(source.signature)), target, options)
 
 
@@ -103,9 +101,8 @@ def launcher(source: Source, device: str) -> Launcher:
 @functools.cache
 def carrier() -> Source:
     """The kernel that stores `count` of its own parameters."""
-    out = Function(
-        "carry", {"target": "*i64", "count": "i64", **{f"word{k}": "i64" for k in range(_CARRIED)}}, ""
-    )
+    words = {f"word{k}": "i64" for k in range(_CARRIED)}
+    out = Function("carry", {"target": "*i64", "count": "i64", **words}, "float32")
     for k in range(_CARRIED):
         out.write(f"tl.store(target + {k}, word{k}, count > {k})")
     return out.source()

@@ -12,20 +12,8 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from stepfuse import forks
-from stepfuse.backends.triton.source import (
-    Function,
-    Place,
-    Source,
-    collapse,
-    combine,
-    identity,
-    literal,
-    pointer,
-    shifted,
-    typed,
-)
+from stepfuse.backends.triton.source import Function, Place, Source, literal, pointer, shifted
 from stepfuse.backends.work import ALIGNMENT
-from stepfuse.compiler.operands import array_of
 from stepfuse.compiler.program import Program
 from stepfuse.ir.dtypes import ITEMSIZE
 from stepfuse.ir.extents import ELEMENT
@@ -46,7 +34,7 @@ class Move(IntEnum):
 
 
 def has_memory(slot: Slot) -> bool:
-    return slot != INDEX and array_of(slot) != COLUMN
+    return slot != INDEX and slot.array != COLUMN
 
 
 def _read_by(current: Node) -> Slot | None:
@@ -177,7 +165,7 @@ class _Renderer(Function):
         with self.block(f"while {first} < rows"):
             self._tile(first)
             for reduction, term in sums.items():
-                self._accumulate(reduction, term, totals[reduction])
+                self.accumulate(reduction, totals[reduction], self._term(reduction, term))
             self.write(f"{first} += {tiling.rows}{' * part_size.to(tl.int32)' * ('part' in tiling.outer)}")
         self.values = known
         for reduction, total in totals.items():
@@ -222,7 +210,7 @@ class _Renderer(Function):
 
         def accumulate() -> None:
             for reduction, total in totals.items():
-                self._accumulate(reduction, reduction.args[0], total)
+                self.accumulate(reduction, total, self._term(reduction, reduction.args[0]))
 
         self._walk([reduction.args[0] for reduction in reductions], accumulate)
         for reduction, total in totals.items():
@@ -230,24 +218,18 @@ class _Renderer(Function):
 
     def _blank(self, reduction: Node, term: Node | Slot) -> str:
         columns = self.tiling.columns if term.extent == ELEMENT else 1
-        return self.emit(literal(identity(reduction), self.wide, f"[{self.tiling.rows}, {columns}]"))
+        return self.identity(reduction, self.wide, f"[{self.tiling.rows}, {columns}]")
 
     def _term(self, reduction: Node, term: Node | Slot) -> str:
         """What a tile adds to a reduction."""
-        value = self._load(term) if isinstance(term, Slot) else self.values[term]
-        value = self.emit(f"{value}.to(tl.{self.wide})")
-        if reduction.op == "sumsq" and isinstance(term, Node):
-            value = self.emit(f"{value} * {value}")
         mask = self._mask(reduction not in self.visit.along_rows, term.extent == ELEMENT)
-        nothing = literal(identity(reduction), self.wide, "[]")
-        return self.emit(f"tl.where({mask}, {value}, {nothing})") if mask else value
-
-    def _accumulate(self, reduction: Node, term: Node | Slot, total: str) -> None:
-        self.write(f"{total} = {combine(reduction, total, self._term(reduction, term))}")
+        if isinstance(term, Slot):
+            return self.term(reduction, self._load(term), self.wide, mask, is_partial=True)
+        return self.term(reduction, self.values[term], self.wide, mask)
 
     def _finish(self, reduction: Node, total: str, axes: Sequence[int]) -> None:
         for axis in axes:
-            total = self.emit(f"tl.expand_dims({collapse(reduction, total, axis)}, {axis})")
+            total = self.emit(f"tl.expand_dims({self.collapse(reduction, total, axis)}, {axis})")
         self.values[reduction] = self.emit(f"{total}.to(tl.{self._real(reduction)})")
 
     def _real(self, current: Node) -> str:
@@ -276,7 +258,9 @@ class _Renderer(Function):
             return f"number{(*program.arguments, *program.constants).index(current.attr)}"
         if (slot := _read_by(current)) is not None:
             value = self._load(slot)
-            return typed(current, value if current.is_scalar else f"tl.broadcast({value}, cell)[0]", real)
+            return self.typed(
+                current, value if current.is_scalar else f"tl.broadcast({value}, cell)[0]", real
+            )
         if current.op == "spread":
             value = self.values[current.args[0]]
             if current.kind == "bool":  # the interpreter cannot broadcast a scalar condition

@@ -101,11 +101,6 @@ def pointer(address: str, dtype: str) -> str:
     return f"{address}.to(tl.pointer_type(tl.{_ITEMS.get(dtype, dtype)}))"
 
 
-def typed(load: Node, loaded: str, real: str) -> str:
-    """What has been loaded, as a real or as a word."""
-    return f"{loaded}.to(tl.{real})" if load.kind == "real" else f"{loaded}.to(tl.int32).to(tl.uint32)"
-
-
 def shifted(slot: Slot, columns: str) -> str:
     """The columns at which a slot is read."""
     for sign, start, swap, _, width in slot.shifts:
@@ -114,25 +109,6 @@ def shifted(slot: Slot, columns: str) -> str:
         if swap:
             columns = f"({columns} ^ {swap})"
     return columns
-
-
-def identity(reduction: Node) -> float:
-    """The reduction of no elements."""
-    return -math.inf if reduction.op == "max" else 0.0
-
-
-def combine(reduction: Node, total: str, value: str) -> str:
-    """Two partial results as one. A NaN wins a maximum."""
-    return (
-        f"tl.maximum({total}, {value}, tl.PropagateNan.ALL)"
-        if reduction.op == "max"
-        else f"{total} + {value}"
-    )
-
-
-def collapse(reduction: Node, lanes: str, axis: int = 0) -> str:
-    """Partial results, combined along one axis."""
-    return f"largest({lanes}, {axis})" if reduction.op == "max" else f"tl.reduce({lanes}, {axis}, add)"
 
 
 class Function:
@@ -166,3 +142,27 @@ class Function:
     def operate(self, current: Node, real: str) -> str:
         """An operator on the variables of its arguments."""
         return self.operators[real][current.op].format(*(self.values[arg] for arg in current.args), real=real)
+
+    def typed(self, load: Node, loaded: str, real: str) -> str:
+        """What has been loaded, as a real or as a word."""
+        return f"{loaded}.to(tl.{real})" if load.kind == "real" else f"{loaded}.to(tl.int32).to(tl.uint32)"
+
+    def identity(self, reduction: Node, real: str, shape: str = "[]") -> str:
+        """A new variable with the reduction of no elements."""
+        return self.emit(literal(-math.inf if reduction.op == "max" else 0.0, real, shape))
+
+    def term(self, reduction: Node, value: str, real: str, mask: str | None, is_partial: bool = False) -> str:
+        """What some values, or some partial results, add to a reduction."""
+        term = self.emit(f"{value}.to(tl.{real})")
+        if reduction.op == "sumsq" and not is_partial:
+            term = self.emit(f"{term} * {term}")
+        return self.emit(f"tl.where({mask}, {term}, {self.identity(reduction, real)})") if mask else term
+
+    def accumulate(self, reduction: Node, total: str, term: str) -> None:
+        """Adds to a partial result. A NaN wins a maximum."""
+        larger = f"tl.maximum({total}, {term}, tl.PropagateNan.ALL)"
+        self.write(f"{total} = {larger}" if reduction.op == "max" else f"{total} += {term}")
+
+    def collapse(self, reduction: Node, lanes: str, axis: int = 0) -> str:
+        """Partial results, combined along one axis."""
+        return f"largest({lanes}, {axis})" if reduction.op == "max" else f"tl.reduce({lanes}, {axis}, add)"

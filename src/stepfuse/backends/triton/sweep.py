@@ -12,18 +12,7 @@ import functools
 from collections.abc import Mapping, Sequence
 
 from stepfuse.backends.geometry import Header, Operand, plain_chunk
-from stepfuse.backends.triton.source import (
-    THREADS,
-    Place,
-    Source,
-    collapse,
-    combine,
-    identity,
-    literal,
-    pointer,
-    shifted,
-    typed,
-)
+from stepfuse.backends.triton.source import THREADS, Place, Source, literal, pointer, shifted
 from stepfuse.backends.triton.tasks import SCALARS, TaskFunction, has_scalars, render_fold
 from stepfuse.backends.work import ALIGNMENT, Access, Layout
 from stepfuse.compiler.lowering import lower, speculated
@@ -115,7 +104,7 @@ class _Renderer(TaskFunction):
         self.addresses = {slot: self.emit(self.address(slot)) for slot in sweep.operands}
         shape = f"[{self.whole // length}, {length}]" if length else f"[{self.whole}]"
         self.sums = {
-            slot: self.emit(literal(identity(reduction), "float64", shape))
+            slot: self.identity(reduction, "float64", shape)
             for slot, reduction in sweep.reductions.items()
             if direction(reduction) != "along lines"
         }
@@ -243,21 +232,25 @@ class _Renderer(TaskFunction):
     def _body(
         self, sweep: Sweep, guards: Sequence[Node], places: Mapping[Slot, Place], index: str, masked: bool
     ) -> None:
-        def only_valid(source: Node, fill: float) -> str:
-            value = self.values[source]
-            return f"tl.where(valid, {value}, {literal(fill, self.real, '[]')})" if masked else value
+        def only_valid(word: Node) -> str:
+            return (
+                f"tl.where(valid, {self.values[word]}, {literal(0, '', '[]')})"
+                if masked
+                else self.values[word]
+            )
 
         loads = {**self.sweep.loads, **sweep.loads}
         # All loads come first, so that they are in flight together.
         loaded = {slot: self._load(slot, places[slot]) for slot in self.sweep.reads}
         for current in walk([*sweep.body, *guards], stop=lambda value: value.op == "spread"):
             if current in loads:
-                self.values[current] = self.emit(typed(current, loaded[loads[current].attr], self.real))
+                self.values[current] = self.emit(self.typed(current, loaded[loads[current].attr], self.real))
             elif current.op == "index":
                 self.values[current] = self.emit(f"{index}.to(tl.uint32)")
             elif current.op == "block_max":
-                words = only_valid(current.args[0], 0)
-                self.values[current] = self.emit(f"tl.expand_dims(largest({words}, 1), 1)")
+                self.values[current] = self.emit(
+                    f"tl.expand_dims(largest({only_valid(*current.args)}, 1), 1)"
+                )
             elif current.op != "spread":
                 self.values[current] = self.emit(self.operate(current, self.real))
         holds = None
@@ -271,17 +264,16 @@ class _Renderer(TaskFunction):
             self.write("tl.debug_barrier()")
         for slot, source in sweep.array_stores.items():
             if slot.is_packed:
-                self._store_packed(places[slot], only_valid(source, 0))
+                self._store_packed(places[slot], only_valid(source))
             else:
                 self.write(places[slot].store(self.values[source], slot.dtype))
         for slot, reduction in sweep.reductions.items():
-            wide = self.emit(f"{only_valid(reduction.args[0], identity(reduction))}.to(tl.float64)")
-            term = self.emit(f"{wide} * {wide}") if reduction.op == "sumsq" else wide
-            if total := self.sums.get(slot):
-                more = combine(reduction, total, term)
-                self.write(f"{total} = tl.where({holds}, {more}, {total})" if holds else f"{total} = {more}")
+            mask = "valid" if masked else holds
+            term = self.term(reduction, self.values[reduction.args[0]], "float64", mask)
+            if slot in self.sums:
+                self.accumulate(reduction, self.sums[slot], term)
             else:
-                self._store_along_lines(slot, f"tl.expand_dims({collapse(reduction, term, 1)}, 1)")
+                self._store_along_lines(slot, f"tl.expand_dims({self.collapse(reduction, term, 1)}, 1)")
         self.write(f"tile += {holds}.to(tl.int64)" if holds else "tile += 1")
 
     def _load(self, slot: Slot, place: Place) -> str:
@@ -309,11 +301,11 @@ class _Renderer(TaskFunction):
             reduction, partials = self.sweep.reductions[slot], self.partials(slot)
             if direction(reduction) == "all":
                 lanes = f"tl.reshape({total}, [{self.whole}])" if self.row_length else total
-                self.write(f"tl.store({partials.start} + chunk, {collapse(reduction, lanes)})")
+                self.write(f"tl.store({partials.start} + chunk, {self.collapse(reduction, lanes)})")
             else:
                 columns = self.emit(f"first_column + tl.arange(0, {_TILE_WIDTH})")
                 place = f"{partials.start} + part * {partials.pitch} + {columns}"
-                self.write(f"tl.store({place}, {collapse(reduction, total)}, {columns} < width)")
+                self.write(f"tl.store({place}, {self.collapse(reduction, total)}, {columns} < width)")
 
 
 @functools.lru_cache(maxsize=1024)

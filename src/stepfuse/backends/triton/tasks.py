@@ -7,17 +7,7 @@ instance for each task.
 
 from stepfuse.backends.geometry import Partials, entry_place
 from stepfuse.backends.table import GROUP, Columns
-from stepfuse.backends.triton.source import (
-    Function,
-    Place,
-    Source,
-    collapse,
-    combine,
-    identity,
-    literal,
-    pointer,
-    typed,
-)
+from stepfuse.backends.triton.source import Function, Place, Source, literal, pointer
 from stepfuse.compiler.program import ALWAYS, Program
 from stepfuse.compiler.stages import Sweep, direction
 from stepfuse.ir.graph import Node, Slot, walk
@@ -106,7 +96,7 @@ class TaskFunction(Function):
             column = self.columns.constants + self.program.constants.index(current.attr)
             return f"tl.load(row + {column}).to(tl.float64, bitcast=True)"
         if isinstance(slot := current.attr, Slot):
-            return typed(current, f"tl.load({pointer(self.address(slot), slot.dtype)})", "float64")
+            return self.typed(current, f"tl.load({pointer(self.address(slot), slot.dtype)})", "float64")
         return self.operate(current, "float64")
 
     def _argument(self, index: int) -> str:
@@ -162,13 +152,14 @@ def render_fold(program: Program, number: int, sweep: Sweep) -> Source:
             base = out.emit(
                 f"tl.expand_dims({total} // {length} * ({parts} * {pitch} - {length}) + {total}, 0)"
             )
-            nothing = out.emit(literal(identity(reduction), "float64", f"[{down}, {across}]"))
+            nothing = out.identity(reduction, "float64", f"[{down}, {across}]")
             lanes, done = out.emit(nothing), out.emit(f"{parts} * 0")
             with out.block(f"while {done} < {parts}"):
                 part = out.emit(f"tl.expand_dims({done} + tl.arange(0, {down}), 1)")
                 mask = f"({part} < {parts}) & tl.expand_dims({total} < {count}, 0)"
                 value = out.emit(f"tl.load({start} + {base} + {part} * {pitch}, {mask}, {nothing})")
-                out.write(f"{lanes} = {combine(reduction, lanes, value)}\n{done} += {down}")
-            out.write(f"tl.store({totals} + {total}, {collapse(reduction, lanes)}, {total} < {count})")
+                out.accumulate(reduction, lanes, value)
+                out.write(f"{done} += {down}")
+            out.write(f"tl.store({totals} + {total}, {out.collapse(reduction, lanes)}, {total} < {count})")
             out.write(f"{first} += shares * {across}")
     return out.source()

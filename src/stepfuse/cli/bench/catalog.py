@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from stepfuse.cli.arguments import UsageError
-from stepfuse.cli.rule_names import find_rule, folded
+from stepfuse.cli.explain import find_rule, folded
 from stepfuse.compiler import printing
 from stepfuse.explanation import recipe_for
 from stepfuse.lang.expr import Expr, Value
