@@ -5,6 +5,7 @@ import copy
 import gc
 import pickle
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -50,6 +51,11 @@ class Transposed(Tied):
         return hidden @ self.tokens.weight.float().T
 
 
+class Summed(Tied):
+    def project(self, hidden):
+        return torch.einsum("btd, vd -> btv", hidden, self.tokens.weight)
+
+
 class Projection(nn.Module):
     def __init__(self, weight):
         super().__init__()
@@ -68,7 +74,7 @@ class Shared(Tied):
         return self.out(hidden)
 
 
-@pytest.mark.parametrize("kind", [Tied, Transposed, Shared])
+@pytest.mark.parametrize("kind", [Tied, Transposed, Summed, Shared])
 def test_a_head_that_is_written_as_a_product(kind):
     fused, plain = pair(kind())
     names = nodes(fused(**batch()))
@@ -105,7 +111,7 @@ def test_generation_computes_the_last_token_alone():
             last = logits[:, -1]
             last /= 0.7
             found.append(last.topk(3))
-            assert model is plain or logits.pending.result is None
+            assert model is plain or logits.memory.values is None
     torch.testing.assert_close(*found)
     options = {"max_new_tokens": 3, "do_sample": False}
     assert torch.equal(*(model.generate(batch()["input_ids"], **options) for model in (fused, plain)))
@@ -169,8 +175,10 @@ def test_nothing_is_held_by_a_cycle():
     try:
         logits = model(**batch())
         value = loss(logits.float()[:, 1:] / 2, batch()["labels"][:, 1:]) + logits[:, -1].square().sum()
-        source, weight = weakref.ref(logits.pending.source), weakref.ref(model.head.weight)
+        source, weight = weakref.ref(logits.memory.form.sources[0]), weakref.ref(model.head.weight)
         del logits
+        with mock.patch.object(type(source()), "_copy_weight", side_effect=AssertionError):
+            value.backward()
         assert source() is None
         del model, value
         assert weight() is None
@@ -197,6 +205,7 @@ def test_torch_compile(build, fullgraph):
     with fresh_compiler():
         compiled = torch.compile(fused, backend="aot_eager", fullgraph=fullgraph)
         assert has_fused_head(loss_of(compiled(**batch()))) == (not fullgraph)
+        assert head.describe(fused)[-1][1] == (not fullgraph)
         loss_of(compiled(**batch())).backward()
     loss_of(plain(**batch())).backward()
     assert_alike(gradients(fused), gradients(plain))

@@ -102,23 +102,49 @@ def test_logits_that_can_no_longer_be_computed_raise(alias):
 
 
 @pytest.mark.parametrize("inside", [False, True])
-def test_the_logits_gradient_is_right_or_refused(inside):
+def test_the_logits_gradient_may_be_asked_for_at_any_time(inside):
     def finish(z, y):
         if inside:
             z.retain_grad()
-        return loss(z, y), z
+        return loss(z[:, 1:] / 2, y[:, 1:]) + z.logsumexp(-1).square().mean() + z.square().mean(), z
 
-    outputs = [model(**batch()) for model in twins(Plain(finish))]
-    if not inside:
-        with pytest.raises(RuntimeError, match="forward hook"):
-            outputs[0][1].retain_grad()
-        return
-    sum(value for value, _ in outputs).backward()
-    assert_close(outputs[0][1].grad, outputs[1][1].grad)
+    found = []
+    for model in twins(Plain(finish)):
+        value, logits = model(**batch())
+        asked = torch.autograd.grad(value, logits, retain_graph=True)[0]
+        logits.register_hook(torch.neg)
+        logits.retain_grad()
+        value.backward()
+        found.append({"asked": asked, "kept": logits.grad, **gradients(model)})
+    assert_alike(*found)
+
+
+def test_backward_into_the_logits_alone():
+    found = []
+    for model in twins(Plain(lambda z, y: (loss(z, y), z))):
+        value, logits = model(**batch())
+        value.backward(inputs=[logits])
+        found.append(logits.grad)
+    assert_close(*found)
+
+
+def test_a_late_second_derivative_for_the_logits_is_refused():
+    value, logits = twins(Plain(lambda z, y: (loss(z, y), z)))[0](**batch())
+    with pytest.raises(RuntimeError, match="retain_grad"):
+        torch.autograd.grad(value, logits, create_graph=True)
+
+
+def test_foreign_memory_is_refused_or_right():
+    fused, plain = (model(**batch()) for model in twins(Plain()))
+    with pytest.raises(RuntimeError):
+        torch.empty(0).data = fused
+    with pytest.raises(RuntimeError, match="without an underscore"):
+        fused[None].squeeze_(0)
+    assert_close(torch.from_dlpack(fused.detach()), plain.detach())
 
 
 def test_dropping_the_output_frees_it_at_once():
     output = twins(tiny("gpt2"))[0](**batch())
-    value, pending = output.loss, weakref.ref(output.logits.pending)
+    value, memory = output.loss, weakref.ref(output.logits.memory)
     del output
-    assert pending() is None and has_fused_head(value)
+    assert memory() is None and has_fused_head(value)

@@ -14,7 +14,7 @@ from transformers.trainer_pt_utils import LabelSmoother
 
 from stepfuse.bridge.tensors import products
 from stepfuse.nn import head
-from stepfuse.nn.head import sweep
+from stepfuse.nn.head import lazy, sweep
 
 CLASS_WEIGHTS = torch.linspace(0.5, 2, WORDS)
 BANNED = torch.arange(WORDS) < 3
@@ -63,7 +63,6 @@ LAZY = {
     "plain": loss,
     "shifted": lambda z, y: loss(z[..., :-1, :].contiguous(), y[:, 1:]),
     "last token": lambda z, y: loss(z[:, -1], y[:, -1]),
-    "last token, edited": last_token_edited,
     "scaled and capped": lambda z, y: loss(2 * torch.tanh(z.float() / 0.3) * 1.5, y),
     "negated": lambda z, y: loss(-z * 2, y),
     "in place": divided_in_place,
@@ -104,6 +103,28 @@ LAZY = {
     "accuracy": lambda z, y: loss(z, y) * accuracy(z, y),
     "accuracy first": lambda z, y: accuracy(z, y) * loss(z, y),
     "confidence": lambda z, y: uneven(z.softmax(-1).amax(-1)),
+    "top logit": lambda z, y: uneven(z.log_softmax(-1).max(-1).values) * loss(z, y),
+    "capped twice": lambda z, y: loss((z * 3).tanh().tanh(), y, weight=CLASS_WEIGHTS, label_smoothing=0.1),
+    "capped by a sigmoid": lambda z, y: uneven(loss(30 * torch.sigmoid(z / 7.5), y, reduction="none")),
+    "clamped": lambda z, y: loss(z.clamp(-0.5, 0.5), y),
+    "entropy with an epsilon": lambda z, y: (lambda p: p * (p + 1e-9).log())(z.softmax(-1)).sum(-1).mean(),
+    "a distribution": lambda z, y: (lambda d: uneven(d.entropy() + d.log_prob(at(y)[..., 0])))(
+        torch.distributions.Categorical(logits=z)
+    ),
+    "focal": lambda z, y: F.nll_loss(((1 - z.softmax(-1)) ** 2 * z.log_softmax(-1)).transpose(1, 2), y),
+    "softmax over classes second": lambda z, y: F.nll_loss(
+        z.transpose(1, 2).log_softmax(1)[..., 1:], y[:, 1:]
+    ),
+    "top five": lambda z, y: (
+        uneven(z.topk(5).values) * (z.topk(5, -1)[1] == at(y)).any(-1).float().mean().exp()
+    ),
+    "squared": lambda z, y: z.square().mean() + uneven(z.std(-1)) + uneven(z.norm(dim=-1)),
+    "checked": lambda z, y: loss(z, y) * z.isfinite().all() * z.detach().abs().max() * (z > 0).sum(),
+    "some words": lambda z, y: uneven(z[..., [5, -2]]) + uneven(z.index_select(-1, torch.tensor([7]))),
+    "weighed tokens": lambda z, y: uneven((z.log_softmax(-1) * (y > 0)[..., None]).gather(-1, at(y))),
+    "neighbours": lambda z, y: (z[:, 1:].softmax(-1).detach() * z[:, :-1].log_softmax(-1)).sum(-1).mean(),
+    "divergence": lambda z, y: F.kl_div(z.log_softmax(-1), (z / 2).softmax(-1), reduction="batchmean"),
+    "in place, through a view": lambda z, y: loss(z.view(-1, WORDS).div_(0.7), y),
 }
 
 
@@ -135,20 +156,31 @@ def changed_after_a_part(z, y):
     return first * loss(last, y[:, -1])
 
 
+def squeezed_in_place(z, y):
+    z.unsqueeze_(0).squeeze_(0).transpose_(1, 2)
+    return F.cross_entropy(z, y)
+
+
+def assigned(z, y):
+    z.data = z.data * 2
+    return loss(z, y)
+
+
 COMPUTED = {
-    "capped twice": lambda z, y: loss((z * 3).tanh().tanh(), y),
-    "rounded": lambda z, y: loss(z.half().float(), y),
     "across tokens": lambda z, y: uneven(z.softmax(1).cumsum(1)[..., 4]),
     "sorted": lambda z, y: uneven(z.sort(-1).values[..., :9]),
+    "dropped": lambda z, y: loss(F.normalize(F.pad(z, (0, 1))), y),
     "masked": masked,
-    "changed after a view": changed_after_a_view,
-    "changed after a part": changed_after_a_part,
+    "squeezed in place": squeezed_in_place,
+    "assigned": assigned,
     "changed through a part": changed_through(lambda z: z[:, -1]),
     "changed through a nested part": changed_through(lambda z: z.view(-1, WORDS)[11]),
     "changed through a view": changed_through(lambda z: z[:, 1:]),
     "changed through a word": changed_through(lambda z: z[..., 5]),
-    "changed through a cast": changed_through(lambda z: z.float()),
 }
+LAZY["changed after a view"] = changed_after_a_view
+LAZY["changed after a part"] = changed_after_a_part
+LAZY["changed through a cast"] = changed_through(lambda z: z.float())
 LAZY["changed in a copy"] = changed_through(lambda z: z[:, 1:].reshape(-1, WORDS))
 
 
@@ -181,7 +213,7 @@ def test_no_logits_are_computed(name):
             assert_alike(outcome(fused, LAZY[name]), expected)
     assert head.describe(fused)[-1][1]
     for mode in (torch.no_grad, torch.inference_mode):
-        with mode(), mock.patch("stepfuse.nn.head.lazy.linear", side_effect=AssertionError):
+        with mode(), mock.patch.object(lazy._Memory, "whole", side_effect=AssertionError):
             found = LAZY[name](fused(batch()["input_ids"]), batch()["labels"])
         assert not found.requires_grad
         torch.testing.assert_close(found, expected["loss"], rtol=1e-4, atol=1e-5)
@@ -193,10 +225,32 @@ def test_computed_logits_are_right_and_name_their_line_once(name):
     with pytest.warns(UserWarning, match="computes all its logits") as said:
         found = outcome(fused, COMPUTED[name])
     assert [warning.filename for warning in said] == [__file__]
-    assert_alike(found, outcome(plain, COMPUTED[name]), 1e-3 if name == "rounded" else 2e-5)
+    assert_alike(found, outcome(plain, COMPUTED[name]))
     outcome(fused, COMPUTED[name])
     _, is_fused, note = head.describe(fused)[-1]
-    assert not is_fused and f"{__file__}:{said[0].lineno}" in note
+    assert not is_fused and "all its logits were computed" in note
+
+
+def test_the_last_token_is_edited_alone():
+    fused, plain = pair()
+    with mock.patch.object(lazy._Memory, "whole", side_effect=AssertionError):
+        assert_alike(outcome(fused, last_token_edited), outcome(plain, last_token_edited))
+    assert head.describe(fused)[-1][1:] == (False, "loss head: the gradient of all its logits was computed")
+
+
+def test_a_student_and_a_teacher():
+    found = []
+    for student in pair():
+        teacher = copy.deepcopy(student)
+        teacher.norm.weight.data.neg_()
+
+        def distilled(z, y, teacher=teacher):
+            with torch.no_grad():
+                goal = teacher(batch()["input_ids"])[:, :-1].softmax(-1)
+            return -(goal * z[:, :-1].log_softmax(-1)).sum(-1).mean()
+
+        found.append(outcome(student, distilled))
+    assert_alike(*found)
 
 
 @pytest.mark.parametrize("name", ["plain", "gathered", "entropy", "z-loss", "the Trainer's smoothing"])

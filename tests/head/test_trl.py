@@ -1,6 +1,7 @@
 """TRL's trainers with our head, against the same trainers with their own."""
 
 import copy
+import pickle
 from unittest import mock
 
 import pytest
@@ -8,7 +9,8 @@ import torch
 from support.layers import has_fused_head
 from support.models import WORDS, assert_alike, batch, gradients, tiny
 
-from stepfuse.integrations.trl import serve_heads
+import stepfuse as sf
+from stepfuse.integrations.trl import follow
 from stepfuse.nn import head
 
 trl = pytest.importorskip("trl", minversion="1.21")
@@ -33,8 +35,10 @@ def reward(completions, **_):
     return [float(len(completion) % 7) for completion in completions]
 
 
-def trainer_of(kind, folder, architecture="llama", lora=False, **arguments):
+def trainer_of(kind, folder, architecture="llama", lora=False, before=None, **arguments):
     model, options = tiny(architecture), {"processing_class": tokenizer()}
+    if before:
+        before(model)
     answers = {"SFT": ["completion"], "DPO": ["chosen", "rejected"], "GRPO": []}[kind]
     rows = [
         {"prompt": text(row, 3), **{name: text(row + k + 9, 3 + row + k) for k, name in enumerate(answers)}}
@@ -60,7 +64,7 @@ def trainer_of(kind, folder, architecture="llama", lora=False, **arguments):
 def served(trainer):
     for model in filter(None, (trainer.model, getattr(trainer, "ref_model", None))):
         head.install(model)
-    serve_heads(trainer)
+        follow(model)
     return trainer
 
 
@@ -96,6 +100,25 @@ def test_losses_metrics_and_weights(tmp_path, kind, options):
     )
 
 
+@pytest.mark.parametrize("way", ["fuse first", "prepare"])
+def test_the_public_ways_serve_the_first_step(tmp_path, way):
+    options = {"lora": True, "bf16": True, "max_steps": 1, "optim": "adamw_torch"}
+    expected = logs(trainer_of("SFT", tmp_path, **options))[0]
+    trainer = trainer_of("SFT", tmp_path, before=sf.nn.fuse if way == "fuse first" else None, **options)
+    with mock.patch.object(trl.kernels.ChunkedLogProbFunction, "forward", side_effect=AssertionError):
+        found = logs(sf.prepare(trainer) if way == "prepare" else trainer)[0]
+    assert found["loss"] == pytest.approx(expected["loss"], rel=1e-2)
+
+
+def test_copies_train_and_evaluate_on_their_own():
+    model = tiny("llama")
+    sf.nn.fuse(model)
+    for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert twin.eval() is twin and model.training and not twin.training
+    sf.nn.unfuse(model)
+    assert "train" not in vars(model)
+
+
 def test_dpo_in_bfloat16_starts_with_no_reward(tmp_path):
     first = logs(served(trainer_of("DPO", tmp_path, bf16=True)))[0]
     assert first["rewards/chosen"] == first["rewards/rejected"] == 0
@@ -113,12 +136,11 @@ def test_uneven_gradients_and_entropy_in_a_trainer_that_expects_a_sum(tmp_path):
 def test_an_unknown_version_or_an_unfused_model_keeps_its_head(tmp_path):
     trainer = trainer_of("SFT", tmp_path)
     head.install(trainer.model)
-    assert "sf.prepare" in head.describe(trainer.model)[-1][2]
     with mock.patch.object(trl, "__version__", "9.0.0"):
-        serve_heads(trainer)
+        follow(trainer.model)
     _, is_fused, note = head.describe(trainer.model)[-1]
     assert not is_fused and "TRL 9.0.0" in note
     assert not has_fused_head(trainer.model(**batch(), fused_lm_head=True).loss)
     assert has_fused_head(served(trainer).model(**batch(), fused_lm_head=True).loss)
-    head.remove(trainer.model)
+    sf.nn.unfuse(trainer.model)
     assert not has_fused_head(trainer.model(**batch(), fused_lm_head=True).loss)

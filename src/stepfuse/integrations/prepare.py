@@ -11,7 +11,6 @@ from typing import Any, TypeVar
 import torch
 
 from stepfuse import nn, optim
-from stepfuse.integrations.trl import serve_heads
 from stepfuse.optim.core.base import FusedOptimizer
 
 AnyTrainer = TypeVar("AnyTrainer")
@@ -194,7 +193,6 @@ def prepare(trainer: AnyTrainer, optimizer: Any = optim.AdamW, **keywords: Any) 
     for name in _REFERENCES:
         if isinstance(reference := getattr(own, name, None), torch.nn.Module) and reference is not own.model:
             nn.fuse(reference)
-    serve_heads(own)
     if own.model_init is not None:
         own.model_init = _fusing(own.model_init, own)
     if not any(isinstance(callback, StepfuseCallback) for callback in own.callback_handler.callbacks):

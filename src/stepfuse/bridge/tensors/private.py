@@ -287,6 +287,15 @@ def hollow_tensor(kind: type[Any], shape: Iterable[int], **options: Any) -> Any:
     return tensor
 
 
+def hollow_like(kind: type[Any], like: Tensor, device: torch.device) -> Any:
+    """One with a meta tensor's layout. It must answer `prim.device` itself, and autocast sees it there."""
+    keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, f"Autocast{device.type.upper()}"))
+    layout = {"strides": like.stride(), "storage_offset": like.storage_offset(), "dtype": like.dtype}
+    return hollow_tensor(
+        kind, like.shape, **layout, device="meta", dispatch_device=True, _extra_dispatch_keys=keys
+    )
+
+
 def assert_on_device(condition: Tensor, message: str) -> None:
     """Raises on a CPU. On a GPU it is a device-side assertion, for which the host does not wait."""
     torch._assert_async(condition, message)

@@ -3,6 +3,7 @@
 from torch import nn
 
 from stepfuse import stored_names
+from stepfuse.integrations import trl
 from stepfuse.nn import head
 from stepfuse.nn.fusion import block
 from stepfuse.nn.fusion.report import Report
@@ -23,6 +24,7 @@ def fuse(model: nn.Module) -> Report:
     """
     unfuse(model)
     head.install(model)
+    trl.follow(model)
     captures, heads = block.Captures(), head.managed(model)
     block.place(model, captures, heads)
     # A trainer may call the model's `forward`, or its parts, and never the model itself.
@@ -36,6 +38,7 @@ def unfuse(model: nn.Module) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}. Give a torch.nn.Module.")
     head.remove(model)
+    trl.follow(model)
     for module in model.modules():
         stored_names.forget_fusing(module)
         block.remove(module)

@@ -7,7 +7,9 @@ operand is the head.
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -18,9 +20,8 @@ from torch.nn import functional
 from stepfuse.bridge.tensors import private, private_sharded, private_traced
 from stepfuse.nn.fused import PLAIN
 from stepfuse.nn.head import embedding
-from stepfuse.nn.head.lazy import lazy_linear
-from stepfuse.nn.head.pending import instances, mapped
-from stepfuse.nn.head.source import Status
+from stepfuse.nn.head.lazy import instances, lazy_linear, mapped
+from stepfuse.nn.head.source import FUSED, Status
 from stepfuse.nn.layers.linear import linear, product_dtype
 from stepfuse.nn.routing import is_eager
 
@@ -29,8 +30,9 @@ _MANY_WORDS = 1024
 _FEWEST_LOGITS = 1 << 17  # below this, our own time would show
 _TRANSPOSES = (Tensor.t, torch.t, Tensor.T.__get__, Tensor.mT.__get__, Tensor.transpose, torch.transpose)  # type: ignore[attr-defined]
 _PRODUCTS = (Tensor.matmul, Tensor.__matmul__, torch.matmul, Tensor.mm, torch.mm)
+_LINEAR_EQUATION = re.compile(r"([\w.]+)(\w),(\w)\2->\1\3")  # such as btd,vd->btv
 _CASTS = (Tensor.to, Tensor.float, Tensor.type_as)
-_PRODUCT_NAMES = {"linear", "matmul", "mm", "T", "mT", "t", "transpose"}
+_PRODUCT_NAMES = {"linear", "matmul", "mm", "einsum", "T", "mT", "t", "transpose"}
 _LOSS_NAMES = {"cross_entropy", "log_softmax", "logsumexp"}
 
 
@@ -41,14 +43,13 @@ def head_linear(
     dtype = product_dtype(input, weight, bias)
     if dtype is None or len(weight) <= max(weight.shape[1], 2) or len(weight) > 1 << 24:
         return functional.linear(input, weight, bias)
-    # With fewer tokens than this, as in generation, a copy of the weight would outweigh torch's loss.
+    # With fewer tokens than this, a copy of the weight would outweigh torch's loss.
     tokens = input.shape[:-1].numel()
-    if tokens * len(weight) < _FEWEST_LOGITS or 4 * tokens <= weight.shape[1]:
-        if torch.is_grad_enabled():
-            status.tell(False, f"the logits of {tokens} tokens are too few to be worth avoiding")
-        return linear(input, weight, bias)
+    is_few = tokens * len(weight) < _FEWEST_LOGITS or 4 * tokens <= weight.shape[1]
     if torch.is_grad_enabled():
-        status.tell()
+        status.tell(not is_few, f"the logits of {tokens} tokens are too few to avoid" if is_few else FUSED)
+    if is_few or input.shape[1:-1] == (1,):  # one token of each sequence, which generation reads whole
+        return linear(input, weight, bias)
     return lazy_linear(input, weight, bias, dtype, status, is_sharded)
 
 
@@ -74,10 +75,13 @@ class _Marked(Tensor):
         mark = marked[0].mark
         if func is functional.embedding:
             return embedding.embedding(*args, **kwargs)
-        if func is functional.linear and len(args) > 1:
-            return head_linear(mark.hook.status, mark.is_sharded, *args, **kwargs)
+        head = functools.partial(head_linear, mark.hook.status, mark.is_sharded)
+        if func is functional.linear:
+            return head(*args, **kwargs)
         if func in _PRODUCTS and mark.transposes is not None and not (is_first or kwargs):
-            return head_linear(mark.hook.status, mark.is_sharded, args[0], mark.transposes)
+            return head(args[0], mark.transposes)
+        if func is torch.einsum and len(args) == 3 and _LINEAR_EQUATION.fullmatch(args[0].replace(" ", "")):
+            return head(*args[1:])
         result = func(*args, **kwargs)
         if is_first and func in _TRANSPOSES and result.ndim == 2 and result.shape != args[0].shape:
             return _marked(result, mark._replace(transposes=args[0]))
@@ -115,22 +119,22 @@ class Hook:
         vars(module)[_ATTRIBUTE] = self
 
     def before(self, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
-        if torch.compiler.is_dynamo_compiling() and (
-            self.role == "lookup" or private_traced.must_capture_whole()
-        ):
+        if torch.compiler.is_dynamo_compiling() and self.role == "lookup":
+            return None
+        if torch.compiler.is_dynamo_compiling() and private_traced.must_capture_whole():
+            self.status.tell(False, "its logits are computed, since torch.compile has fullgraph=True")
             return None
         return self._mark(module, args)
 
-    @private.untraced_once_imported
+    @private.untraced
     def _mark(self, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
         mark = _Mark(self, private_sharded.is_under_fsdp(module), private.saved_tensor_hooks())
         for holder, name in self._places(module):
             table = dict(holder.named_parameters(recurse=False, remove_duplicate=False)).get(name)
             # An instance's attribute hides the parameter from the module's code, and not from `parameters()`.
             if table is not None and is_eager(table) and not isinstance(vars(holder).get(name), _Marked):
-                vars(holder)[name] = _marked(
-                    table, mark._replace(is_sharded=private_sharded.is_under_fsdp(holder))
-                )
+                is_sharded = private_sharded.is_under_fsdp(holder)
+                vars(holder)[name] = _marked(table, mark._replace(is_sharded=is_sharded))
         if self.tables or not (args and type(args[0]) is Tensor and is_eager() and private.is_plain(args[0])):
             return None
         if self.role == "head" and private.watches_output(module) and not mark.is_sharded:
@@ -168,9 +172,8 @@ def named_heads(model: nn.Module) -> list[tuple[nn.Module, nn.Module]]:
     return [(module, head) for module, head in heads if isinstance(head, nn.Module)]
 
 
-def _widening_layers(model: nn.Module) -> list[nn.Linear]:
+def _widening(linears: list[nn.Linear]) -> list[nn.Linear]:
     """The linear layers with more outputs than inputs, whose outputs no later one could take."""
-    linears = [module for module in model.modules() if isinstance(module, nn.Linear)]
     last_taker = {layer.in_features: index for index, layer in enumerate(linears)}
     return [
         layer
@@ -181,22 +184,14 @@ def _widening_layers(model: nn.Module) -> list[nn.Linear]:
 
 def _multiplied_tables(module: nn.Module, tables: set[int]) -> list[str]:
     """The paths of the tables that a module's own code may multiply by. A wrong guess changes no result."""
-    classes = [kind for kind in type(module).__mro__ if not kind.__module__.startswith("torch.")]
-    codes = [
-        getattr(inspect.unwrap(item), "__code__", None)
-        for kind in classes
-        for item in vars(kind).values()
-        if inspect.isfunction(item)
-    ]
-    names = {
-        name
-        for code in codes
-        if code and _PRODUCT_NAMES.intersection(code.co_names)
-        for name in code.co_names
-    }
-    if not names:
-        return []
-    found = module.named_parameters(remove_duplicate=False)
+    names: set[str] = set()
+    for kind in type(module).__mro__:
+        methods = (
+            [] if kind.__module__.startswith("torch.") else filter(inspect.isfunction, vars(kind).values())
+        )
+        for code in filter(None, (getattr(inspect.unwrap(method), "__code__", None) for method in methods)):
+            names.update(code.co_names if _PRODUCT_NAMES.intersection(code.co_names) else ())
+    found = module.named_parameters(remove_duplicate=False) if names else []
     return [path for path, param in found if id(param) in tables and path.rpartition(".")[2] in names]
 
 
@@ -206,35 +201,28 @@ def install(model: nn.Module) -> None:
     modules = dict(model.named_modules())
     lookups = [module for module in modules.values() if isinstance(module, nn.Embedding)]
     heads = list(dict.fromkeys(head for _, head in named_heads(model)))
-    words = {lookup.num_embeddings for lookup in lookups}
     owners: dict[str, list[str]] = {}
     if not heads:
-        widening = _widening_layers(model)
+        linears = [module for module in modules.values() if isinstance(module, nn.Linear)]
+        widening, words = _widening(linears), {lookup.num_embeddings for lookup in lookups}
         heads = [layer for layer in widening if layer.out_features in words]
-        tables = {
-            id(p) for m in (*lookups, *heads) for p in m.parameters() if p.ndim == 2 and len(p) > p.shape[1]
-        }
+        matrices = [param for module in lookups + heads for param in module.parameters() if param.ndim == 2]
+        tables = {id(matrix) for matrix in matrices if len(matrix) > matrix.shape[1]}
         owners = {name: paths for name, m in modules.items() if (paths := _multiplied_tables(m, tables))}
-        last = [module for module in modules.values() if isinstance(module, nn.Linear)][-1:]
         if not (heads or owners):
-            heads = [layer for layer in last if layer in widening and layer.out_features >= _MANY_WORDS]
-    tied = {id(param) for head in heads for param in head.parameters()}
+            heads = [last for last in linears[-1:] if last in widening and last.out_features >= _MANY_WORDS]
+    tied, status = {param for head in heads for param in head.parameters()}, Status()
     for head in heads:
         Hook(head, "head", Status())
-    status = Status()
     for name, module in modules.items():  # an owner's method may be called by any module above it
         prefix = f"{name}." if name else ""
-        paths = [
-            f"{owner}.{path}".lstrip(".")
-            for owner, own in owners.items()
-            for path in own
-            if f"{owner}.".startswith(prefix)
-        ]
+        below = [owner for owner in owners if f"{owner}.".startswith(prefix)]
+        paths = list({f"{owner}.{path}".lstrip(".") for owner in below for path in owners[owner]})
         if paths and hook_of(module) is None:
-            Hook(module, "owner", status, sorted({path.removeprefix(prefix) for path in paths}))
-            tied.update(id(model.get_parameter(path)) for path in paths)
+            Hook(module, "owner", status, sorted(path.removeprefix(prefix) for path in paths))
+            tied.update(map(model.get_parameter, paths))
     for lookup in lookups:
-        if hook_of(lookup) is None and any(id(param) in tied for param in lookup.parameters()):
+        if hook_of(lookup) is None and not tied.isdisjoint(lookup.parameters()):
             Hook(lookup, "lookup", status)
 
 
@@ -260,8 +248,7 @@ def describe(model: nn.Module) -> list[tuple[str, bool, str]]:
         if (hook := hook_of(module)) is not None and hook.role == "lookup":
             lookups.append((name, True, "its gradient joins that of the tied head"))
         elif hook is not None and module in replaced and not hook.status.has_run:
-            note = "the model's forward is replaced, and has not run it. Under TRL, call sf.prepare(trainer)"
-            heads[id(hook.status)] = name, False, f"loss head: {note}"
+            heads[id(hook.status)] = name, False, "loss head: the model's new forward has not run it"
         elif hook is not None:
             heads[id(hook.status)] = name, hook.status.is_fused, f"loss head: {hook.status.note}"
     return [*lookups, *heads.values()]
@@ -286,13 +273,11 @@ def rewrite(module: fx.GraphModule) -> set[fx.Node]:
         names = {getattr(other.target, "__name__", other.target) for other in after - {node}}
         is_tied = any(user.target is functional.embedding for user in weight.users)
         if (is_tied or names & _LOSS_NAMES) and not names & {"linear", "matmul", "addmm"}:
-            node.target, kept = _captured_head(), kept | after
+            node.target, kept = _captured_head(Status()), kept | after
     return kept
 
 
-def _captured_head() -> Callable[..., Tensor]:
-    status = Status()
-
+def _captured_head(status: Status) -> Callable[..., Tensor]:
     def lazy_head(*args: Any, **kwargs: Any) -> Tensor:
         may_be_sharded = torch.distributed.is_available() and torch.distributed.is_initialized()
         return head_linear(status, may_be_sharded, *args, **kwargs)

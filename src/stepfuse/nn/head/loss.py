@@ -87,7 +87,8 @@ def linear_cross_entropy(
     ):
         return _unfused(input, linear_weight, target, bias, named)
     product = Product(input.reshape(-1, input.shape[-1]), linear_weight, bias, dtype)
-    loss = product.cross_entropy(None, target.reshape(-1), **named).to(loss_dtype(dtype, input.device))
+    rows = torch.arange(target.numel(), device=target.device)
+    loss = product.cross_entropy(rows, target.reshape(-1), **named).to(loss_dtype(dtype, input.device))
     return loss.view(target.shape) if reduction == "none" else loss
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +13,7 @@ from stepfuse.bridge.tensors import private, products
 from stepfuse.lang.formula import Formula
 from stepfuse.nn.function import fill
 from stepfuse.nn.head import embedding
+from stepfuse.nn.head.source import Status
 from stepfuse.nn.head.sweep import Gradients, Sums, Sweep
 from stepfuse.nn.layers import labels
 from stepfuse.nn.layers.replay import gradients_of
@@ -39,11 +39,6 @@ class Shares(NamedTuple):
         total = None if self.total is None else self.total * -upstream
         return Sums(self.logsum * upstream, self.picked * -upstream, total)
 
-    def changed(self, change: Any) -> Shares:
-        return Shares(
-            change(self.logsum), change(self.picked), self.total if self.total is None else change(self.total)
-        )
-
 
 def read_labels(
     target: Tensor, words: int, weight: Tensor | None, ignore_index: int, reduction: str, smoothing: float
@@ -66,15 +61,8 @@ def read_labels(
     return target.where(kept, -1), Shares(picked + total * mass, picked, total), term
 
 
-@dataclass
-class Habit:
-    """What a head's last backward pass showed about its loss."""
-
-    has_other_terms: bool = False  # such as a z-loss, so that gradients taken in forward would be wasted
-
-
 class _HeadLoss(torch.autograd.Function):
-    """Gives the losses' sum, the losses, and the `Sums`.
+    """Gives the `Sums`.
 
     If `is_early`, the losses' gradients are taken in forward, while the logits exist, which makes three
     products in all. They serve once, if the losses alone get a gradient. Otherwise backward makes the logits
@@ -83,9 +71,9 @@ class _HeadLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, sweep: Sweep, shares: Shares | None, is_early: bool, habit: Habit, *tensors: Any
+        ctx: Any, sweep: Sweep, shares: Shares | None, is_early: bool, status: Status, *tensors: Any
     ) -> tuple[Any, ...]:
-        ctx.sweep, ctx.shares, ctx.habit = sweep, shares, habit
+        ctx.sweep, ctx.shares, ctx.status = sweep, shares, status
         upstream = shares.times(1.0) if is_early and shares else None
         sums, grads = sweep.forward(tensors, upstream, ctx.needs_input_grad[4:] if upstream else (False,) * 3)
         ctx.grads = grads if upstream else None
@@ -94,18 +82,19 @@ class _HeadLoss(torch.autograd.Function):
         ctx.mark_non_differentiable(*(vector for vector in (sums.top, sums.best) if vector is not None))
         ctx.set_materialize_grads(False)
         losses = None if shares is None else shares.losses(sums)
-        return None if losses is None else losses.sum(), losses, *sums
+        return tuple(sums._replace(losses=losses, loss=None if losses is None else losses.sum()))
 
     @staticmethod
     @private.untraced_once_imported
-    def backward(ctx: Any, of_sum: Tensor | None, of_losses: Tensor | None, *others: Any) -> tuple[Any, ...]:
+    def backward(ctx: Any, *of_sums: Any) -> tuple[Any, ...]:
         *tensors, logsum, expected, top = ctx.saved_tensors
         wanted, early, ctx.grads = ctx.needs_input_grad[4:], ctx.grads, None
-        given = [grad for grad in (of_sum, of_losses, *others) if grad is not None]
+        *others, of_losses, of_sum = of_sums
+        given = [grad for grad in of_sums if grad is not None]
         if not given:
             return (None,) * 7
         if of_sum is not None or of_losses is not None:
-            ctx.habit.has_other_terms = len(given) > 1
+            ctx.status.has_other_terms = len(given) > 1 or (of_sum is None and any(wanted[1:]))
         is_plain = torch.is_grad_enabled() or not is_eager(*given)
         # A token's own factor can be applied afterwards to its hidden state's gradient, and to no other.
         factor = of_sum if of_losses is None or any(wanted[1:]) else of_losses[:, None]
@@ -115,18 +104,19 @@ class _HeadLoss(torch.autograd.Function):
         upstream = Sums(*others)
         for grad in (of_sum, of_losses):
             if grad is not None:
-                upstream = Sums(*map(_added, upstream, ctx.shares.times(grad)))
+                upstream = Sums(*map(added, upstream, ctx.shares.times(grad)))
         if is_plain:
+            ctx.status.tell(False, "all its logits were computed, for a second or batched derivative")
             weighed = functools.partial(_weighed, ctx.sweep, [grad is not None for grad in upstream])
             stacked = torch.stack([grad for grad in upstream if grad is not None])
             return None, None, None, None, *gradients_of(weighed, tensors, stacked, wanted)
         zeros = torch.zeros_like(logsum)
-        upstream = Sums(_added(zeros, upstream.logsum), _added(zeros, upstream.picked), *upstream[2:])
+        upstream = Sums(added(zeros, upstream.logsum), added(zeros, upstream.picked), *upstream[2:])
         grads = ctx.sweep.backward(tensors, Sums(logsum, None, None, expected, top), upstream, wanted)
         return None, None, None, None, *_delivered(grads, tensors, None)
 
 
-def _added(a: Tensor | None, b: Tensor | None) -> Tensor | None:
+def added(a: Tensor | None, b: Tensor | None) -> Tensor | None:
     return b if a is None else a if b is None else a + b
 
 
@@ -158,31 +148,24 @@ def _delivered(grads: Gradients, tensors: Sequence[Any], factor: Tensor | None) 
     return grads
 
 
-class Swept(NamedTuple):
-    loss: Any  # the sum of the losses
-    losses: Any
-    sums: Sums
-
-
 def run(
     sweep: Sweep,
     tensors: Sequence[Any],
     shares: Shares | None = None,
     is_summed: bool = False,
-    habit: Habit | None = None,
-) -> Swept:
+    status: Status | None = None,
+) -> Sums:
     """Sweeps the logits of a matrix of hidden states, a weight and a bias.
 
     `is_summed` says that the caller expects a gradient for the sum of the losses, and for nothing else.
     """
-    habit, (hidden, *parameters) = habit or Habit(), tensors
+    status, (hidden, *parameters) = status or Status(), tensors
     is_frozen = not any(tensor is not None and tensor.requires_grad for tensor in parameters)
     is_early = (
         torch.is_grad_enabled()
         and (hidden.requires_grad if is_frozen else is_summed)
-        and not habit.has_other_terms
+        and not status.has_other_terms
         # float16 gradients would underflow without the loss scale, which only backward knows.
         and products.working_dtype(sweep.dtype, hidden.device) is not torch.float16
     )
-    loss, losses, *sums = _HeadLoss.apply(sweep, shares, is_early, habit, *tensors)
-    return Swept(loss, losses, Sums(*sums))
+    return Sums(*_HeadLoss.apply(sweep, shares, is_early, status, *tensors))

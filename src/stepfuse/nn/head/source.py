@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import functools
-import inspect
-import traceback
 import warnings
 import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -16,43 +14,49 @@ from torch.utils.hooks import unserializable_hook
 
 from stepfuse.bridge.tensors import private, products
 from stepfuse.nn.head import embedding
-from stepfuse.nn.head.node import Habit
 
+FUSED = "its logits are summed a chunk at a time, and computed only if they are read"
 _STALE = (
     "A fused model computes its logits when they are first read, but the head's weight has been changed in "
     "place since the forward pass. Read them before the change."
 )
-_PLUMBING = ("torch", "stepfuse", "contextlib")
 
 
 @dataclass
-class Status(Habit):
-    """What a head did in its last training pass, for the report."""
+class Status:
+    """What a head did in its last training pass."""
 
     is_fused: bool = True
-    note: str = "its logits are summed a chunk at a time, and computed only if they are read"
+    note: str = FUSED
     has_run: bool = False
+    has_other_terms: bool = False  # such as a z-loss, so that gradients taken in forward would be wasted
+    unannounced: torch.Size | None = None  # the shape of logits that have just been computed
     has_warned: bool = False
 
-    def tell(self, is_fused: bool = True, note: str = note) -> None:
-        self.is_fused, self.note, self.has_run = is_fused, note, True
+    def tell(self, is_fused: bool, note: str) -> None:
+        self.is_fused, self.note, self.has_run, self.unannounced = is_fused, note, True, None
 
-    def computes_all(self, shape: torch.Size, reader: str) -> None:
-        """Names the nearest line that is neither torch's nor ours. Only the message depends on it."""
-        level, place = 0, "torch"
-        for frame, line in traceback.walk_stack(inspect.currentframe()):
-            level += 1
-            if frame.f_globals.get("__name__", "").partition(".")[0] not in _PLUMBING:
-                place = f"{frame.f_code.co_filename}:{line}"
-                break
-        self.tell(False, f"all its logits were computed, for {reader} at {place}")
+    def announce(self, reader: str, stacklevel: int) -> None:
+        """If the logits have just been computed, notes it for the report, and warns the first time."""
+        if (shape := self.unannounced) is None:
+            return
+        self.tell(False, f"all its logits were computed, for {reader}")
         if not self.has_warned:
             self.has_warned = True
             warnings.warn(
-                f"The fused head computes all its logits, of shape {tuple(shape)}, for {reader} at {place}. "
+                f"The fused head computes all its logits, of shape {tuple(shape)}, for {reader}. "
                 "The results are the same, but take more memory. docs/loss-head.md lists what needs none.",
-                stacklevel=level,
+                stacklevel=stacklevel + 1,
             )
+
+
+@dataclass
+class Use:
+    """What the graph knows of a head's call. It outlives the call's `Source`, and holds no tensor."""
+
+    status: Status
+    is_watched: bool = False  # whether someone has asked for the gradient of the logits
+    lazies: weakref.WeakValueDictionary[int, Tensor] = field(default_factory=weakref.WeakValueDictionary)
 
 
 def _checksum(weight: Tensor) -> Tensor:
@@ -93,16 +97,17 @@ class Source:
     def __init__(
         self, hidden: Tensor, weight: Tensor, bias: Tensor | None, status: Status, is_sharded: bool
     ) -> None:
-        self.status = status
+        self.status, self.use = status, Use(status)
         self.hidden, self.weight, self.bias = outputs = _Gate.apply(hidden, weight, bias)
-        self.trained = [tensor for tensor in outputs if tensor is not None and tensor.requires_grad]
+        self.is_trained = any(tensor is not None and tensor.requires_grad for tensor in outputs)
+        self.count = hidden.shape[:-1].numel() * len(weight)  # of the logits
         self.packing = private.saved_tensor_hooks()
         self.has_loss = False  # whether a reduction has sent a gradient past the logits
         self._version: object = None  # of the weight, until it is copied
         self._checksum: Tensor | None = None
         can_sum = weight.is_contiguous() and weight.nbytes % 8 == weight.data_ptr() % 8 == 0
         # Without a backward pass, nothing would announce the next change. FSDP frees the weight at once.
-        if not self.trained or is_sharded or not weight.is_leaf or not can_sum:
+        if not self.is_trained or is_sharded or not weight.is_leaf or not can_sum:
             self._copy_weight()
             return
         self._version, self._checksum = private.version(weight), _checksum(weight)
@@ -127,11 +132,8 @@ class Source:
             self._copy_weight()
 
     def _copy_weight(self) -> None:
-        weight = self.weight.data
-        self.weight.data, self._version = (
-            products.empty(weight.shape, weight.dtype, weight.device).copy_(weight),
-            None,
-        )
+        copy = products.empty(self.weight.shape, self.weight.dtype, self.weight.device)
+        self.weight.data, self._version = copy.copy_(self.weight.data), None
 
 
 def _before_update(reference: weakref.ref[Source], grad: Tensor) -> None:

@@ -54,7 +54,7 @@ def gradient_dtype(chunks: int, dtype: torch.dtype, stored: torch.dtype, device:
 
 
 class Sums(NamedTuple):
-    """For each token, in float64. The first four have gradients."""
+    """For each token, in float64. All but `top` and `best` have gradients."""
 
     logsum: Any  # `logsumexp` of the logits
     picked: Any  # the target's logit
@@ -62,6 +62,8 @@ class Sums(NamedTuple):
     expected: Any = None  # the logits' mean under their own softmax
     top: Any = None
     best: Any = None  # `argmax`
+    losses: Any = None
+    loss: Any = None  # their sum, for all the tokens
 
 
 @dataclass
