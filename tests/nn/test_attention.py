@@ -84,6 +84,17 @@ def test_other_types_and_sizes_of_head(dtype, size, value_size):
     assert max(errors(found, expected)) < 8 * torch.finfo(dtype).eps
 
 
+@pytest.mark.parametrize("shape", [(1, 4, QUERIES, KEYS), (3, 1, 1, KEYS), (QUERIES, KEYS)])
+def test_a_trained_mask_gets_its_gradient_and_changes_no_dropout(shape):
+    def masked(function):
+        return lambda *tensors: function(*tensors[:3], attn_mask=tensors[3], dropout_p=0.25)
+
+    tensors = [*inputs(), torch.nn.Parameter(torch.randn(shape))]
+    found, expected = (both_ways(masked(function), tensors) for function in (seeded, exact))
+    assert max(errors(found, expected)) < 1e-6
+    assert torch.equal(masked(seeded)(*[tensor.detach() for tensor in tensors]), found[0])
+
+
 def test_a_processor_without_wide_vectors_gets_the_same_values(monkeypatch):
     monkeypatch.setattr(jit, "host", lambda: jit.Target(jit.llvm.get_process_triple(), ""))
     monkeypatch.setattr("stepfuse.nn.layers.attention.compiled", attention_kernel.Kernel)

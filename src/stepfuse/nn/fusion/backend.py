@@ -4,7 +4,6 @@ What it does not know stays a call of torch's, in the same order and under ordin
 """
 
 import copy
-import functools
 import inspect
 from collections.abc import Callable, Sequence
 from types import FunctionType
@@ -81,7 +80,11 @@ class SameMasks(TorchFunctionMode):
 
 
 def _checkpoint_of(function: Callable[..., Any]) -> Callable[..., Any]:
-    return functools.update_wrapper(functools.partial(checkpoint, function), function, ("__name__",), ())
+    def unwatched(*args: Any) -> Any:  # under a mode that came later, attention would draw another mask
+        with outside_dispatch_modes():
+            return function(*args)
+
+    return lambda *args, **options: checkpoint(unwatched, *args, **options)
 
 
 def _runnable(module: fx.GraphModule) -> Callable[..., Any]:

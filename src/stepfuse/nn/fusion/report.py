@@ -59,7 +59,7 @@ class _Part:
                 path: item for path, item in children.items() if any(map(block.block_of, item.modules()))
             }
         elif module not in heads and type(module).forward is not nn.Module.forward:
-            self.reason = block.why_not_whole(module, heads) or "it was added after fuse, or unfused"
+            self.reason = block.why_not_whole(module, heads) or "fuse has not seen it, or was undone"
         self.children = [_Part(f"{name}.{path}".lstrip("."), item, heads) for path, item in children.items()]
 
     def findings(self) -> Iterator[tuple[bool, Entry]]:

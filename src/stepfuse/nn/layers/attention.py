@@ -18,6 +18,7 @@ from stepfuse.backends.llvm.loops import LANES
 from stepfuse.backends.llvm.matrices import TILE
 from stepfuse.bridge.tensors import private, products
 from stepfuse.bridge.tensors.adapter import TORCH
+from stepfuse.nn.fused import PLAIN
 from stepfuse.nn.layers.attention_kernel import Record, Variant, compiled
 from stepfuse.nn.layers.dropout import draw_seed
 from stepfuse.nn.layers.linear import is_ours
@@ -48,7 +49,10 @@ class _Attention(NamedTuple):
     seed: int
 
     def run(self, inputs: Sequence[Tensor], mask: Tensor | None, results: Sequence[Tensor]) -> None:
-        """Computes the output. Given its gradient as a fourth input, it computes the other three's."""
+        """Computes the output. Given its gradient as a fourth input, it computes the other three's.
+
+        A fourth result gets the scores' gradients. It must be zeros in float32, with whole tiles of keys.
+        """
         (batch, heads, queries, size), (_, groups, keys, value_size) = inputs[0].shape, inputs[2].shape
         is_paired = inputs[0].dtype is torch.bfloat16 and products.processor().has_pairs
         dtype = torch.bfloat16 if is_paired else torch.float32
@@ -63,12 +67,11 @@ class _Attention(NamedTuple):
             result
             if (result.dtype, result.shape[3], result.stride(3)) == (dtype, width, 1)
             else result.new_empty((*result.shape[:3], width), dtype=dtype)
-            for result in results
+            for result in results[:3]
         ]
         is_backward, threads = len(results) > 1, TORCH.threads()
-        kernel = compiled(
-            Variant(is_backward, _ITEMS[dtype], width, "" if mask is None else _ITEMS[mask.dtype], self.p > 0)
-        )
+        masking = "" if mask is None else _ITEMS[mask.dtype]
+        kernel = compiled(Variant(is_backward, _ITEMS[dtype], width, masking, self.p > 0, len(results) > 3))
         share = heads // groups if is_backward or batch * groups >= 4 * threads.limit else 1
         tasks, pitch = batch * heads // share, all_keys + LANES  # so that lines fall in different cache sets
         scratch = products.empty(
@@ -90,7 +93,7 @@ class _Attention(NamedTuple):
             gain=_bits(1 / (1 - self.p)),
         )
         words = list(record)
-        for tensor in (*tensors, *targets):
+        for tensor in (*tensors, *targets, *results[3:]):
             words += [tensor.data_ptr(), *tensor.stride()[:3]]
         kernel.code.run(threads, tasks, words)
         for result, target in zip(results, targets):
@@ -144,8 +147,13 @@ class _Attend(torch.autograd.Function):
             with torch.autocast("cpu", enabled=False):
                 return None, *gradients_of(ctx.how.plain, (*inputs, mask), grad, ctx.needs_input_grad[1:])
         grads = [torch.empty_like(tensor) for tensor in inputs]
-        ctx.how.run((*inputs, grad), mask, grads)
-        return None, *grads, None
+        if not ctx.needs_input_grad[4]:
+            ctx.how.run((*inputs, grad), mask, grads)
+            return None, *grads, None
+        keys = inputs[1].shape[2]
+        slopes = grad.new_zeros((*grad.shape[:3], -(-keys // TILE) * TILE), dtype=torch.float32)
+        ctx.how.run((*inputs, grad), mask, [*grads, slopes])
+        return None, *grads, slopes[..., :keys].sum_to_size(mask.shape).to(mask.dtype)
 
 
 def _are_usual(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, enable_gqa: bool) -> bool:
@@ -160,7 +168,7 @@ def _are_usual(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, e
         return False
     if mask is None:
         return True
-    if not (type(mask) is Tensor and private.is_plain(mask) and mask.is_cpu) or mask.requires_grad:
+    if not (type(mask) in PLAIN and private.is_plain(mask) and mask.is_cpu):
         return False
     pairs = zip(reversed(mask.shape), (key.shape[2], length, heads, batch))
     is_typed = mask.dtype in (torch.bool, torch.float32, query.dtype)

@@ -15,7 +15,7 @@ from stepfuse.backends.llvm.matrices import TILE, Multiplier, matrix
 from stepfuse.lang import bits
 
 # A kernel's tensors. The backward kernel has the output's gradient in the output's place.
-_QUERY, _KEY, _VALUE, _MASK, _OUTPUT, _FOR_QUERY, _FOR_KEY, _FOR_VALUE = range(8)
+_QUERY, _KEY, _VALUE, _MASK, _OUTPUT, _FOR_QUERY, _FOR_KEY, _FOR_VALUE, _FOR_MASK = range(9)
 _QUERIES = TILE  # in a block
 _LOWEST = -3.4028234663852886e38  # stands for the top score of a query that may see no key
 _NEGLIGIBLE = -60.0  # exp of this is lost beside the largest weight, which is 1; subnormal ones would be slow
@@ -31,6 +31,7 @@ class Variant(NamedTuple):
     size: int  # of a head; a multiple of TILE
     mask: str  # empty if there is none
     has_dropout: bool
+    trains_mask: bool  # whether it gives the slope in each score, which is the gradient of an added mask
 
 
 class Record(NamedTuple):
@@ -103,7 +104,8 @@ class Kernel:
     def _matrix(self, tensor: int, sequence: Value, head: Value, first: Any, rows: Value) -> Rows:
         code, words = self.code, len(Record._fields) + 4 * tensor
         address, by_sequence, by_head, by_row = map(code.argument, range(words, words + 4))
-        start = code.array(address, (tensor == _MASK and self._variant.mask) or self._variant.item)
+        items = {_MASK: self._variant.mask, _FOR_MASK: "float"}
+        start = code.array(address, items.get(tensor) or self._variant.item)
         start += sequence * by_sequence + head * by_head
         return lambda row: start + code.least(row + first, rows - 1) * by_row
 
@@ -241,6 +243,7 @@ class Kernel:
         """
         code, products = self.code, self._products
         factors, levels = self._stacked(LANES), self._stacked(LANES)
+        for_mask = self._queried(_FOR_MASK) if self._variant.trains_mask else None
         for row in code.range(0, _QUERIES):
             totals, weighted = Variable(code.constant(0.0)), Variable(code.constant(0.0))
             drop, scores, own = self._dropout(row), self._scores(row), slopes(row)
@@ -259,7 +262,11 @@ class Kernel:
                 for row, drop in rows:
                     probability = self._scores(row)[column] * factors(row)[0]
                     kept.append(drop(column, probability))
-                    found.append(probability * (slopes(row)[column] - levels(row)[0]) * self._scale)
+                    slope = probability * (slopes(row)[column] - levels(row)[0])
+                    if for_mask is not None:
+                        for _ in code.when(self._first + row < self._job.queries):
+                            for_mask(row)[column] = slope
+                    found.append(slope * self._scale)
                     by_query(row)[column] = found[-1]
                 self._scores(first)[column] = products.words(kept)
                 slopes(first)[column] = products.words(found)
