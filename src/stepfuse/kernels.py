@@ -110,12 +110,8 @@ class KernelCall:
 
     def check(self, adapter: Adapter) -> formulas.Work:
         """Checks the arguments, and makes the arrays for the outputs."""
-        self._adapter, formula, bound, labels = (
-            adapter,
-            self._kernel._formula,
-            self._kernel._bound,
-            self.labels,
-        )
+        self._adapter, labels = adapter, self.labels
+        formula, bound = self._kernel._formula, self._kernel._bound
         self.destinations = {name: self._describe(name, write=True) for name in bound.values()}
         self.inputs = {n: self.destinations.get(n) or self._describe(n, write=False) for n in self._swept()}
         self._require_alike()
@@ -125,9 +121,7 @@ class KernelCall:
         signature = Signature.of({name: buffer.shape for name, buffer in self.inputs.items()}, shape)
 
         others = {name: value for name, value in self._values.items() if name not in self.inputs}
-        arguments, self.numbers = split(
-            others, lambda name, value: adapter.number(labels.get(name, name), value)
-        )
+        arguments, self.numbers = split(others, lambda name, v: adapter.number(labels.get(name, name), v))
         self._operator = operator = formula.trace(signature, arguments, self.numbers)
         if max(bound, default=0) >= len(operator.outputs):
             raise ValueError(

@@ -7,24 +7,15 @@ from typing import Any
 from stepfuse.bridge import adapter_for
 from stepfuse.lang.rule import Rule, require_rule
 from stepfuse.runtime.gradients import describe_floats
-from stepfuse.step.checkpoints import (
-    awaited_state,
-    evaluation_weights,
-    format_of,
-    loaded_state,
-    require_known_format,
-)
+from stepfuse.step import checkpoints
 from stepfuse.step.keywords import KeywordAttributes, Keywords, separate, storable
 from stepfuse.step.request import Group, TracedGroup, check_rule
 from stepfuse.step.updater import Updater
 
 
 def _listed(arrays: Iterable[Any], name: str) -> list[Any]:
-    if (
-        hasattr(arrays, "shape")
-        or isinstance(arrays, (Mapping, set, str))
-        or not isinstance(arrays, Iterable)
-    ):
+    is_listing = isinstance(arrays, Iterable) and not isinstance(arrays, (Mapping, set, str))
+    if hasattr(arrays, "shape") or not is_listing:
         raise TypeError(f"{name} is a {type(arrays).__name__}. Give a list of arrays, even for one.")
     return list(arrays)
 
@@ -59,15 +50,10 @@ class Stepper(KeywordAttributes):
             raise ValueError("params is empty. Give at least one array.")
         self._keywords, hypers = separate(rule, options)
         self._chosen = tuple(self._keywords.given)
-        if self._keywords.in_backward:
+        for name in {"in_backward", "grad_dtype"}.intersection(self._keywords.in_use):
             raise ValueError(
-                "in_backward=True needs torch's autograd, and a Stepper is handed its gradients. Use "
-                "sf.optim.from_rule(rule)."
-            )
-        if self._keywords.grad_dtype is not None:
-            raise ValueError(
-                f"grad_dtype={self._keywords.grad_dtype!r} needs torch's autograd, and a Stepper is handed "
-                "its gradients. Use sf.optim.from_rule(rule)."
+                f"{name}={getattr(self, name)!r} needs torch's autograd, and a Stepper is handed its "
+                "gradients. Use sf.optim.from_rule(rule)."
             )
         self.hypers = rule._complete(hypers)
         self.state: list[dict[str, Any]] = [{} for _ in self.params]
@@ -130,13 +116,11 @@ class Stepper(KeywordAttributes):
         if not len(grads) == len(self.params) == len(self.state):
             raise ValueError(
                 f"grads has {len(grads)} entries for {len(self.params)} parameters and {len(self.state)} "
-                "states. "
-                "Give one for each, with None for a parameter to leave out."
+                "states. Give one for each, with None for a parameter to leave out."
             )
         with self._updater.turn:
-            self._updater.step(
-                [self._group(hypers)], grads, self.state, self.state.__setitem__, self._keywords.step_options
-            )
+            groups, options = [self._group(hypers)], self._keywords.step_options
+            self._updater.step(groups, grads, self.state, self.state.__setitem__, options)
 
     @property
     def grad_norm(self) -> float | None:
@@ -164,7 +148,7 @@ class Stepper(KeywordAttributes):
         with self._updater.turn:
             traced, offload = TracedGroup(self._adapter, self._group({})), self._keywords.step_options.offload
             found = [
-                evaluation_weights(self._adapter, traced, param, position, state, offload)
+                checkpoints.evaluation_weights(self._adapter, traced, param, position, state, offload)
                 for position, (param, state) in enumerate(zip(self.params, self.state))
             ]
         return [param if weights is None else weights for param, weights in zip(self.params, found)]
@@ -175,25 +159,21 @@ class Stepper(KeywordAttributes):
             self._updater.require_whole("state_dict()")
             traced = TracedGroup(self._adapter, self._group({}))
             states = [
-                {**state, **awaited_state(traced, param, position, state)}
+                {**state, **checkpoints.awaited_state(traced, param, position, state)}
                 for position, (param, state) in enumerate(zip(self.params, self.state))
             ]
-            saved = {"stepfuse_format": format_of(states), "hypers": self.hypers, "state": states}
+            saved = {"stepfuse_format": checkpoints.format_of(states), "hypers": self.hypers, "state": states}
             return copy.deepcopy({**saved, "keywords": storable(self._keywords.given)})
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Continues from `state_dict()`. Step keywords that the constructor was given win over the saved."""
-        if (
-            not isinstance(state_dict, Mapping)
-            or not {"stepfuse_format", "hypers", "state"} <= state_dict.keys()
-        ):
+        if not (isinstance(state_dict, Mapping) and {"stepfuse_format", "hypers", "state"} <= {*state_dict}):
             raise ValueError("state_dict is not a Stepper's. Give what Stepper.state_dict() returned.")
-        require_known_format(state_dict["stepfuse_format"])
+        checkpoints.require_known_format(state_dict["stepfuse_format"])
         if len(state_dict["state"]) != len(self.params):
             raise ValueError(
                 f"state_dict holds {len(state_dict['state'])} parameters, and this stepper "
-                f"{len(self.params)}. "
-                "Load the checkpoint that belongs to these arrays."
+                f"{len(self.params)}. Load the checkpoint that belongs to these arrays."
             )
         with self._updater.turn:
             keywords = self._keywords.resumed(state_dict.get("keywords", {}), self._chosen)
@@ -202,7 +182,7 @@ class Stepper(KeywordAttributes):
             offload = keywords.step_options.offload
             traced = TracedGroup(self._adapter, group)
             self.state = [
-                loaded_state(self._adapter, traced, param, position, state, offload)
+                checkpoints.loaded_state(self._adapter, traced, param, position, state, offload)
                 for position, (param, state) in enumerate(zip(self.params, state_dict["state"]))
             ]
             self.hypers, self._keywords = hypers, keywords

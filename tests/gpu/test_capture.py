@@ -181,6 +181,13 @@ def test_a_step_that_creates_state_is_refused(device, capture):
     assert_identical(snapshot(optimizer), snapshot(started(device, 1)[1]))
 
 
+def test_the_first_step_that_takes_a_norm_is_refused(device, capture):
+    param = torch.ones(4, device=device)
+    optimizer, param.grad = sf.optim.SGD([param], max_grad_norm=1.0), torch.ones_like(param)
+    with pytest.raises(RuntimeError, match="Take one ordinary step first"), capture():
+        optimizer.step()
+
+
 @pytest.mark.parametrize("reason", ["sparse", "offload"])
 def test_steps_that_need_the_host_are_refused(device, capture, reason):
     param = torch.ones(4, 3, device=device)

@@ -107,3 +107,17 @@ def test_sixteen_bit_weights_run_with_their_default_storage(dtype, monkeypatch):
         return train(optimizer, params, 2), optimizer.state[params[0]]["momentum_buffer"]
 
     torch.testing.assert_close(*both_ways(monkeypatch, run), rtol=0.03, atol=0.03)
+
+
+def test_state_may_have_any_name(monkeypatch):
+    @sf.rule(state=("values", "held"))
+    def summing(param, grad, state):
+        state.values, state.held = state.values + grad, state.values
+        return param - state.values - state.held
+
+    def run():
+        stepper = sf.Stepper(summing, [np.zeros(1)])
+        stepper.step([np.ones(1)]), stepper.step([np.ones(1)])
+        return stepper.params[0].item()
+
+    assert both_ways(monkeypatch, run) == [-4, -4]

@@ -215,3 +215,22 @@ def test_a_replaced_array_of_another_library_is_not_written_again():
     kept, state["exp_avg"] = old.copy(), old.copy()
     assert_same(train(optimizer, params, range(4, 6)), trained(ADAMW.ours, SHAPES[:1], 6))
     assert (old == kept).all()
+
+
+@pytest.mark.parametrize("state_dtype", [torch.float32, torch.int8])
+def test_state_with_more_rows_than_its_table_is_converted_before_a_kernel_sees_it(state_dtype):
+    """The saved state is narrower than the step's, so a kernel that took it as it was would overrun it."""
+
+    def stepped(capacity, saved=None, **keywords):
+        table = sf.nn.HashEmbedding(64, initializer="zeros", capacity=capacity)
+        optimizer = sf.optim.SGD(table.parameters(), lr=1.0, momentum=0.5, **keywords)
+        if saved is not None:
+            optimizer.load_state_dict(saved)
+        table(torch.arange(4)).sum().backward()
+        optimizer.step()
+        return table, optimizer
+
+    saved = stepped(64, state_dtype=torch.bfloat16)[1].state_dict()
+    table, optimizer = stepped(4, saved, state_dtype=state_dtype)
+    assert_near(table.get(torch.arange(4)), torch.full((4, 64), -1.5))
+    assert optimizer.state_of(table.weight)["momentum_buffer"].shape == table.weight.shape

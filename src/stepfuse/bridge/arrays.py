@@ -75,9 +75,8 @@ class NumpyAdapter(NumpyArrays, Adapter):
         limit = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
         if limit.isdecimal() and int(limit) > 0:
             return Threads(int(limit))
-        return Threads(
-            len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        )
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        return Threads(cores or 1)
 
     def empty(self, count: int, dtype: str, device: str) -> tuple[Any, int]:
         array = np.empty(count, numpy_dtype(dtype))

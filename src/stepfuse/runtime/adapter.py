@@ -13,12 +13,11 @@ from stepfuse.runtime.tasks import Buffer
 
 # Fingerprints with a meaning of their own.
 ABSENT = 0  # None
-UNSEEN = 1  # never the fingerprint of anything
 IRREGULAR = 2  # anything that is not plain dense memory, and so is checked again at every step
 
 
 def fingerprint(layout: tuple[Any, ...]) -> int:
-    """A hash of a layout that is none of the above."""
+    """A hash of a layout that is neither of those."""
     return hash(layout) | 4
 
 

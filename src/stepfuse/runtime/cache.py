@@ -27,6 +27,3 @@ class Cache(Generic[Value]):
             with contextlib.suppress(RuntimeError, KeyError):  # another thread got there first
                 del self._values[next(iter(self._values))]
         return value
-
-    def clear(self) -> None:
-        self._values.clear()

@@ -41,9 +41,7 @@ def _reads(program: Program) -> tuple[dict[Call, tuple[Slot, ...]], dict[Slot, C
 @functools.lru_cache(maxsize=1024)
 def _lendable(program: Program) -> set[Slot]:
     """The scratch that a kernel writes and that is read just once, by a call, which may so overwrite it."""
-    roots = [
-        value for sweep in program.sweeps for value in (*sweep.stores.values(), *sweep.reductions.values())
-    ]
+    roots = [v for sweep in program.sweeps for v in (*sweep.stores.values(), *sweep.reductions.values())]
     readers = [[arg] for call in program.calls for arg in call.value.args or [call.value]]
     reads = Counter(slot for values in readers for slot in attributes(values, "load"))
     stored = {slot for sweep in program.sweeps for slot in sweep.stores if reads[slot] == 1}
@@ -228,9 +226,8 @@ class LibraryCalls:
 def checked_results(callee: Callee, returned: Any, count: int, adapter: Adapter, device: str) -> list[Any]:
     """What a function returned, as a list of the parameters' kind of array."""
     parts = returned if isinstance(returned, (tuple, list)) else (returned,)
-    if len(parts) != callee.results or not all(
-        hasattr(part, "shape") or isinstance(part, (int, float)) for part in parts
-    ):
+    are_arrays = all(hasattr(part, "shape") or isinstance(part, (int, float)) for part in parts)
+    if len(parts) != callee.results or not are_arrays:
         kinds = ", ".join(type(part).__name__ for part in parts)
         raise TypeError(
             f"{callee.name} returned ({kinds}), but sf.call has results={callee.results}. Return that many "

@@ -137,14 +137,13 @@ def evict(address: int, length: int) -> None:
         _libc().madvise(address + skipped, (length - skipped) // mmap.PAGESIZE * mmap.PAGESIZE, _PAGE_OUT)
 
 
-def resident_bytes() -> tuple[int, int]:
-    """The process's memory, and the part of it that is files' pages. Both are 0 where Linux will not say."""
+def resident_bytes() -> int:
+    """The process's memory, or 0 where Linux will not say."""
     try:
         with open("/proc/self/statm", "rb") as file:
-            pages = file.read().split()
+            return int(file.read().split()[1]) * mmap.PAGESIZE
     except OSError:
-        return 0, 0
-    return int(pages[1]) * mmap.PAGESIZE, int(pages[2]) * mmap.PAGESIZE
+        return 0
 
 
 _last_announced = 0

@@ -60,9 +60,8 @@ class Rows(NamedTuple):
 
     def written_out(self, library: Library, shape: Shape, values: Buffer) -> Any:
         """The dense array that has these rows, and zeros elsewhere."""
-        dense = library.zeros(
-            (math.prod(shape[: self.dims]), *shape[self.dims :]), values.dtype, values.device
-        )
+        rows = math.prod(shape[: self.dims])
+        dense = library.zeros((rows, *shape[self.dims :]), values.dtype, values.device)
         dense[self.indices.array] = values.array
         return dense.reshape(shape)
 

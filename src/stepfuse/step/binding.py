@@ -36,18 +36,17 @@ class Binding:
         read: The names of the buffers that it only reads.
         uses: The memory that it reads, by its position, and that it may write, by name.
         new_state: The state to store after the update, if any array in it is new.
+        needs_host: Whether the host has work of its own to do, and so must know if the step is skipped.
         hook: What a hashed table does round the update.
     """
 
     def __init__(self, step: Step, position: int, given: Any, fed: Mapping[str, Any], copies: bool) -> None:
-        adapter, options = step.adapter, step.options
-        self.position, self.group = position, step.owners[position]
+        adapter, self.position, self.group = step.adapter, position, step.owners[position]
         param, old_state, traced = step.params[position], step.states[position], step.traced[self.group]
-        group, held = traced.group, old_state
-        label = f"the gradient of {group.label(param, position)}"
+        held, label = old_state, f"the gradient of {traced.group.label(param, position)}"
         if (table := adapter.table(param)) is not None:  # first, since it may move the rows
             held, given = table.before_step(old_state), table.by_slots(given, label)
-        state = ParamState(adapter, group, param, position, options.offload)
+        state = ParamState(adapter, traced.group, param, position, step.options.offload)
         self.trace = traced.trace_for(param, position, old_state)
         scalars = state.adopt(self.trace, held)
 
@@ -55,70 +54,52 @@ class Binding:
         code = GradientCode.beside(beside, (state.param.shard or state.param).shape)
         grad, rows, inputs = None, None, {}
         if given is not None:
-            part = (
-                given if beside else adapter.aligned(given, param)
-            )  # one that was taken is this rank's part
-            has_left = options.offload and getattr(given, "is_cpu", False)  # its parameter's device
-            like = state.param._replace(device="cpu") if has_left else state.param
-            if code is None:
-                grad, rows = describe_gradient(
-                    adapter, part, like, label, group.lazy or state.grows, state.grows
-                )
-            else:
-                grad = require_like(adapter.describe(part, label, write=False), like, label)
-            if options.offload and rows is not None:  # buckets are cut from dense memory
-                grad, rows = _copy(adapter, state.param, grad, rows), None
-            elif copies:
-                grad = _copy(adapter, state.param, grad, None)
+            part = given if beside else adapter.aligned(given, param)  # a taken one is this rank's part
+            grad, rows = _gradient(state, part, label, code is not None, copies)
             inputs = _inputs(state, param, fed, copies)
 
         fed_dtypes = tuple((name, buffer.dtype) for name, buffer in inputs.items())
         dtypes = Dtypes(state.param.dtype, grad.dtype if grad else None, scalars, fed_dtypes, code)
-        handling = options.handling_in(group)._replace(skip_tensor=bool(beside) and code is None)
-        self.recipe = chosen = recipe(self.trace, state.storage, handling, dtypes, state.grows)
-        _require_fit(state, len(param.shape), self.trace, chosen, rows)
-        state.complete(chosen, traced.numbers)
-        self.hook = None if table is None else TableUpdate(state, chosen, rows)
-        is_same = state.arrays.keys() == old_state.keys() and all(
-            state.arrays[k] is v for k, v in old_state.items()
-        )
-        self.new_state = None if is_same else state.arrays
-        # The host has work of its own to do, and so must know if the step is skipped.
-        self.needs_host = not is_same or self.hook is not None
+        handling = step.options.handling_in(traced.group)._replace(skip_tensor=bool(beside) and code is None)
+        self.recipe = recipe(self.trace, state.storage, handling, dtypes, state.grows)
+        _require_fit(state, len(param.shape), self.trace, self.recipe, rows)
+        state.complete(self.recipe, traced.numbers)
+        self.hook = None if table is None else TableUpdate(state, self.recipe, rows)
+        is_new = state.arrays.keys() != old_state.keys()
+        is_new = is_new or any(state.arrays[name] is not array for name, array in old_state.items())
+        self.new_state = state.arrays if is_new else None
+        self.needs_host = is_new or self.hook is not None
 
         self.read = [] if grad is None else ["grad", *inputs]
-        self.buffers = buffers = (
-            state.visiting(rows, inputs) | beside | (self.hook.buffers if self.hook else {})
-        )
+        self.buffers = state.visiting(rows, inputs) | beside
         if grad is not None:
-            buffers["grad"] = grad._replace(access=Access.SCATTERED) if rows and not rows.lazy else grad
-        if rows is not None:
-            buffers[INDICES] = rows.indices
-        for name in ("param", *self.read) if options.offload else ():
-            buffers[name] = buffers[name]._replace(access=Access.REMOTE)
-        self.uses = {name: Use(position, buffers[name], False) for name in self.read}
-        for name in ("param", *state.buffers):
-            self.uses[name] = Use(state.label(name), buffers[name], True)
-            require_distinct_elements(buffers[name], state.label(name))
-
-        shard = self.hook.shard if self.hook else state.param.shard
-        task = partial(Task, group=self.group, shard=shard, position=position)
-        whole = (state.param.shape, buffers, state.constants)
-        update = (
-            task(chosen.update, *whole, rows=rows, differentiable=group.differentiable)
-            if chosen.update.stages
-            else None
-        )
-        self.updates = [update] if update else []
-        self.sums = [task(program, *whole, rows=rows) for program in chosen.sums]
+            self.buffers["grad"] = grad._replace(access=Access.SCATTERED) if rows and not rows.lazy else grad
+        self._make_tasks(state, rows)
         self.measurements = []
-        if chosen.measurement is not None and grad is not None:
-            if (
-                state.directory is not None and grad.device == "cpu"
-            ):  # it may be on disk, so it goes in buckets
+        if self.recipe.measurement is not None and grad is not None:
+            if state.directory and grad.device == "cpu":  # it may be on disk, so it goes in buckets
                 grad = grad._replace(access=Access.REMOTE)
             name, buffer = ("grad", grad) if code is None else (NORM, beside[NORM])
-            self.measurements.append(task(chosen.measurement, buffer.shape, {name: buffer}))
+            self.measurements.append(self._task(self.recipe.measurement, buffer.shape, {name: buffer}))
+
+    def _make_tasks(self, state: ParamState, rows: Rows | None) -> None:
+        buffers, shard = self.buffers, state.param.shard
+        if self.hook is not None:
+            buffers.update(self.hook.buffers)
+            shard = self.hook.shard
+        if rows is not None:
+            buffers[INDICES] = rows.indices
+        for name in ("param", *self.read) if state.is_offloaded else ():
+            buffers[name] = buffers[name]._replace(access=Access.REMOTE)
+        self.uses = {name: Use(self.position, buffers[name], False) for name in self.read}
+        for name in ("param", *state.buffers):
+            self.uses[name] = Use(state.label(name), buffers[name], True)
+            require_distinct_elements(buffers[name], self.uses[name].name)
+        self._task = partial(Task, group=self.group, shard=shard, position=self.position)
+        task = partial(self._task, shape=state.param.shape, buffers=buffers, constants=state.constants)
+        self.sums = [task(program, rows=rows) for program in self.recipe.sums]
+        update, differentiable = self.recipe.update, state.group.differentiable
+        self.updates = [task(update, rows=rows, differentiable=differentiable)] if update.stages else []
 
     def drop_arrays(self) -> None:
         self.buffers = {name: buffer._replace(array=None) for name, buffer in self.buffers.items()}
@@ -131,6 +112,21 @@ def _copy(adapter: Adapter, param: Buffer, values: Buffer, rows: Rows | None) ->
     if rows is None:
         return adapter.describe(adapter.convert(values.array, values.dtype, values.device), "gradient")
     return adapter.describe(rows.written_out(adapter, param.shape, values), "gradient")
+
+
+def _gradient(state: ParamState, part: Any, label: str, is_coded: bool, copies: bool) -> tuple[Buffer, Any]:
+    """The gradient's buffer, and its rows if it is sparse."""
+    adapter, like, rows = state.adapter, state.param, None
+    if state.is_offloaded and getattr(part, "is_cpu", False):  # it may have left its device already
+        like = like._replace(device="cpu")
+    if is_coded:
+        grad = require_like(adapter.describe(part, label, write=False), like, label)
+    else:
+        is_lazy = state.group.lazy or state.grows
+        grad, rows = describe_gradient(adapter, part, like, label, is_lazy, state.grows)
+    if state.is_offloaded and rows is not None:  # buckets are cut from dense memory
+        return _copy(adapter, state.param, grad, rows), None
+    return _copy(adapter, state.param, grad, None) if copies else grad, rows
 
 
 def _inputs(state: ParamState, param: Any, fed: Mapping[str, Any], copies: bool) -> dict[str, Buffer]:

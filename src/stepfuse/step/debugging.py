@@ -14,7 +14,7 @@ import numpy as np
 
 from stepfuse.compiler.storage import Storage, state_format
 from stepfuse.ir.dtypes import compute_dtype
-from stepfuse.ir.extents import ARRAY, ELEMENT, TENSOR, Extent, Shape, shape_at
+from stepfuse.ir.extents import ARRAY, ELEMENT, TENSOR, shape_at
 from stepfuse.lang.functions import from_the_end, plain_functions
 from stepfuse.lang.gradients import group_grad_norm
 from stepfuse.lang.rule import rule
@@ -57,34 +57,16 @@ def _require_plain(step: Step, position: int, param: Any) -> None:
 
 
 class _PlainState:
-    """The `state` argument of a rule. `values` holds what it has read or assigned."""
-
-    _member: _Member
-    values: dict[str, Any]
+    """The `state` argument of a rule."""
 
     def __init__(self, member: _Member) -> None:
-        vars(self).update(_member=member, values={})
+        vars(self)["_member"] = member
 
     def __getattr__(self, name: str) -> Any:
-        member = self._member
-        if name == "step":
-            return member.functions.scalar(member.count + 1)
-        if name not in self.values:
-            self[name] = member.start(name) if self.fresh(name) else member.held(name)
-        return self.values[name]
+        return self._member.read(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        functions, shape = self._member.functions, self._member.shape_of(name)
-        array = functions.array(value, None if shape else "float64")
-        try:
-            self.values[name] = functions.array(
-                functions.xp.broadcast_to(array, shape), None if shape else "float64"
-            )
-        except (RuntimeError, ValueError):
-            raise TypeError(
-                f"state.{name} has shape {shape}, but was given shape {tuple(array.shape)}. Reduce the "
-                "value, or change the state's declaration."
-            ) from None
+        self._member.assign(name, value)
 
     __getitem__, __setitem__ = __getattr__, __setattr__
 
@@ -93,7 +75,7 @@ class _PlainState:
 
 
 class _Member:
-    """One parameter in the step."""
+    """One parameter in the step. `values` holds the state that the rule has read or assigned."""
 
     def __init__(self, step: Step, position: int, received: Mapping[str, Any]) -> None:
         self.step, self.position, self.received = step, position, received
@@ -103,71 +85,74 @@ class _Member:
         self.functions = PlainFunctions(step.adapter, self.param, position, self.count)
         (inputs,) = step.inputs_of([position])
         self.inputs = {key: describe_floats(step.adapter, v, key, False).array for key, v in inputs.items()}
+        self.values: dict[str, Any] = {}
 
-    def spec(self, name: str) -> State:
+    def declared(self, name: str) -> State:
         if name not in self.group.rule._state:
-            raise AttributeError(
-                f"state.{name} is not declared, or cannot be assigned. See @sf.rule(state=...)."
-            )
+            raise AttributeError(f"state.{name} is not declared, or is read-only. See @sf.rule(state=...).")
         return self.group.rule._state[name]
 
     def held(self, name: str) -> Any:
-        return (
-            held_value(self.step, name, self.param.device) if self.spec(name).shared else self.old.get(name)
-        )
+        is_shared = self.declared(name).shared
+        return held_value(self.step, name, self.param.device) if is_shared else self.old.get(name)
 
-    def start(self, name: str) -> Any:
-        start, known = (
-            self.spec(name).start,
-            {"param": self.functions.array(self.param.array), **self.group.hypers},
-        )
-        return call_by_names(start, known, f"The start of state.{name}") if callable(start) else start
+    def spec(self, name: str) -> StateSpec:
+        """Where some state lies beside this parameter."""
+        declared, shape = self.declared(name), self.param.shape
+        if declared.shape is not None:
+            return StateSpec(name, ARRAY, shape=shape_of(name, declared, shape, self.group.hypers))
+        if declared.scalar or declared.shared:
+            return StateSpec(name, TENSOR, zero_dim=True, shape=())
+        extent = ELEMENT if declared.axis is None else from_the_end(declared.axis, len(shape))
+        return StateSpec(name, extent, shape=shape_at(extent, shape))
 
-    def extent(self, name: str) -> Extent:
-        spec = self.spec(name)
-        if spec.axis is not None:
-            return from_the_end(spec.axis, len(self.param.shape))
-        return ARRAY if spec.shape is not None else TENSOR if spec.scalar or spec.shared else ELEMENT
+    def read(self, name: str) -> Any:
+        if name == "step":
+            return self.functions.scalar(self.count + 1)
+        if name not in self.values:
+            value = self.declared(name).start if self.held(name) is None else self.held(name)
+            if callable(value):
+                known = {"param": self.functions.array(self.param.array), **self.group.hypers}
+                value = call_by_names(value, known, f"The start of state.{name}")
+            self.assign(name, value)
+        return self.values[name]
 
-    def shape_of(self, name: str) -> Shape:
-        extent, shape = self.extent(name), self.param.shape
-        if extent == ARRAY:
-            return shape_of(name, self.spec(name), shape, self.group.hypers)
-        return () if self.spec(name).scalar or self.spec(name).shared else shape_at(extent, shape)
+    def assign(self, name: str, value: Any) -> None:
+        functions, shape = self.functions, self.spec(name).shape
+        dtype = None if shape else "float64"
+        array = functions.array(value, dtype)
+        try:
+            self.values[name] = functions.array(functions.xp.broadcast_to(array, shape), dtype)
+        except (RuntimeError, ValueError):
+            raise TypeError(
+                f"state.{name} has shape {shape}, but was given shape {tuple(array.shape)}. Reduce the "
+                "value, or change the state's declaration."
+            ) from None
 
     def run(self, totals: Sequence[float]) -> None:
         """Calls the rule, on copies."""
-        functions, self.state = self.functions, _PlainState(self)
+        functions, self.values = self.functions, {}
         functions.begin(totals, float(self.received.get("group_norm", np.nan)))
         inputs = {name: functions.array(value) for name, value in self.inputs.items()}
         param, grad = functions.array(self.param.array), functions.array(self.received["received"])
         token = plain_functions.set(functions)
         try:
-            self.result = self.group.rule(param, grad, self.state, **self.group.hypers, **inputs)
-            if functions.has_branched:
-                self._start_unread_state()
+            self.result = self.group.rule(param, grad, _PlainState(self), **self.group.hypers, **inputs)
+            # State that only a later step's branch reads must still start from this step's weights.
+            for name, declared in self.group.rule._state.items() if functions.has_branched else ():
+                if callable(declared.start) and self.held(name) is None:
+                    with contextlib.suppress(IndexError):  # it is for parameters with more axes
+                        self.read(name)
         finally:
             plain_functions.reset(token)
 
-    def _start_unread_state(self) -> None:
-        """State that only a later step's branch reads must still start from this step's weights."""
-        for name, spec in self.group.rule._state.items():
-            if callable(spec.start) and self.state.fresh(name):
-                with contextlib.suppress(IndexError):  # it is for parameters with more axes
-                    self.state[name]
-
     def store(self, shared: Mapping[str, Any]) -> None:
         functions, dtype = self.functions, self.param.dtype
-        values = {StateSpec("step", TENSOR, zero_dim=True): functions.scalar(self.count + 1)}
-        for name, value in self.state.values.items():
-            if name not in shared:
-                values[
-                    StateSpec(name, self.extent(name), self.spec(name).scalar, shape=self.shape_of(name))
-                ] = value
+        values = {StateSpec("step", TENSOR, zero_dim=True): self.read("step")}
+        values.update({self.spec(name): value for name, value in self.values.items() if name not in shared})
+        scalars = compute_dtype(self.group.scalar_dtype or dtype)
         for spec, value in values.items():
-            form = state_format(
-                spec, dtype, compute_dtype(self.group.scalar_dtype or dtype), self.group.storage
-            )
+            form = state_format(spec, dtype, scalars, self.group.storage)
             self.new.allocate(form, form.slots[0]).array[...] = functions.unwrapped(value)
         self.param.array[...] = functions.unwrapped(functions.array(self.result))
         self.step.adapter.mark_written([self.step.params[self.position]])
@@ -210,12 +195,10 @@ def apply(
         _run_all(members)
         shared: dict[str, Any] = {}
         for member in members:
-            for name, value in member.state.values.items():
-                if member.spec(name).shared:
-                    shared.setdefault(
-                        name, step.adapter.convert(float(value), "float64", member.param.device)
-                    )
-                    if repr(float(value)) != repr(float(shared[name])):
+            for name, value in member.values.items():
+                if member.declared(name).shared:
+                    new = step.adapter.convert(float(value), "float64", member.param.device)
+                    if repr(float(new)) != repr(float(shared.setdefault(name, new))):
                         raise ValueError(f"state.{name} is shared, but parameters give it different values.")
         for position, state in enumerate(step.states):
             if not shared.keys().isdisjoint(state):

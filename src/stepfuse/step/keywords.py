@@ -86,9 +86,8 @@ class Keyword(property):
         def write(owner: KeywordAttributes, value: Any) -> None:
             owner._set_keyword(name, value)
 
-        read.__doc__ = (
-            f"The step keyword. It {'may' if self.assignable else 'may not'} be assigned between steps."
-        )
+        may = "may" if self.assignable else "may not"
+        read.__doc__ = f"The step keyword. It {may} be assigned between steps."
         read.__name__, read.__qualname__ = name, f"{owner.__name__}.{name}"
         super().__init__(read, write)
         KEYWORDS[name] = self
@@ -199,9 +198,8 @@ class Keywords:
     def step_options(self) -> StepOptions:
         directory = None if self.offload_dir is None else os.path.abspath(self.offload_dir)
         offload = None if self.offload is None else Offload(directory)
-        return StepOptions(
-            self.max_grad_norm, self.skip_nonfinite, self.scale, None, offload, self.norm_group
-        )
+        norm, skips = self.max_grad_norm, self.skip_nonfinite
+        return StepOptions(norm, skips, self.scale, offload=offload, norm_group=self.norm_group)
 
     def group(self, rule: Rule, params: Sequence[Any], hypers: Mapping[str, Any]) -> Group:
         storage, limit = self.storage, self.max_tensor_norm
@@ -230,11 +228,8 @@ class Keywords:
         """These keywords with a checkpoint's in their place, but for the `chosen` names."""
         if not saved:
             return self
-        kept = {
-            n: v
-            for n, v in self.given.items()
-            if n in chosen or KEYWORDS[n].assignable or not KEYWORDS[n].saved
-        }
+        fixed = {name for name, keyword in KEYWORDS.items() if keyword.saved and not keyword.assignable}
+        kept = {name: value for name, value in self.given.items() if name in chosen or name not in fixed}
         restored = restorable(saved, {n: v for n, v in kept.items() if n in chosen or hasattr(v, "shape")})
         try:
             return Keywords(self._rounds_by_default, **{**kept, **restored})
@@ -304,6 +299,5 @@ def separate(
     ours = {name: value for name, value in options.items() if name in NAMES and name not in rule._defaults}
     if ours.get("offload") == "disk":
         disk.check_directory(ours.get("offload_dir"))
-    return Keywords(rounds_by_default, **ours), {
-        name: value for name, value in options.items() if name not in ours
-    }
+    rest = {name: value for name, value in options.items() if name not in ours}
+    return Keywords(rounds_by_default, **ours), rest

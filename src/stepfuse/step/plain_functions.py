@@ -60,9 +60,7 @@ def _as_in_a_rule(base: Any) -> type:
             functions.has_branched = True
         return base.__bool__(array)
 
-    members: dict[str, Any] = {
-        f"__{name}__": counting(f"__{name}__") for name in ("add", "sub", "rsub", "neg")
-    }
+    members = {name: counting(name) for name in ("__add__", "__sub__", "__rsub__", "__neg__")}
     return type(base.__name__, (base,), {**members, "size": property(size), "__bool__": truth})
 
 
@@ -100,9 +98,8 @@ class PlainFunctions:
     def __getattr__(self, name: str) -> Callable[..., Any]:
         if name not in _SAME_NAME:
             raise AttributeError(name)
-        return lambda *args, **named: self._real(
-            getattr(self.xp, name)(*map(self._real, (*args, *named.values())))
-        )
+        function = getattr(self.xp, name)
+        return lambda *args, **named: self._real(function(*map(self._real, (*args, *named.values()))))
 
     def rsqrt(self, x: Any) -> Any:
         return self._real(x) ** -0.5
@@ -184,10 +181,8 @@ class PlainFunctions:
 
     def rand(self, seed: Any = None) -> Any:
         drawn = bits.drawn(float(seed or 0), next(self._streams), in_rule=True)
-        shape, device = self._param.shape, self._param.device
-        return self.array(
-            Interpreter(self._adapter, self._where_and_when, shape, self.compute, device).run([drawn.node])[0]
-        )
+        place = (self._param.shape, self.compute, self._param.device)
+        return self.array(Interpreter(self._adapter, self._where_and_when, *place).run([drawn.node])[0])
 
     def randn(self, seed: Any = None) -> Any:
         return self.sqrt(-2 * self.log(1 - self.rand(seed))) * self.cos(2 * math.pi * self.rand(seed))

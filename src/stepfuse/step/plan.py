@@ -138,22 +138,12 @@ class Planner:
         transient, numbers = {}, itertools.count(2 * len(positions))
         for index, (position, own) in enumerate(zip(positions, named)):
             at = {**dict(zip(own, numbers)), "param": index, "grad": len(positions) + index}
-            description = (
-                step.settings,
-                step.choice(position),
-                *at,
-                *fingerprints[list(at.values())].tolist(),
-            )
+            layouts = fingerprints[list(at.values())].tolist()
+            description = (step.settings, step.choice(position), *at, *layouts)
             known, binding = self._bindings.get(position, (None, None))
             if binding is None or known != description:
                 binding = bind(index)
-                # It lasts only if it uses just the arrays that were fingerprinted, and no copy of any.
-                if binding.needs_host or not all(
-                    name in at
-                    and fingerprints[at[name]] != IRREGULAR
-                    and buffer.address == addresses[at[name]]
-                    for name, buffer in binding.buffers.items()
-                ):
+                if binding.needs_host or not _uses_only(binding, at, addresses, fingerprints):
                     transient[index] = binding
                     continue
                 binding.drop_arrays()
@@ -167,6 +157,14 @@ class Planner:
         plan.samples = list({(step.owners[p], len(step.params[p].shape)): p for p in positions}.values())
         self._plans[key] = self._plans[key, step.choices(plan.samples, positions)] = plan
         self._size += 1 + len(positions)
+
+
+def _uses_only(binding: Binding, at: Places, addresses: np.ndarray, fingerprints: np.ndarray) -> bool:
+    """Whether a binding has just the arrays that were fingerprinted, and no copy of any."""
+    return all(
+        name in at and fingerprints[at[name]] != IRREGULAR and buffer.address == addresses[at[name]]
+        for name, buffer in binding.buffers.items()
+    )
 
 
 def _extended(

@@ -54,10 +54,8 @@ class Group(NamedTuple):
         places: dict[Hashable, list[int]] = {}
         for place, kind in enumerate(kinds):
             places.setdefault(kind, []).append(place)
-        return {
-            kind: self._replace(params=list(map(self.params.__getitem__, own)), places=own)
-            for kind, own in places.items()
-        }
+        param_at = self.params.__getitem__
+        return {k: self._replace(params=list(map(param_at, own)), places=own) for k, own in places.items()}
 
     def label(self, param: Any, position: int) -> str:
         """How an error refers to one of the parameters."""
@@ -177,16 +175,13 @@ class TracedGroup:
         return is_alike
 
     def _read(self, group: Group) -> None:
-        given: dict[Any, Any] = {
-            Option.EMA_DECAY: group.ema_decay,
-            Option.MAX_TENSOR_NORM: group.max_tensor_norm,
-        }
+        given = {Option.EMA_DECAY: group.ema_decay, Option.MAX_TENSOR_NORM: group.max_tensor_norm}
         hypers = {**group.hypers, **dict.fromkeys(group.inputs, True)}
         self._arguments, self._readable = split(hypers, self._adapter.number)
         self.numbers: dict[Any, Any] = {**self._readable, **_option_numbers(self._adapter, given)}
         if group.differentiable:
             self.numbers.update(split(group.hypers, lambda _, value: (value.reshape(()), True))[1])
-        self._values: dict[Any, Any] = {**group.hypers, **given}
+        self._values: dict[Any, Any] = dict([*group.hypers.items(), *given.items()])
         self._is_immutable: bool = all(map(_is_immutable, self._values.values()))
 
     def _decisive(self) -> tuple[Any, ...] | None:

@@ -20,9 +20,8 @@ from stepfuse.runtime import batches
 from stepfuse.runtime.tasks import Task
 from stepfuse.step.plan import Plan
 from stepfuse.step.request import Step
-from stepfuse.step.totals import Sums
+from stepfuse.step.totals import Numbers, Sums
 
-Numbers = list[dict[Any, Any]]  # each group's arguments
 _OUR_OWN = frozenset({PARAMETERS, COUNTS, SQUARED_COUNTS})
 
 

@@ -86,7 +86,7 @@ class ParamState:
         write: bool = True,
     ) -> None:
         self.adapter, self.group, self._param = adapter, group, param
-        self._differentiable = group.differentiable and write
+        self._records = group.differentiable and write  # for autograd
         self.name = group.label(param, position)
         self.param = buffer = describe_floats(adapter, param, self.name, write)
         if offload and buffer.shard is not None:
@@ -96,7 +96,7 @@ class ParamState:
         if self.grows and self.table.groups:
             cuts = tuple((ranks, -len(buffer.shape)) for ranks in self.table.groups)
             self.param = buffer = buffer._replace(shard=Shard(cuts, buffer.shape, 0))
-        self.device = "cpu" if offload else buffer.device
+        self.is_offloaded, self.device = bool(offload), "cpu" if offload else buffer.device
         self.directory = offload.directory if offload else None
         self.storage = storage_for(group, buffer.shape, buffer.shard, self.grows)
         origin, shard = 0, buffer.shard
@@ -127,10 +127,7 @@ class ParamState:
         buffers = {"param": self.param, **self.buffers, **inputs}
         if rows is None or not rows.lazy:
             return buffers
-        return {
-            name: buffer._replace(access=Access.GATHERED) if buffer.shape else buffer
-            for name, buffer in buffers.items()
-        }
+        return {name: b._replace(access=Access.GATHERED) if b.shape else b for name, b in buffers.items()}
 
     def assign(
         self,
@@ -149,16 +146,8 @@ class ParamState:
             buffers["param"] = self.adapter.describe(local, self.name)
         if "param" in buffers and form.extent in (TENSOR, ARRAY):  # a scalar may be kept on another device
             buffers = {"param": buffers["param"], **buffers}
-        shard, shape = None if self.grows else self.param.shard, self.param.shape
-        task = Task(
-            program,
-            shape,
-            buffers,
-            self.constants,
-            rows=rows,
-            shard=shard,
-            differentiable=self._differentiable,
-        )
+        shape, shard, records = self.param.shape, None if self.grows else self.param.shard, self._records
+        task = Task(program, shape, buffers, self.constants, rows=rows, shard=shard, differentiable=records)
         Launch(self.adapter, [task]).run([numbers])
         for buffer in buffers.values():
             disk.release(buffer.address)
@@ -215,16 +204,13 @@ class ParamState:
         coded = coded_formats(self.arrays)
         if self.storage.state_dtype in LOW_BIT and any(form.separate_rows for form in coded.values()):
             self.storage = self.storage._replace(separate_rows=True)  # cutting anew would round again
-        if (
-            AVERAGE in self.arrays and not self._loading
-        ):  # one that was kept without a warm-up goes on without
+        if AVERAGE in self.arrays and not self._loading:  # one that had no warm-up goes on without
             self.arrays.setdefault(AVERAGE_COUNT, _WARMED_UP)
         names = [name for name, spec in trace.state.items() if spec.zero_dim and name in self.arrays]
         scalars = {name: self._scalar(name) for name in names}
         held = [found.dtype for found in scalars.values() if found is not None]  # none is ever narrowed
-        dtypes = Dtypes(
-            self.param.dtype, None, compute_dtype(self.group.scalar_dtype or self.param.dtype, *held)
-        )
+        least = self.group.scalar_dtype or self.param.dtype
+        dtypes = Dtypes(self.param.dtype, None, compute_dtype(least, *held))
         wanted = {}
         for name, form in formats(trace, self.storage, dtypes).items():
             if not isinstance(form, (Scalar, Shaped)):
@@ -341,26 +327,20 @@ class ParamState:
             )
         return None
 
-    def _must_change(self, found: Format, buffer: Buffer, wanted: Format, in_use: bool) -> bool:
+    def _must_change(self, found: Format, buffers: list[Buffer], wanted: Format, in_use: bool) -> bool:
         """State that this step's branches do not use stays as it is, unless it may be relative to other."""
         shape = self.param.shape
         if self._loading:  # it is exact, so other blocks, an older code or more rows wait for the step
-            is_larger = self.grows and buffer.shape[0] > shape[0]
+            is_larger = self.grows and buffers[0].shape[0] > shape[0]
             if is_larger or found.slots == wanted.slots or found.dtype == self.storage.state_dtype == "int4":
                 return False
         layouts = [[(slot, form.shape(slot, shape)) for slot in form.slots] for form in (found, wanted)]
         return layouts[0] != layouts[1] and (in_use or found.dtype == "int4")
 
-    def _convert(
-        self, wanted: Mapping[str, Format], coded: Mapping[str, Quantized], in_use: set[str]
-    ) -> None:
+    def _convert(self, wanted: dict[str, Format], coded: dict[str, Quantized], in_use: set[str]) -> None:
         """Checks the arrays of the state that is there, and brings them to these formats."""
         held = {name: own for name in wanted if (own := self._held(wanted[name], coded.get(name)))}
-        changing = {
-            name
-            for name, (found, own) in held.items()
-            if self._must_change(found, own[0], wanted[name], name in in_use)
-        }
+        changing = {name for name in held if self._must_change(*held[name], wanted[name], name in in_use)}
         together = {name for name, (found, _) in held.items() if "int4" in (found.dtype, wanted[name].dtype)}
         if changing & together:  # a 4-bit moment is relative to its divisor
             changing |= together

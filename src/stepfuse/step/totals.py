@@ -7,18 +7,19 @@ were sorted into jobs. Results stay in the same memory, so that a CUDA graph's r
 import itertools
 import math
 import warnings
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from stepfuse.ir.graph import Total
 from stepfuse.lang.gradients import FINITE, SQUARES, Option
+from stepfuse.runtime import batches
 from stepfuse.runtime.adapter import Adapter
-from stepfuse.runtime.batches import Terms
+from stepfuse.runtime.batches import Arrays, Terms
 from stepfuse.step.plan import Plan
 from stepfuse.step.request import Step
 
+Numbers = list[dict[Any, Any]]  # each group's arguments
 _MANY_SKIPS = 10
 _STEPS_BETWEEN_READS = 50
 
@@ -48,6 +49,11 @@ class _KeptNumbers(dict[tuple[Any, int, str], tuple[Any, list[Any]]]):
 
     def __missing__(self, key: tuple[Any, int, str]) -> tuple[Any, list[Any]]:
         _, length, device = key
+        if self._adapter.capturing():  # only a replay would zero them, and every replay would
+            raise RuntimeError(
+                "This step is the first to take the gradients' norm or to count skips, so it cannot be "
+                "captured in a CUDA graph. Take one ordinary step first, with the same keywords."
+            )
         vector, _ = self._adapter.empty(length, "float64", device)
         vector[...] = 0
         return self.setdefault(key, (vector, [vector[index, ...] for index in range(length)]))
@@ -65,8 +71,6 @@ class Sums:
         self, step: Step, plan: Plan, names: tuple[Total, ...], terms: Terms, device: str
     ) -> tuple[dict[Total, Any], Any]:
         """The named sums, and the matrix of their terms. A sum over a group is a list with every group's."""
-        if not names:
-            return {}, None
         adapter, ranks = self._adapter, step.options.norm_group
         vectors = [self._kept["zero", 1, device][0]]
         for (_, batch), values in terms.items():
@@ -93,9 +97,22 @@ class Sums:
             vector[...] = adapter.all_reduce(vector, "sum", (ranks,))
         return sums, matrix
 
-    def statistics(
-        self, step: Step, sums: Mapping[Total, Any], terms: Any, device: str
-    ) -> GradientStatistics:
+    def measure(self, step: Step, plan: Plan, arrays: Arrays) -> tuple[GradientStatistics, Numbers]:
+        """Reads the gradients. It returns what they came to, and each group's arguments with those sums."""
+        terms = batches.run(plan.measurements, arrays, step.group_numbers)
+        # A rank with no gradient at all joins in only if a keyword tells it that the others will.
+        always = [SQUARES, FINITE] if step.measures else []
+        names = tuple(dict.fromkeys(always + [total for total, _ in terms]))
+        sums, matrix = self.add_up(step, plan, names, terms, plan.device) if names else ({}, None)
+        found = self._statistics(step, sums, matrix, plan.device)
+        common = {**step.numbers, **sums, Option.SKIP: found.skip}
+        numbers = list(map(dict.__or__, step.group_numbers, itertools.repeat(common)))
+        for total in names:
+            for own, value in zip(numbers, sums[total]) if total.scope == "group" else ():
+                own[total] = value
+        return found, numbers
+
+    def _statistics(self, step: Step, sums: dict[Total, Any], terms: Any, device: str) -> GradientStatistics:
         """The norm, and whether to skip."""
         options, skip = step.options, None
         if not (step.measures or step.may_skip):

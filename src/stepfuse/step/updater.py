@@ -10,7 +10,6 @@ from typing import Any
 
 from stepfuse import forks, interrupts
 from stepfuse.lang.functions import is_debugging
-from stepfuse.lang.gradients import FINITE, SQUARES, Option
 from stepfuse.lang.state import AVERAGE
 from stepfuse.runtime import batches, disk
 from stepfuse.runtime.adapter import Adapter
@@ -19,7 +18,7 @@ from stepfuse.step import debugging
 from stepfuse.step.plan import Plan, Planner
 from stepfuse.step.request import Beside, Group, SaveState, States, Step, StepOptions
 from stepfuse.step.shared import SharedWork, shared_work
-from stepfuse.step.totals import NOT_MEASURED, GradientStatistics, SkipCounter, Sums
+from stepfuse.step.totals import NOT_MEASURED, GradientStatistics, Numbers, SkipCounter, Sums
 
 
 class Updater:
@@ -145,7 +144,7 @@ class Updater:
         shared = shared_work(step, plan) if plan.sums or step.options.norm_group is not None else None
         self.statistics = NOT_MEASURED
         if plan.measurements or step.measures or step.may_skip or step.numbers:
-            numbers = self._measure(plan, arrays)
+            self.statistics, numbers = self._sums.measure(step, plan, arrays)
             if self.statistics.skip is not False:
                 # On a device the kernels skip by themselves. The host waits only if it has work to hold back.
                 waits = step.options.offload or plan.calls or (shared and shared.is_new)
@@ -157,28 +156,7 @@ class Updater:
             numbers = shared.add_up(self._sums, plan, arrays, numbers)
         self._write(plan, arrays, numbers, shared)
 
-    def _measure(self, plan: Plan, arrays: Arrays) -> list[dict[Any, Any]]:
-        """Sets the statistics, and returns each group's arguments with the sums among them."""
-        step = self._step
-        terms = batches.run(plan.measurements, arrays, step.group_numbers)
-        # A rank with no gradient at all joins in only if a keyword tells it that the others will.
-        names = [SQUARES, FINITE] if step.measures else []
-        for total, _ in terms:
-            if total not in names:
-                names.append(total)
-        sums, matrix = self._sums.add_up(step, plan, tuple(names), terms, plan.device)
-        self.statistics = self._sums.statistics(step, sums, matrix, plan.device)
-        common = {**step.numbers, **sums, Option.SKIP: self.statistics.skip}
-        numbers = list(map(dict.__or__, step.group_numbers, repeat(common)))
-        for total in names:
-            if total.scope == "group":
-                for own, value in zip(numbers, sums[total]):
-                    own[total] = value
-        return numbers
-
-    def _write(
-        self, plan: Plan, arrays: Arrays, numbers: list[dict[Any, Any]], shared: SharedWork | None
-    ) -> None:
+    def _write(self, plan: Plan, arrays: Arrays, numbers: Numbers, shared: SharedWork | None) -> None:
         """The only part of a step that changes anything. New state is stored last."""
         step = self._step
         for binding in plan.transient:

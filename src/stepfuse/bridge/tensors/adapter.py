@@ -56,10 +56,9 @@ def _undisturbed(recording: bool) -> Iterator[None]:
             undo.callback(torch.set_autocast_enabled, device, True)
             torch.set_autocast_enabled(device, False)
         if forks.is_child():
-            undo.callback(
-                _threads_lent.reset, _threads_lent.set(_threads_lent.get() or torch.get_num_threads())
-            )
-            undo.callback(torch.set_num_threads, torch.get_num_threads())
+            before = torch.get_num_threads()
+            undo.callback(_threads_lent.reset, _threads_lent.set(_threads_lent.get() or before))
+            undo.callback(torch.set_num_threads, before)
             torch.set_num_threads(1)
         yield
 

@@ -59,7 +59,7 @@ class HeapLimit:
         self._freed += length
         if self._freed < _MOST_FREED or _trim is None:
             return
-        if disk.resident_bytes()[0] + self._freed > self._needed:
+        if disk.resident_bytes() + self._freed > self._needed:
             return_freed()
-            self._needed = max(self._needed, disk.resident_bytes()[0] + self._freed)
+            self._needed = max(self._needed, disk.resident_bytes() + self._freed)
         self._freed = 0

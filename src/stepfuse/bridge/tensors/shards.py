@@ -132,9 +132,8 @@ def zeros_beside(param: Any, shape: Shape, dtype: torch.dtype, device: str) -> t
         axis = _cut_mesh_axes(param)[0]
         placements[axis] = tensor.Shard(0)
         own = (len(chunk(shape[0], mesh.get_local_rank(axis), mesh.size(axis))), *shape[1:])
-    return private_sharded.distribute(
-        torch.zeros(own, dtype=dtype, device=device), mesh, tuple(placements), shape
-    )
+    part = torch.zeros(own, dtype=dtype, device=device)
+    return private_sharded.distribute(part, mesh, tuple(placements), shape)
 
 
 def transport_device(group: Any, device: torch.device, point_to_point: bool = False) -> torch.device:

@@ -49,9 +49,8 @@ class Axes(NamedTuple):
 
 def _merged(stack: Tensor, axes: Axes) -> Tensor:
     lengths = axes.lengths(stack.shape[1:])
-    return (stack.movedim(4, 2) if axes.moves_channels(stack.ndim - 1) else stack).reshape(
-        len(stack), *lengths
-    )
+    moved = stack.movedim(4, 2) if axes.moves_channels(stack.ndim - 1) else stack
+    return moved.reshape(len(stack), *lengths)
 
 
 def _unmerged(stack: Tensor, like: Tensor, axes: Axes) -> Tensor:
@@ -132,9 +131,8 @@ def refreshed(grams: Tensor, bases: Tensor, squares: Tensor, axes: Axes) -> tupl
     """The bases after one power iteration, sorted by eigenvalue, and the second moments in that order."""
     moments = _merged(squares, axes)
     lengths = moments.shape[1:]
-    for axis, (gram_stack, basis_stack) in enumerate(
-        zip(*(_squares(x, lengths, axes) for x in (grams, bases)))
-    ):
+    stacks = zip(_squares(grams, lengths, axes), _squares(bases, lengths, axes))
+    for axis, (gram_stack, basis_stack) in enumerate(stacks):
         if gram_stack is None or basis_stack is None:
             continue
         for gram, basis, moment in zip(gram_stack, basis_stack, moments):
