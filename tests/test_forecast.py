@@ -52,10 +52,10 @@ def tensors_only(monkeypatch):
 
 @pytest.mark.parametrize(
     ("number", "column"),
-    [(0, "peak"), (2, "accumulating"), (2, "checkpointed"), (3, "accumulating"), (5, "peak")],
+    [(0, "peak"), (1, "accumulating"), (1, "checkpointed"), (2, "accumulating"), (4, "peak")],
 )
 def test_the_forecast_is_near_the_measured_peak(tensors_only, number, column):
-    model, inputs = llama(), batch()
+    model, inputs = llama(torch.float32), batch()
     recipe = sf.plan(model, inputs).recipes[number]
     if column == "checkpointed":
         model.activation_checkpointing_enable()
@@ -112,6 +112,45 @@ def test_a_model_may_branch_on_values_and_route_by_them(tensors_only):
     assert sf.plan(Experts(), (torch.ones(32, 256),)).peak == pytest.approx(16 * 4 * 256**2, rel=0.02)
 
 
+def test_no_layer_is_dropped_by_chance():
+    def peak(layerdrop):
+        sizes = {"hidden_size": 64, "ffn_dim": 64, "num_hidden_layers": 3, "num_attention_heads": 2}
+        model = transformers.OPTForCausalLM(
+            transformers.OPTConfig(vocab_size=4096, layerdrop=layerdrop, **sizes)
+        )
+        return sf.plan(model, batch()).peak
+
+    assert peak(0.9) == peak(0.0)
+
+
+class Recurrence(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.decay = torch.nn.Parameter(torch.ones(8))
+        self.lstm = torch.nn.LSTM(8, 8)
+
+    def forward(self, x, lengths):
+        _, (state, _) = self.lstm(torch.nn.utils.rnn.pack_padded_sequence(x, lengths))
+        for _ in range(1100):  # more terms in one gradient than Python's stack has frames
+            state = state * self.decay
+        targets = torch.ones(2, 1, dtype=torch.long)
+        return torch.nn.functional.ctc_loss(x * state, targets, lengths, torch.tensor([1, 1]))
+
+
+def test_long_recurrences_and_shapes_that_depend_on_values(tensors_only):
+    forecast = sf.plan(Recurrence(), (torch.ones(5, 2, 8), torch.tensor([5, 3])))
+    assert forecast.peak > 16 * sum(map(torch.numel, Recurrence().parameters()))
+
+
+def test_float32_experts(tensors_only):
+    config = transformers.MixtralConfig(
+        vocab_size=4096, **{**SIZES, "num_hidden_layers": 1}, num_key_value_heads=4
+    )
+    with torch.device("meta"):
+        model = transformers.MixtralForCausalLM(config)
+    assert sf.plan(model, batch((1, 8))).peak == pytest.approx(16 * model.num_parameters(), rel=0.1)
+
+
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
@@ -120,6 +159,7 @@ def test_a_model_may_branch_on_values_and_route_by_them(tensors_only):
         ({"memory": -1}, "memory=-1"),
         ({"device": "tpu"}, "device='tpu'"),
         ({"accumulation": 0}, "accumulation=0"),
+        ({"batch": (torch.ones(1, 3),)}, "cannot run this batch"),
         ({"batch": torch.ones(2)}, "batch is a Tensor"),
         ({"model": torch.nn.ReLU()}, "no parameter"),
     ],

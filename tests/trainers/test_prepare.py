@@ -143,6 +143,7 @@ def test_muon_leaves_the_embedding_and_the_head_to_adamw(tmp_path):
         ({"adam_beta2": 0.9}, {"betas": (0.9, 0.95)}, "adam_beta2=0.9"),
         ({"adam_epsilon": 1e-6}, {"optimizer": sf.optim.Lion}, "adam_epsilon"),
         ({"weight_decay": 0.1}, {"optimizer": sf.optim.Rprop}, "weight_decay=0.1"),
+        ({}, {"optimizer": sf.optim.Prodigy}, "Give lr=1"),
         ({}, {"in_backward": True}, "grad_dtype"),
         ({}, {"state_dtype": "int3"}, "state_dtype='int3'"),
         ({}, {"state_type": "int8"}, "no argument 'state_type'"),

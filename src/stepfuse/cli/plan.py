@@ -36,7 +36,10 @@ def _model(name: str, dtype: Any) -> Any:
     try:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     except Exception as error:  # the hub, the file and the configuration's own checks each raise their own
-        raise UsageError(f"MODEL {name!r} cannot be read: {str(error).strip().splitlines()[0]}") from None
+        reason = str(error).strip().partition("\n")[0]
+        raise UsageError(f"MODEL {name!r} cannot be read as a name, a folder or a file: {reason}") from None
+    if getattr(config, "quantization_config", None):
+        raise UsageError(f"MODEL {name!r} has quantized weights, which do not train. Name the original.")
     is_decoder = getattr(config, "is_decoder", False)
     is_masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not is_decoder
     kind = "Seq2SeqLM" if config.is_encoder_decoder else "MaskedLM" if is_masked else "CausalLM"
@@ -56,7 +59,7 @@ def run(arguments: argparse.Namespace) -> None:
         model = _model(arguments.model, getattr(torch, arguments.dtype))
         tokens = torch.empty(arguments.tokens, dtype=torch.int64)
     longest = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    if longest and longest < arguments.tokens[1]:
+    if longest and 0 < longest < arguments.tokens[1]:
         raise UsageError(
             f"--tokens has a length of {arguments.tokens[1]}, but MODEL takes at most {longest}."
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from numbers import Real
@@ -34,7 +35,8 @@ class Recipe(NamedTuple):
 
 
 def _size(length: float) -> str:
-    return f"{length / 1e9:,.2f} GB" if length >= 1e9 else f"{length / 1e6:,.0f} MB"
+    """Rounded up, so that a peak never looks as if it fitted."""
+    return f"{math.ceil(length / 1e7) / 100:,.2f} GB" if length >= 1e9 else f"{math.ceil(length / 1e6)} MB"
 
 
 def _spelled(keywords: Mapping[str, Any]) -> str:
@@ -59,7 +61,9 @@ class Forecast:
 
     def _advice(self) -> str:
         if self._chosen is not None:
-            return f"The most accurate recipe that fits in {_size(self._memory)} is marked."
+            is_spent = "in_backward" in self._chosen.keywords and "offload" not in self._chosen.keywords
+            caveat = " It cannot clip by the global norm, so set max_grad_norm=0." if is_spent else ""
+            return f"The most accurate recipe that fits in {_size(self._memory)} is marked.{caveat}"
         remedies = [f"{_size(self.peak)} of memory"]
         if recipe := next((own for own in self.recipes if own.checkpointed <= self._memory), None):
             remedies.append(f"activation checkpointing, with {_spelled(recipe.keywords)}")
@@ -81,16 +85,10 @@ class Forecast:
 
 def _bytes(memory: Any) -> float:
     found = re.fullmatch(r"(\d+\.?\d*|\.\d+) *(?:([kmgt]i?)b?|b)", str(memory).strip().lower())
-    length = (
-        float(memory)
-        if isinstance(memory, Real)
-        else float(found[1]) * _UNITS[found[2] or ""]
-        if found
-        else 0
-    )
-    if isinstance(memory, bool) or not length > 0:
+    length = float(found[1]) * _UNITS[found[2] or ""] if found else memory
+    if isinstance(length, bool) or not isinstance(length, Real) or not 0 < float(length) < math.inf:
         raise ValueError(f"memory={memory!r} is not a size. Give one such as '24GB' or '512MiB', or bytes.")
-    return length
+    return float(length)
 
 
 def _candidates(is_narrow: bool, device: torch.device) -> list[dict[str, Any]]:
@@ -126,23 +124,15 @@ def _gradients(timeline: Timeline, keywords: Mapping[str, Any], itemsize: float,
 
 
 def _device(model: torch.nn.Module, device: Any) -> torch.device:
-    if device is None:
-        device = next(model.parameters()).device
-        return (
-            device if device.type != "meta" else torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        )
+    if device is None and (device := next(model.parameters()).device).type == "meta":
+        device = "cuda" if torch.cuda.is_available() else "cpu"
     if str(device).partition(":")[0] not in ("cpu", "cuda"):
         raise ValueError(f"device={device!r} cannot be forecast. Give 'cpu' or 'cuda'.")
     return torch.device(device)
 
 
 def plan(
-    model: torch.nn.Module,
-    batch: Any,
-    memory: str | int = "24GB",
-    device: Any = None,
-    *,
-    accumulation: int = 1,
+    model: torch.nn.Module, batch: Any, memory: Any = "24GB", device: Any = None, *, accumulation: int = 1
 ) -> Forecast:
     """Forecasts the peak memory of training a fused model with AdamW, under each recipe.
 
@@ -166,19 +156,23 @@ def plan(
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model is a {type(model).__name__}. Give a torch.nn.Module.")
     if not isinstance(batch, (Mapping, tuple, list)):
-        raise TypeError(
-            f"batch is a {type(batch).__name__}. Give a dict of keywords, or a tuple such as (x,)."
-        )
+        raise TypeError(f"batch is a {type(batch).__name__}. Give a dict of keywords, or a tuple: (x,).")
     if not isinstance(accumulation, int) or accumulation < 1:
         raise ValueError(f"accumulation={accumulation!r} is not a count. Give a whole number, 1 or more.")
     params, limit = list(model.parameters()), _bytes(memory)
     if not (trained := [param for param in params if param.requires_grad]):
         raise ValueError("model has no parameter with requires_grad=True, so nothing would be trained.")
     place = _device(model, device)
-    autocast = torch.get_autocast_dtype(place.type) if torch.is_autocast_enabled(place.type) else None
-    rehearsal = rehearse(model, dict(batch) if isinstance(batch, Mapping) else tuple(batch), autocast)
-    weight = rehearsal.head
-    timeline = Timeline(rehearsal)
+    casts = (torch.get_autocast_dtype(own) for own in (place.type, "cpu") if torch.is_autocast_enabled(own))
+    autocast = next(casts, None)
+    try:
+        rehearsal = rehearse(model, dict(batch) if isinstance(batch, Mapping) else tuple(batch), autocast)
+    except RuntimeError as error:
+        raise ValueError(
+            f"model cannot run this batch on fake tensors: {error} If it trains "
+            "on the batch, measure one step's peak in place of a forecast."
+        ) from error
+    weight, timeline = rehearsal.head, Timeline(rehearsal)
     in_training = in_evaluation = 0
     if weight is not None and timeline.head_tokens:
         sizes = (timeline.head_tokens, weight.shape[1], len(weight), autocast or weight.dtype, place)
@@ -199,17 +193,10 @@ def plan(
             return max(int(resting + np.max(moving + in_training * timeline.in_head)), evaluating)
 
         plain, several = timeline.activations, accumulation > 1
-        return Recipe(
-            keywords,
-            peak(plain, several),
-            peak(plain, True),
-            peak(timeline.checkpointed, several),
-            evaluating,
-        )
+        peaks = peak(plain, several), peak(plain, True), peak(timeline.checkpointed, several)
+        return Recipe(keywords, *peaks, evaluating)
 
     is_narrow = any(param.dtype in (torch.bfloat16, torch.float16) for param in trained)
-    title = (
-        f"Peak memory on {place.type} of a fused model with {count / 1e6:,.0f}M trained parameters, and AdamW"
-    )
+    title = f"Peak memory on {place.type} of a fused model that trains {count:,} {trained[0].dtype} weights"
     recipes = [recipe(keywords) for keywords in _candidates(is_narrow, place)]
     return Forecast(title, limit, recipes, fixed + timeline.arriving.max() + in_training)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import weakref
 from collections.abc import Mapping
@@ -11,13 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from stepfuse.bridge.tensors.private_fakes import (
-    FakeTensor,
-    FakeTensorMode,
-    TorchDispatchMode,
-    tree_leaves,
-    tree_map,
-)
+from stepfuse.bridge.tensors import private_fakes
+from stepfuse.bridge.tensors.private_fakes import FakeTensor, FakeTensorMode, tree_leaves, tree_map
 from stepfuse.nn import head, unfuse
 
 _MOST_INVENTED = 1 << 24  # elements
@@ -51,9 +47,7 @@ class Rehearsal:
 
 
 def _tensors(tree: Any) -> list[Tensor]:
-    return [
-        value for value in tree_leaves(tree) if isinstance(value, Tensor) and value.layout is torch.strided
-    ]
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor) and leaf.layout is torch.strided]
 
 
 def _is_absorbed(operator: Any) -> bool:
@@ -74,7 +68,7 @@ def _invented(value: Any) -> Any:
     return torch.rand(value.shape).to(value.dtype) if isinstance(value, FakeTensor) else value
 
 
-class _Recorder(TorchDispatchMode):
+class _Recorder(private_fakes.TorchDispatchMode):
     """Only floats are fake. Masks and indices are real, so that a model can branch or route by them."""
 
     def __init__(self, rehearsal: Rehearsal) -> None:
@@ -83,6 +77,10 @@ class _Recorder(TorchDispatchMode):
         self.known: weakref.WeakKeyDictionary[Any, Allocation] = weakref.WeakKeyDictionary()
 
     def _compute(self, operator: Any, args: Any, kwargs: Any, inputs: list[Tensor]) -> Any:
+        if operator is torch.ops.aten.rand.default and not args[0]:
+            return torch.tensor(0.999)  # so that no layer is dropped by chance
+        if operator.__name__ == "_grouped_mm.default":  # on fake tensors it takes bfloat16 alone
+            return operator(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **kwargs).to(args[0].dtype)
         if operator is torch.ops.aten.index.Tensor:
             args = args[0], [index for given in args[1] for index in _positions(given)]
         fakes = [tensor for tensor in inputs if isinstance(tensor, FakeTensor)]
@@ -90,11 +88,12 @@ class _Recorder(TorchDispatchMode):
             return operator(*args, **kwargs)
         if operator is torch.ops.aten._local_scalar_dense.default:
             return operator(_invented(args[0]))
-        result = operator(*args, **kwargs)
-        if not any(map(_is_discrete, _tensors(result))):
-            return result
+        with contextlib.suppress(private_fakes.DynamicOutputShapeException):
+            result = operator(*args, **kwargs)
+            if not any(map(_is_discrete, _tensors(result))):
+                return result
         real = operator(*tree_map(_invented, args), **tree_map(_invented, kwargs))
-        return tree_map(lambda fake, own: own if _is_discrete(own) else fake, result, real)
+        return tree_map(lambda own: _weightless(fakes[0].fake_mode, own), real)
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if operator is torch.ops.prim.device.default:
@@ -113,9 +112,8 @@ class _Recorder(TorchDispatchMode):
             allocation.feeds_library |= not is_absorbed
         for tensor in _tensors(result):
             if (storage := tensor.untyped_storage()) not in self.known and storage not in storages:
-                made = Allocation(
-                    storage.nbytes(), tensor.shape, rehearsal.now, read if is_absorbed else None
-                )
+                sources = read if is_absorbed else None
+                made = Allocation(storage.nbytes(), tensor.shape, rehearsal.now, sources)
                 rehearsal.allocations.append(self.known.setdefault(storage, made))
                 weakref.finalize(storage, self._note_freed, made)
         return result
@@ -166,9 +164,7 @@ def _note_blocks(rehearsal: Rehearsal, module: nn.Module) -> None:
     """Hooks the outermost repeated blocks, which are what checkpointing computes again."""
     children = list(module.children())
     starts: list[int] = []
-    is_stack = (
-        isinstance(module, (nn.ModuleList, nn.Sequential)) and len({type(own) for own in children}) == 1
-    )
+    is_stack = isinstance(module, (nn.ModuleList, nn.Sequential)) and len(set(map(type, children))) == 1
 
     def end(*_: Any) -> None:
         if not rehearsal.turn:
@@ -209,13 +205,7 @@ def rehearse(model: nn.Module, batch: Any, autocast: torch.dtype | None) -> Rehe
     for param in twin.parameters():
         if param.requires_grad:
             param.register_post_accumulate_grad_hook(take)
-    with (
-        torch.random.fork_rng(devices=[]),
-        torch.device("cpu"),
-        torch.enable_grad(),
-        _FusedAttention(),
-        recorder,
-    ):
+    with torch.random.fork_rng([]), torch.device("cpu"), torch.enable_grad(), _FusedAttention(), recorder:
         torch.default_generator.manual_seed(0)
         with torch.autocast("cpu", autocast, enabled=autocast is not None):
             loss = _loss(twin(**batch) if isinstance(batch, dict) else twin(*batch))

@@ -24,10 +24,14 @@ class _Life:
     reads: list[int]
 
 
-def _parts_of(gradient: Allocation) -> list[Allocation]:
+def _parts_of(gradient: Allocation) -> set[Allocation]:
     """A weight's gradient, with the terms and casts that it was made from. Ours are added up in place."""
-    alike = [own for own in gradient.sources or () if math.prod(own.shape) == math.prod(gradient.shape)]
-    return [gradient, *(part for own in alike for part in _parts_of(own))]
+    parts, waiting = set(), [gradient]
+    while waiting:
+        if (own := waiting.pop()) not in parts and math.prod(own.shape) == math.prod(gradient.shape):
+            parts.add(own)
+            waiting += own.sources or ()
+    return parts
 
 
 class Timeline:
@@ -54,7 +58,7 @@ class Timeline:
         logits = [own for own in rest if own.shape[-1:] == (words,) and len(own.shape) > 1]
         self.head_tokens = max((math.prod(own.shape[:-1]) for own in logits), default=0)
         self.in_head = self._held([(1, logits[0].made, max(logits[-1].reads, default=0))] if logits else [])
-        lives = self._fused([own for own in rest if own not in logits])
+        lives = self._fused(own for own in rest if own.shape[-1:] != (words,) or len(own.shape) == 1)
         self.activations = self._held((life.nbytes, life.made, life.freed) for life in lives)
         self.evaluation = self._held(self._forward(life) for life in lives if life.made <= self._turn)
         self.checkpointed = self.activations - sum(self._spared(lives, own) for own in rehearsal.blocks)
@@ -67,7 +71,7 @@ class Timeline:
             changes[max(last + 1, first)] -= size
         return np.cumsum(changes)[:-1]
 
-    def _fused(self, allocations: list[Allocation]) -> list[_Life]:
+    def _fused(self, allocations: Iterable[Allocation]) -> list[_Life]:
         """Drops the values that stay inside a fused kernel. What they were made from lives on for them."""
         stored: list[_Life] = []
         roots: dict[Allocation, list[_Life]] = {}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 import inspect
@@ -22,9 +23,7 @@ _REFERENCES = ("ref_model", "teacher_model")
 
 
 def _is_default(args: Any, name: str) -> bool:
-    return any(
-        field.name == name and field.default == getattr(args, name) for field in dataclasses.fields(args)
-    )
+    return any(own.name == name and own.default == getattr(args, name) for own in dataclasses.fields(args))
 
 
 def _moments(args: Any, optimizer: type, keywords: dict[str, Any]) -> dict[str, Any]:
@@ -69,9 +68,8 @@ class _OptimizerChoice:
         trainer, optimizer = self._trainer, self._optimizer
         theirs = inspect.getattr_static(type(trainer), "get_optimizer_cls_and_kwargs").__get__(trainer)
         is_adamw = args.optim in ("adamw_torch", "adamw_torch_fused")
-        if not is_adamw and not (
-            args.optim in ("sgd", "adagrad", "rmsprop") and args.optim == optimizer.__name__.lower()
-        ):
+        is_chosen = args.optim in ("sgd", "adagrad", "rmsprop") and args.optim == optimizer.__name__.lower()
+        if not (is_adamw or is_chosen):
             raise ValueError(
                 f"The trainer has optim={getattr(args.optim, 'value', args.optim)!r}, which is not "
                 f"{optimizer.__name__}. Drop optim, and give sf.prepare the optimizer and its keywords, such "
@@ -94,6 +92,8 @@ class _OptimizerChoice:
             raise ValueError(
                 f"{optimizer.__name__} cannot take the trainer's weight_decay={args.weight_decay}. Drop it."
             )
+        if issubclass(optimizer, optim.Prodigy) and _is_default(args, "learning_rate"):
+            raise ValueError(f"Prodigy would be slowed by learning_rate={args.learning_rate}. Give lr=1.")
         if issubclass(optimizer, optim.MuonAdamW) and model is not None:
             groups = settings.get("optimizer_dict") or _decay_groups(trainer, model)
             settings["optimizer_dict"] = _split_for_muon(model, groups)
@@ -152,7 +152,7 @@ def prepare(trainer: AnyTrainer, optimizer: Any = optim.AdamW, **keywords: Any) 
     It fuses the model and any reference model, and adds `StepfuseCallback`. The optimizer is built when
     training starts, from the trainer's own rate, betas, epsilon and decay. The trainer's clipping and logged
     norms stay as they are. A setting that cannot be honoured is an error. `trainer.stepfuse_report` is the
-    model's report from `sf.nn.fuse`.
+    model's report from `sf.nn.fuse`. A second call replaces the first one's optimizer and keywords.
 
     Args:
         trainer: A `transformers.Trainer` that has not made its optimizer yet.
@@ -170,9 +170,7 @@ def prepare(trainer: AnyTrainer, optimizer: Any = optim.AdamW, **keywords: Any) 
             "Elsewhere, call sf.nn.fuse(model) and use an optimizer from sf.optim."
         )
     if not (isinstance(optimizer, type) and issubclass(optimizer, FusedOptimizer)):
-        raise TypeError(
-            f"optimizer={optimizer!r} is not a class of sf.optim. Give one, such as sf.optim.AdamW."
-        )
+        raise TypeError(f"optimizer={optimizer!r} is not a class of sf.optim. Give one, such as its AdamW.")
     _require_free_choice(own)
     settings = _with_settings(own.args, keywords)
     clip = settings.get("max_grad_norm", own.args.max_grad_norm)
@@ -182,9 +180,9 @@ def prepare(trainer: AnyTrainer, optimizer: Any = optim.AdamW, **keywords: Any) 
             "whole norm is known. Use grad_dtype='int8', or set max_grad_norm=0 and give max_tensor_norm."
         )
     choice = _OptimizerChoice(own, optimizer, keywords)
-    trial = {
-        name: value for name, value in choice(own.args, own.model)[1].items() if name != "optimizer_dict"
-    }
+    args = copy.copy(own.args)
+    vars(args).update(settings)
+    trial = {name: value for name, value in choice(args, own.model)[1].items() if name != "optimizer_dict"}
     optimizer([torch.zeros(2, 2, requires_grad=True)], **trial)  # so that a bad keyword is refused now
 
     vars(own.args).update(settings)
