@@ -25,6 +25,28 @@ def test_tails_leave_their_neighbours_alone(device):
         assert base.tolist() == [1.0] * 32 + [-0.5] * size + [1.0] * 32
 
 
+@pytest.mark.parametrize("path", ["direct", "job"])
+def test_the_last_instance_reaches_beyond_2_to_the_31_elements(interpreter, monkeypatch, path):
+    """Only that instance runs, so the rest of the memory is never touched."""
+    from stepfuse.backends.triton.launch import launcher
+
+    def only_the_last(source, device):
+        def launch(instances, *arguments):
+            text = source.text.replace("tl.program_id(0)", f"(tl.program_id(0) + {instances - 1})")
+            launcher(source._replace(text=text), device)(1, *arguments)
+
+        return launch
+
+    monkeypatch.setattr(f"stepfuse.backends.triton.{path}.launcher", only_the_last)
+    x, y = (torch.empty(2**31 + 1041, dtype=torch.bfloat16) for _ in "xy")
+    x[-1100:], y[-1100:] = 1, 3
+    if path == "direct":
+        sf.kernel(inplace=((0, 0),))(lambda x, y: x - 0.5 * y)(x, y)
+    else:
+        sf.Stepper(sf.rules.sgd, [x], lr=0.5).step([y])
+    assert x[-1100:].tolist() == [1.0] * 59 + [-0.5] * 1041
+
+
 def test_each_chunk_finds_its_tensor_among_many(device):
     shapes = [(1 + index % 3,) for index in range(13)]
     assert_same_as_llvm(lambda device: train("Adam", device, shapes=shapes, steps=2), device)

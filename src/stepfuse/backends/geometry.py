@@ -161,7 +161,9 @@ def geometry(program: Program, number: int, layout: Layout, chunking: Chunking) 
     seen = view(sweep, layout)
     chunk_lines, chunk_width = chunking(program, number, layout)
     blocks = [max(1, -(-seen.lines // chunk_lines)), max(1, -(-seen.width // chunk_width))]
-    first_map, entries, maps = entry_place(sweep, len(sweep.reductions)), list[int](), list[int]()
+    first_map = entry_place(sweep, len(sweep.reductions))
+    entries: list[int] = []
+    maps: list[int] = []
     run, is_mapped, partials = seen.lines, False, 0
     for slot in sweep.operands:
         entry, own, even = _operand(program, sweep, layout, seen, slot)
@@ -176,14 +178,13 @@ def geometry(program: Program, number: int, layout: Layout, chunking: Chunking) 
     sizes = [seen.outer, seen.lines, seen.width, chunk_lines, chunk_width, *blocks]
     header = Header._make([*sizes, is_mapped, layout.lazy, layout.named_count, row_size, run * is_mapped])
     chunks = seen.outer * math.prod(blocks) if sweep.body else 0
-    return Geometry(header, tuple(map(int, (*header, *entries, *maps))), chunks, partials)
+    return Geometry(header, (*header, *entries, *maps), chunks, partials)
 
 
 def entry_place(sweep: Sweep, reduction: int) -> int:
     """Where the `Partials` of a sweep's reduction with this number lie in its record."""
-    return (
-        len(Header._fields) + len(Operand._fields) * len(sweep.operands) + len(Partials._fields) * reduction
-    )
+    operands = len(Operand._fields) * len(sweep.operands)
+    return len(Header._fields) + operands + len(Partials._fields) * reduction
 
 
 def plain_chunk(sweep: Sweep, layout: Layout, size: int) -> tuple[int, int]:

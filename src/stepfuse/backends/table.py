@@ -1,11 +1,12 @@
 """The work table: one row of 64-bit words for each task, which a kernel reads in place of arguments."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 
 import numpy as np
 
-from stepfuse.backends.geometry import Chunking, geometry
+from stepfuse.backends.geometry import Chunking, Geometry, Header, geometry
 from stepfuse.backends.work import Layout, Memory
 from stepfuse.compiler.program import Program
 
@@ -33,6 +34,9 @@ class Columns:
         self.count = self.constants + len(program.constants)
 
 
+columns_of = functools.lru_cache(maxsize=1024)(Columns)
+
+
 class WorkTable:
     """The rows for some tasks, with `spare` more words in each for the back end's own use.
 
@@ -45,27 +49,30 @@ class WorkTable:
     """
 
     def __init__(self, program: Program, layouts: Sequence[Layout], chunking: Chunking, spare: int) -> None:
-        self.columns = columns = Columns(program)
-        self.words = np.zeros((len(layouts), columns.count + spare), np.int64)
-        self.words[:, GROUP] = groups = [layout.group for layout in layouts]
-        self.groups, self.partials, self.headers = max(groups) + 1, 0, []
-        distinct: dict[Layout, int] = {}
-        kinds = [distinct.setdefault(layout._replace(group=0), len(distinct)) for layout in layouts]
-        records, firsts, elements = list[int](), [], []
+        self.columns = columns = columns_of(program)
+        self.groups, self.partials = max(layout.group for layout in layouts) + 1, 0
+        self.headers: list[list[Header]] = []
+        rows = [[layout.group] + [0] * (columns.count + spare - 1) for layout in layouts]
+        layouts = [layout._replace(group=0) if layout.group else layout for layout in layouts]
+        records: list[int] = []
+        firsts, elements = [], []
         for number in range(len(program.sweeps)):
-            found = [geometry(program, number, layout, chunking) for layout in distinct]
-            offsets = list(itertools.accumulate((len(own.record) for own in found), initial=len(records)))
-            records += [word for own in found for word in own.record]
-            headers, _, chunks, partials = zip(*[found[kind] for kind in kinds])
-            *starts, self.partials = itertools.accumulate(partials, initial=self.partials)
-            self.words[:, columns.geometry[number]] = [offsets[kind] for kind in kinds]
-            self.words[:, columns.partials[number]] = starts
-            self.headers.append(headers)
-            firsts.append([0, *itertools.accumulate(chunks)])
-            elements.append([0, *itertools.accumulate(own.outer * own.lines * own.width for own in headers)])
-        self.records, self.firsts, self.elements = (
-            np.array(x, np.int64) for x in (records, firsts, elements)
-        )
+            known: dict[Layout, tuple[int, Geometry]] = {}
+            firsts.append(0)
+            elements.append(0)
+            self.headers.append([])
+            for layout, row in zip(layouts, rows):
+                if layout not in known:
+                    known[layout] = len(records), geometry(program, number, layout, chunking)
+                    records += known[layout][1].record
+                offset, (header, _, chunks, partials) = known[layout]
+                row[columns.geometry[number]], row[columns.partials[number]] = offset, self.partials
+                self.partials += partials
+                self.headers[-1].append(header)
+                firsts.append(firsts[-1] + chunks)
+                elements.append(elements[-1] + header.outer * header.lines * header.width)
+        self.words, self.records = np.array(rows, np.int64), np.array(records, np.int64)
+        self.firsts, self.elements = np.array([firsts, elements], np.int64).reshape(2, -1, len(rows) + 1)
         self.addresses = self.words[:, columns.first_address : columns.constants]
         self.constants = self.words.view(np.float64)[:, columns.constants : columns.count]
 

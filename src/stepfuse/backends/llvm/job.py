@@ -1,6 +1,7 @@
 """Binds a compiled program to a work table: a job for many tensors, or a direct launch for one."""
 
 import ctypes
+import functools
 import itertools
 import math
 import struct
@@ -68,9 +69,8 @@ class _Bound:
         self.table = table = WorkTable(program, layouts, chunking, self._kernel.spare_words)
         self._job = job = driver.Job(sweeps=self._kernel.sweeps, tasks=len(layouts))
         job.table, job.row_bytes = table.words.ctypes.data, 8 * table.words.shape[1]
-        job.records, job.firsts, job.elements = (
-            x.ctypes.data for x in (table.records, table.firsts, table.elements)
-        )
+        job.records, job.firsts = table.records.ctypes.data, table.firsts.ctypes.data
+        job.elements = table.elements.ctypes.data
         job.spawn, job.join = map(jit.process_symbol, ("pthread_create", "pthread_join"))
         self.address = ctypes.addressof(job)
 
@@ -101,6 +101,11 @@ class LlvmJob(_Bound):
         return partials
 
 
+@functools.cache
+def _launch() -> Any:
+    return ctypes.CFUNCTYPE(None, ctypes.c_char_p)(jit.address_of(driver.ROUTINES[driver.launch]))
+
+
 class LlvmDirect(_Bound):
     """Implements `work.Direct` on the CPU, as one call of `driver.launch`."""
 
@@ -123,7 +128,7 @@ class LlvmDirect(_Bound):
         self._heap_bytes: int = size if size > _MOST_ON_STACK else 0
         job.stack_bytes = size - self._heap_bytes
         self._is_large = math.prod(layout.shape) > driver.CHUNK
-        self._launch = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(jit.address_of(driver.ROUTINES[driver.launch]))
+        self._launch = _launch()
         self._pack = struct.Struct(f"{driver.GIVEN}q{len(self._names)}d{max(places) + 1}q").pack
 
     def run(self, addresses: Sequence[int], numbers: Mapping[Any, float]) -> None:
