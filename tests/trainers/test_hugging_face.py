@@ -232,6 +232,57 @@ def test_weights_that_are_loaded_between_two_runs_are_not_silently_dropped(tmp_p
         trainer.train()
 
 
+class Interrupting(TrainerCallback):
+    def on_pre_optimizer_step(self, args, state, control, **given):
+        if state.global_step == 2:
+            raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize(("name", "keywords"), EVALUATED.values(), ids=EVALUATED)
+def test_a_model_that_is_trained_on_after_ctrl_c_saves_its_new_weights(tmp_path, name, keywords):
+    callbacks = [Interrupting(), StepfuseCallback()]
+    trainer = make_trainer(tmp_path, getattr(sf.optim, name), keywords, callbacks=callbacks)
+    with pytest.raises(KeyboardInterrupt):
+        trainer.train()
+    model, tokens = trainer.model, torch.arange(8)[None]
+    assert not torch.equal(model.state_dict()["lm_head.weight"], model.lm_head.weight)
+    model(tokens, labels=tokens).loss.backward()
+    torch.optim.AdamW(model.parameters(), fused=True).step()
+    assert_same_weights(model.state_dict(), model.named_parameters(remove_duplicate=False))
+
+
+class Evaluating(TrainerCallback):
+    def on_substep_end(self, args, state, control, **given):
+        self.losses.append(self.trainer.evaluate()["eval_loss"])
+
+
+def test_an_evaluation_that_a_callback_starts_uses_the_average_and_changes_no_weight(tmp_path):
+    keywords, arguments = {"ema_decay": 0.7}, {"gradient_accumulation_steps": 2, "max_steps": 3}
+    arguments |= {"eval_strategy": "steps", "eval_steps": 1}
+    runs = [
+        make_trainer(tmp_path, sf.optim.AdamW, keywords, callbacks=[StepfuseCallback()], **arguments)
+        for _ in range(2)
+    ]
+    runs[0].add_callback(asker := Evaluating())
+    asker.trainer, asker.losses = runs[0], []
+    for trainer in runs:
+        for module in trainer.model.modules():
+            module.p = 0.0  # an evaluation draws random numbers
+        trainer.train()
+    planned = [entry["eval_loss"] for entry in runs[1].state.log_history if "eval_loss" in entry]
+    assert asker.losses[1:] == planned[:2] and not hasattr(runs[0].optimizer.optimizer, "eval")
+    assert_same_weights(runs[0].model.state_dict(), runs[1].model.state_dict())
+
+
+def test_a_backward_pass_after_training_changes_no_weight(tmp_path):
+    arguments = {"callbacks": [StepfuseCallback()], "max_grad_norm": 0, "max_steps": 2}
+    trainer = trained(tmp_path, sf.optim.AdamW, {"in_backward": True}, **arguments)
+    model, tokens = trainer.model, torch.arange(8)[None]
+    before = model.lm_head.weight.clone()
+    model(tokens, labels=tokens).loss.backward()
+    assert torch.equal(model.lm_head.weight, before) and model.lm_head.weight.grad.any()
+
+
 def names_for_muon(model):
     hidden = set(sf.optim.muon_groups(model)[0]["params"])
     return {name for name, param in model.named_parameters() if param in hidden}

@@ -31,5 +31,8 @@ class StepfuseCallback(Callback):
         if trainer.state.fn == "fit":
             self._modes.evaluate()
 
+    def on_exception(self, trainer: Any, *given: Any) -> None:
+        self._modes.note_weights()
+
     def on_train_end(self, trainer: Any, module: Any) -> None:
         self._modes.end()

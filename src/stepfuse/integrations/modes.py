@@ -1,5 +1,6 @@
 """Moves a trainer's model between its training weights and its evaluation weights."""
 
+import contextlib
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
@@ -33,15 +34,16 @@ class Modes:
     """
 
     def __init__(self) -> None:
-        self._handles: list[Any] = []
+        self._handles = contextlib.ExitStack()
         self._release()
 
     def _release(self) -> None:
-        while self._handles:
-            self._handles.pop().remove()
+        self._handles.close()
+        self._is_attached = False
         self._model: torch.nn.Module | None = None
         self.optimizers: list[FusedOptimizer] = []
         self._is_training = self._has_loaded = self._is_flat = False
+        self._samples: list[torch.Tensor] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Modes, ()  # it serves one run, in one process
@@ -54,7 +56,8 @@ class Modes:
         if given and not self.optimizers:
             raise TypeError(
                 f"The trainer's optimizers are {[type(own).__name__ for own in given]}, so stepfuse's "
-                "callback has nothing to do. Give it one of stepfuse's, or drop the callback."
+                "callback has nothing to do. Give it one of stepfuse's, or drop the callback. sf.prepare "
+                "adds it: there a subclass's create_optimizer must call self.get_optimizer_cls_and_kwargs."
             )
         for optimizer in self.optimizers:
             optimizer._swap.require_unwritten()
@@ -70,15 +73,21 @@ class Modes:
     def _attach(self) -> None:
         """Adds the hooks once there are evaluation weights. An average may start in the middle of a run."""
         has_modes = any(optimizer._swap.has_modes for optimizer in self.optimizers)
-        if self._handles or self._model is None or not (has_modes or self.has_average):
+        if self._is_attached or self._model is None or not (has_modes or self.has_average):
             return
+        self._is_attached, hold = True, self._handles.enter_context
         # Trainers save the whole model, or what `torch.compile` has wrapped. Its parts keep their own state.
         for model in {self._model, getattr(self._model, "_orig_mod", self._model)}:
-            self._handles.append(model.register_state_dict_post_hook(_Hook(self._save_model)))
+            hold(model.register_state_dict_post_hook(_Hook(self._save_model)))
         for module in self._model.modules():
-            self._handles.append(module.register_load_state_dict_pre_hook(_Hook(self._note_load)))
+            hold(module.register_load_state_dict_pre_hook(_Hook(self._note_load)))
         for optimizer in self.optimizers:
-            self._handles.append(optimizer.register_state_dict_post_hook(self._save_optimizer))
+            hold(optimizer.register_state_dict_post_hook(self._save_optimizer))
+            # The Trainer tells no callback that an evaluation begins, but calls these if they exist.
+            if not has_modes:
+                vars(optimizer).update(eval=self._evaluate_unasked, train=self.train)
+                self._handles.callback(vars(optimizer).pop, "eval", None)
+                self._handles.callback(vars(optimizer).pop, "train", None)
 
     def train(self) -> None:
         """Puts the training weights back, bit for bit, unless others have been loaded."""
@@ -94,12 +103,28 @@ class Modes:
             swap.show(average=swap.has_average, evaluation=True, keep="live")
         self._is_training = False
 
+    def _evaluate_unasked(self) -> None:
+        if self._is_training and not self._is_trained_on():
+            self.evaluate()
+
     def pause(self) -> None:
         """Ends a batch, after which the trainer may save."""
         self._attach()
         self._is_training, self._has_loaded = True, False
         if self._is_flat:
             self.evaluate()
+
+    def note_weights(self) -> None:
+        """Call it after the last step of a run that may stop with no `end`.
+
+        If the model is then trained on, its `state_dict()` must not give this run's evaluation weights.
+        """
+        self._samples = _sampled(self._model) if self._is_attached and not self._is_flat else []
+
+    def _is_trained_on(self) -> bool:
+        now = _sampled(self._model) if self._samples else []
+        is_same = (torch.equal(new, old.to(new)) for new, old in zip(now, self._samples))
+        return len(now) != len(self._samples) or not all(is_same)
 
     def end(self, has_loaded_best: bool = False) -> None:
         """Leaves the evaluation weights in the model, or those that have just been loaded."""
@@ -121,7 +146,8 @@ class Modes:
                 optimizer._swap.adopt()
 
     def _preview(self, optimizer: FusedOptimizer) -> dict[torch.Tensor, Shown]:
-        return optimizer._swap.preview() if self._is_training and not self._is_flat else {}
+        is_needed = self._is_training and not self._is_flat and not self._is_trained_on()
+        return optimizer._swap.preview() if is_needed else {}
 
     def _save_model(self, model: torch.nn.Module, saved: dict[str, Any], *_: Any) -> None:
         weights = {
@@ -141,6 +167,13 @@ class Modes:
         for group in saved["param_groups"] if shown and optimizer._swap.has_modes else ():
             group["train_mode"] = False
         checkpoint.mark_swapped(saved)
+
+
+def _sampled(model: Any) -> list[torch.Tensor]:
+    """A few values of some trained weights. Versions would not do: fused optimizers leave them unchanged."""
+    params = [param for param in model.parameters() if param.requires_grad][::-1]
+    some = params[:: 1 + len(params) // 16]
+    return [shards.local(param).detach().flatten()[-64:].clone() for param in some]
 
 
 def _memory(tensor: torch.Tensor) -> Hashable:

@@ -41,6 +41,9 @@ class StepfuseCallback(TrainerCallback):
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         self._modes.train()
+        self._modes.note_weights()  # the Trainer tells no callback of an exception
+        for spender in self._spenders:
+            spender.is_idle = False
         # On SIGTERM the Trainer saves between backward and step(), and a resumed run repeats that batch.
         # With in_backward the saved weights have had its gradients already.
         if self._spenders:
@@ -48,8 +51,9 @@ class StepfuseCallback(TrainerCallback):
 
     def on_optimizer_step(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         state.stateful_callbacks.pop(_IS_AHEAD, None)
+        self._modes.note_weights()
         for spender in self._spenders:
-            spender.discards = False
+            spender.discards, spender.is_idle = False, True
 
     def on_step_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         self._modes.pause()

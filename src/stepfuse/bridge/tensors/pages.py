@@ -51,7 +51,8 @@ def return_freed() -> None:
 class HeapLimit:
     """Keeps freed tensors from raising the peak. It trims only near it, since new pages are slow to get."""
 
-    def __init__(self) -> None:
+    def __init__(self, holes: int) -> None:
+        self._holes = holes  # how many may stay resident, to be used again
         self._needed = 0  # the most that was resident with no holes in the heap
         self._freed = 0
 
@@ -61,5 +62,5 @@ class HeapLimit:
             return
         if disk.resident_bytes() + self._freed > self._needed:
             return_freed()
-            self._needed = max(self._needed, disk.resident_bytes() + self._freed)
+            self._needed = max(self._needed, disk.resident_bytes() + (1 + self._holes) * self._freed)
         self._freed = 0

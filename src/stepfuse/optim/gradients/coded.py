@@ -129,7 +129,7 @@ class CodedGradient(Gradient):
 class Coder(GradientConsumer):
     """Codes each bucket."""
 
-    kind = CodedGradient
+    kind, heap_holes = CodedGradient, 2
 
     @forks.cached_property
     def traces(self) -> dict[int, Trace]:

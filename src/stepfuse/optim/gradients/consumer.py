@@ -109,12 +109,13 @@ class GradientConsumer:
     stand_in: ClassVar[Any] = StandIn
     # Whether other hooks meet the stand-in. If they could reduce a gradient unseen, replicas might part.
     runs_first: ClassVar[bool] = True
+    heap_holes: ClassVar[int] = 0  # freed buckets that stay in the host's memory, to spare page faults
 
     def __init__(self, optimizer: FusedOptimizer) -> None:
         self.optimizer = weakref.ref(optimizer)  # a dropped optimizer must stop at once
         self._lock = threading.RLock()  # autograd has a thread for each device
         self._claimed: dict[int, weakref.ref[_Hook]] = {}  # by the parameters' ids
-        self._heap = pages.HeapLimit()
+        self._heap = pages.HeapLimit(self.heap_holes)
         self._passes: set[int] = set()  # the backward passes that have not ended
         self._bucket: dict[Gradient, Tensor] = {}  # with their parameters
         self._filled = self._total = 0  # bytes

@@ -199,6 +199,7 @@ class Spender(GradientConsumer):
     Attributes:
         applied: The gradients that this step has applied, by their parameters' ids.
         discards: Whether gradients are dropped, since the weights have had this batch's already.
+        is_idle: Whether a trainer is between its steps, or has ended. Gradients are then left alone.
     """
 
     # Sealing would take a third more of the host's time, which is what this mode is short of.
@@ -211,7 +212,7 @@ class Spender(GradientConsumer):
         self.applied: dict[int, SpentGradient] = {}
         self._updated: set[int] = set()  # the ids of the parameters whose state is known to exist
         self._begun_with: dict[str, Any] | None = None
-        self.discards = self._keeps_gradients = self._may_be_replicated = False
+        self.discards = self.is_idle = self._keeps_gradients = self._may_be_replicated = False
 
     @property
     def has_spent(self) -> bool:
@@ -223,7 +224,7 @@ class Spender(GradientConsumer):
 
     def begin_pass(self) -> None:
         optimizer: Any = self.optimizer()
-        self._keeps_gradients = optimizer._accumulating or trainers.is_accumulating(optimizer)
+        self._keeps_gradients = self.is_idle or optimizer._accumulating or trainers.is_accumulating(optimizer)
         # DDP shows itself only by reading a gradient, which may be a pass late. So the first step waits.
         if not self._updated and shards.has_other_ranks():
             self._may_be_replicated = not any(map(shards.is_distributed, graph.parameters(optimizer)))
