@@ -103,6 +103,7 @@ SPARING = {
     "out": for_each(lambda p: torch.nan_to_num(p.grad, out=p.grad).norm()),
     "guard": for_each(lambda p: torch.isfinite(p.grad).all().float()),
     "copies": for_each(lambda p: copy.deepcopy(p.grad) + saved(p.grad) + torch.tensor(p.grad.tolist())),
+    "new": for_each(lambda p: p.grad.new_tensor([2.0]) + p.grad.data.new(3).fill_(1)),
     "print": for_each(lambda p: torch.tensor(float(repr(p.grad).startswith("tensor(")))),
     "zeros": again(lambda m: m.zero_grad(set_to_none=False)),
     "none": again(lambda m: m.zero_grad()),

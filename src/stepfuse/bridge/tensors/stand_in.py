@@ -123,6 +123,12 @@ class StandIn(Tensor):
     numpy, __dlpack__, data_ptr = map(_on_ordinary, ("numpy", "__dlpack__", "data_ptr"))
     apply_, map_, map2_, share_memory_ = map(_on_ordinary, ("apply_", "map_", "map2_", "share_memory_"))
 
+    def new(self, *args: Any, **options: Any) -> Any:
+        return torch.empty(0, dtype=self.dtype, device=self.device).new(*args, **options)
+
+    def new_tensor(self, *args: Any, **options: Any) -> Any:
+        return self.new().new_tensor(*args, **options)
+
     def tolist(self) -> Any:
         return self.gradient.values().tolist()
 
