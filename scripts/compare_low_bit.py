@@ -3,9 +3,9 @@
     python scripts/compare_low_bit.py [words|distilgpt2] [--steps N] [--seeds 3] [--recipes int8 int4]
 
 The baseline is torch's AdamW on float32 weights. Every other recipe has bfloat16 weights, rounded
-stochastically. Each step adds up two passes, and clips their gradient's global norm. `words` is a small
-transformer that learns Python's standard library word by word, in about 4 minutes of one core for the whole
-table. DistilGPT2 (350 MB) is downloaded on the first run, and fine-tuned on Python's language reference.
+stochastically. All are fused. Each step adds up two passes, and clips their gradient's global norm. `words`
+is a small transformer that learns Python's standard library word by word.
+DistilGPT2 (350 MB) is downloaded on the first run, and fine-tuned on Python's language reference.
 """
 
 from __future__ import annotations
@@ -70,13 +70,14 @@ def distilgpt2() -> Problem:
         list(held_out.split(2)),
         lambda model, batch: model(batch, labels=batch).loss,
         RATE,
-        100,
+        40,
     )
 
 
 def held_out_loss(problem: Problem, recipe: str, seed: int) -> float:
     """Trains at a rate that rises for a tenth of the run and then falls to zero, and evaluates in float32."""
     model, steps = problem.model(seed).train(), problem.steps
+    sf.nn.fuse(model)  # which also spares a processor without bfloat16 instructions torch's slow products
     if recipe == BASELINE:
         optimizer: torch.optim.Optimizer = torch.optim.AdamW(model.parameters(), problem.rate)
     else:
@@ -103,7 +104,7 @@ def main() -> None:
     problems = {"words": words, "distilgpt2": distilgpt2}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model", nargs="?", choices=problems, default="words")
-    parser.add_argument("--steps", type=positive_int, help="by default 300 for words, and 100 for DistilGPT2")
+    parser.add_argument("--steps", type=positive_int, help="by default 300 for words, and 40 for DistilGPT2")
     parser.add_argument("--seeds", type=positive_int, default=3)
     parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=list(RECIPES))
     options = parser.parse_args()

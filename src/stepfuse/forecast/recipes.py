@@ -169,7 +169,7 @@ def plan(
         rehearsal = rehearse(model, dict(batch) if isinstance(batch, Mapping) else tuple(batch), autocast)
     except RuntimeError as error:
         raise ValueError(
-            f"model cannot run this batch on fake tensors: {error} If it trains "
+            f"model cannot run this batch on fake tensors ({error}). If it trains "
             "on the batch, measure one step's peak in place of a forecast."
         ) from error
     weight, timeline = rehearsal.head, Timeline(rehearsal)
