@@ -14,6 +14,7 @@ from stepfuse.nn.head import sweep
 
 LOSSES = {
     "one kernel": lambda z, y: F.cross_entropy(3 * z.tanh(), y, label_smoothing=0.1) + z.argmax(-1).sum(),
+    "torch's kernels": lambda z, y: F.cross_entropy(z.sigmoid(), y) + F.cross_entropy(z, y),
     "two kernels": lambda z, y: (z.softmax(-1) * z.log_softmax(-1)).sum() + F.cross_entropy(z, y),
 }
 

@@ -37,6 +37,7 @@ READERS = {
     "saved": reloaded,
     "copied": lambda z: copy.deepcopy(z.detach()),
     "layout": lambda z: (z.shape, z.stride(), z.is_contiguous(), z.requires_grad),
+    "formatted": lambda z: float(f"{z[0, 0, 0]:.2f}"),
     "repr": lambda z: "tensor([[[" in repr(z),
 }
 

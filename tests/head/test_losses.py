@@ -170,6 +170,7 @@ COMPUTED = {
     "across tokens": lambda z, y: uneven(z.softmax(1).cumsum(1)[..., 4]),
     "sorted": lambda z, y: uneven(z.sort(-1).values[..., :9]),
     "dropped": lambda z, y: loss(F.normalize(F.pad(z, (0, 1))), y),
+    "soft targets": lambda z, y: F.cross_entropy(z.mT, (z / 2).softmax(-1).mT),
     "masked": masked,
     "squeezed in place": squeezed_in_place,
     "assigned": assigned,

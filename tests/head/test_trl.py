@@ -79,10 +79,10 @@ def logs(trainer):
     [
         ("SFT", {}),
         ("SFT", {"architecture": "gemma2", "loss_type": "dft"}),
-        ("SFT", {"lora": True}),
         ("DPO", {"architecture": "cohere", "use_weighting": True}),
         ("DPO", {"lora": True}),
-        ("GRPO", {"architecture": "gemma2"}),
+        pytest.param("SFT", {"lora": True}, marks=pytest.mark.slow),
+        pytest.param("GRPO", {"architecture": "gemma2"}, marks=pytest.mark.slow),
         ("GRPO", {"lora": True, "beta": 0.1}),
     ],
     ids=str,

@@ -5,8 +5,6 @@ statistics. We give that model a copy of the function in which one name, that of
 else in it still runs as TRL wrote it, and TRL itself is not changed.
 """
 
-from __future__ import annotations
-
 import functools
 import importlib
 import sys

@@ -1,7 +1,5 @@
 """An embedding whose gradient joins that of a tied head, in place of filling a second table with zeros."""
 
-from __future__ import annotations
-
 import weakref
 from typing import Any
 

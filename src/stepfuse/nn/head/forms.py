@@ -13,10 +13,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from stepfuse.bridge.tensors import private
+from stepfuse.nn.fused import PLAIN
 from stepfuse.nn.head.product import Product
 from stepfuse.nn.head.source import Source
 from stepfuse.nn.layers.linear import linear
-from stepfuse.nn.routing import is_eager
 
 Term = Callable[["Chunk"], Tensor]  # gives a row of values for each token of a chunk
 Factors = tuple[str, ...]
@@ -196,7 +197,7 @@ def _operand(lead: Form, value: Any, tensors: dict[int, Any]) -> Term | None:
     if not isinstance(value, Tensor):
         return lambda chunk: value
     shape = (1,) * (lead.like.ndim - value.ndim) + value.shape
-    if not is_eager(value.new_empty(0, dtype=torch.float32)) or len(shape) > lead.like.ndim:
+    if type(value) not in PLAIN or not private.is_plain(value) or len(shape) > lead.like.ndim:
         return None
     if value.ndim and value.device != lead.rows.device:
         return None

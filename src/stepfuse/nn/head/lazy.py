@@ -29,12 +29,13 @@ aten = torch.ops.aten
 
 _VIEW_NAMES = "alias detach expand permute select slice split split_with_sizes squeeze t transpose unbind"
 _VIEWS = {*_VIEW_NAMES.split(), "unsqueeze", "view", "_unsafe_view"}
-# Methods that reach a tensor's memory without an operator. The first three only read it.
-_READERS = ("tolist", "__repr__", "__reduce_ex__")
+# Methods that reach a tensor's memory without an operator. Readers keep no hold on it.
+_READERS = ("tolist", "__repr__", "__format__", "__reduce_ex__")
 _SHARERS = "numpy __array__ __dlpack__ data_ptr untyped_storage storage share_memory_ apply_ map_"
 _DIRECT = {getattr(Tensor, name) for name in (*_READERS, *_SHARERS.split())}
 # After these, the gradient must pass through the logits.
 _WATCHERS = (Tensor.register_hook, Tensor.retain_grad, Tensor.detach_, torch.detach_, torch.autograd.grad)
+_BATCH_MEAN = {"reduction": "batchmean", "size_average": None, "reduce": None}
 _MOST_PIECES = 16  # of the logits that get a product of their own, since each reads the whole weight
 _TWIN = "_stepfuse_twin"
 
@@ -231,7 +232,7 @@ def _call(func: Any, args: Any, kwargs: dict[str, Any], lazies: list[Lazy]) -> A
             form = _form(args[0], is_recorded)
             if form and (loss := reductions.of_loss(func, form, *args[1:], **kwargs)) is not None:
                 return _bypassing(loss, form, func, args, kwargs)
-    if func is functional.kl_div and kwargs["reduction"] == "batchmean" and args[0].ndim:
+    if func is functional.kl_div and args[0].ndim and _BATCH_MEAN.items() <= kwargs.items():
         # torch's division would follow the sum inside one call, and so miss its twin.
         return _call(func, args, kwargs | {"reduction": "sum"}, lazies) / len(args[0])
     found = func(*args, **kwargs)
@@ -242,8 +243,11 @@ def _call(func: Any, args: Any, kwargs: dict[str, Any], lazies: list[Lazy]) -> A
 
 def _twin(found: Any) -> Any:
     """Autograd gives an operator's result the usual history. Its twin has the one that needs no logits."""
-    twin = vars(found).pop(_TWIN, None) if isinstance(found, Tensor) else None
-    return found if twin is None or private.version(found) != 0 else twin
+    if not isinstance(found, Tensor) or _TWIN not in vars(found) or private.version(found) != 0:
+        return found
+    twin, status = vars(found).pop(_TWIN)
+    status.unannounced = None
+    return twin
 
 
 class _Bypass(torch.autograd.Function):
@@ -342,7 +346,9 @@ def _put_off(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         twin = _bypassing(first, form, func, args, kwargs)
     first = twin.detach().clone()
     if twin.requires_grad:
-        vars(first)[_TWIN] = twin
+        # If the caller goes on with `first`, as one of torch's own functions may, backward needs the logits.
+        status = form.sources[0].status
+        vars(first)[_TWIN], status.unannounced = (twin, status), form.like.shape
     return (first, *indices) if indices else first
 
 

@@ -1,7 +1,5 @@
 """A linear layer and its cross-entropy as one function, which never holds all the logits."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """A sweep over a head's logits as one autograd node, which all the reductions of those logits share."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple

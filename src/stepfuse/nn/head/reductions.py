@@ -4,8 +4,6 @@ A form with a shortcut is answered from its product's sums. Any other runs torch
 of tokens at a time. A function that returns None asks for the logits themselves.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -29,7 +27,13 @@ class _ByChunks(torch.autograd.Function):
         ctx.reduce, ctx.parts = reduce, parts
         ctx.save_for_backward(*tensors)
         ctx.set_materialize_grads(False)
-        return tuple(map(torch.cat, zip(*(reduce(part, tensors) for part in parts))))
+        joined: list[Tensor] = []
+        for part in parts:  # results that were kept one by one would pin each chunk's memory in the heap
+            found = reduce(part, tensors)
+            joined = joined or [own.new_empty((parts[-1].stop, *own.shape[1:])) for own in found]
+            for whole, own in zip(joined, found):
+                whole[part] = own
+        return tuple(joined)
 
     @staticmethod
     @private.untraced_once_imported
@@ -61,7 +65,8 @@ def _wide(dtype: torch.dtype) -> torch.dtype:
 
 def _by_chunks(form: Form, function: Callable[..., Any], *columns: Tensor) -> tuple[Tensor, ...]:
     """The results of `function(values, *columns)`, where each has a row for each of the form's tokens."""
-    term, keys, rows, size = form.term, list(form.tensors), form.rows.flatten(), max(32, form.width // 4)
+    term, keys, rows = form.term, list(form.tensors), form.rows.flatten()
+    size = max(16, form.width // (8 if rows.is_cpu else 2))  # autograd holds a dozen arrays for a chunk
     columns = tuple(column.clone() for column in columns)
 
     def reduce(part: slice, tensors: Sequence[Any]) -> tuple[Tensor, ...]:
@@ -72,7 +77,7 @@ def _by_chunks(form: Form, function: Callable[..., Any], *columns: Tensor) -> tu
 
     for source in form.sources:
         source.check()
-    parts = [slice(start, start + size) for start in range(0, len(rows), size)]
+    parts = [slice(start, min(start + size, len(rows))) for start in range(0, len(rows), size)]
     with torch.set_grad_enabled(not form.is_detached):
         return _ByChunks.apply(reduce, parts, *form.tensors.values())
 
@@ -114,7 +119,7 @@ def _sum(
 def _along_words(name: str, operator: Any, form: Form, options: dict[str, Any]) -> Any:
     dim, keepdim = options.get("dim", -1 if name == "topk" else None), options.pop("keepdim", False)
     if name in ("any", "all", "max", "min") and dim is None and form.is_detached and not options:
-        return operator(_by_chunks(form, lambda values: operator(values)[None])[0])
+        return operator(_by_chunks(form, lambda values: operator(values).expand(len(values)))[0])
     dims = dim if isinstance(dim, list) else [dim]
     if len(dims) != 1 or not form.is_words(dims[0]) or not 0 < 4 * options.get("k", 1) <= form.words:
         return None

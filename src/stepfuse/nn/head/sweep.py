@@ -4,8 +4,6 @@ A chunk's logits are made, summed, turned into their own gradient in place, and 
 products. A CPU takes the words a tile at a time, while they are in cache. A GPU takes them all at once.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple

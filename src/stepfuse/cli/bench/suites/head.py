@@ -1,7 +1,5 @@
 """The loss head: its time against its bare products, its memory under each kind of loss, and TRL's step."""
 
-from __future__ import annotations
-
 import functools
 import importlib
 import importlib.util
@@ -44,6 +42,7 @@ _FORMS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "a temperature": lambda z, y: _loss(z / 0.7, y),
     "a z-loss": lambda z, y: _loss(z, y) + 1e-4 * z.logsumexp(-1).square().mean(),
     "entropy": lambda z, y: _loss(z, y) + (z.softmax(-1) * z.log_softmax(-1)).sum(-1).mean(),
+    "entropy with an epsilon": lambda z, y: (z.softmax(-1) * (z.softmax(-1) + 1e-9).log()).sum(-1).mean(),
     "an accuracy": lambda z, y: _loss(z, y) * (z.argmax(-1) != y).float().mean(),
     "an added bias": lambda z, y: _loss(z + torch.ones(z.shape[-1], device=z.device), y),
 }
@@ -122,13 +121,11 @@ def _trl_step(settings: Settings, is_served: bool) -> tuple[float, float]:
     del model.model.layers[2:]
     tokens = torch.randint(model.config.vocab_size, (4, 512))
     with tempfile.TemporaryDirectory() as folder:
-        options = {
-            "use_cpu": not settings.on_gpu,
-            "report_to": "none",
-            "save_strategy": "no",
-            "disable_tqdm": True,
-        }
-        arguments = trl.SFTConfig(folder, max_steps=1, per_device_train_batch_size=4, **options)
+        quiet = {"report_to": "none", "save_strategy": "no", "disable_tqdm": True}
+        # Without bfloat16 products TRL's default would take minutes, and flatter us.
+        has_bfloat16 = products.working_dtype(torch.bfloat16, torch.device(settings.device)) is torch.bfloat16
+        place = {"use_cpu": not settings.on_gpu, "bf16": has_bfloat16}
+        arguments = trl.SFTConfig(folder, max_steps=1, per_device_train_batch_size=4, **place, **quiet)
         rows = datasets.Dataset.from_dict({"input_ids": tokens.tolist()})
         trainer = trl.SFTTrainer(model, arguments, train_dataset=rows, processing_class=tokenizer)
         if is_served:
