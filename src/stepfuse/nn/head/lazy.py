@@ -111,12 +111,6 @@ def _laid_out(values: Tensor, like: Tensor) -> Tensor:
     return values.as_strided(like.shape, like.stride(), like.storage_offset())
 
 
-def _layout_of(values: Tensor) -> Tensor:
-    return _laid_out(
-        values.new_empty(values.untyped_storage().nbytes() // values.itemsize, device="meta"), values
-    )
-
-
 class Lazy(Tensor):
     """A view of a `_Memory`."""
 
@@ -162,17 +156,11 @@ class Lazy(Tensor):
         kwargs = kwargs or {}
         with private.without_subclass_dispatch():
             # Inference mode skips the step at which torch writes one operator as others.
-            if (
-                torch.is_inference_mode_enabled()
-                and (found := func.decompose(*args, **kwargs)) is not NotImplemented
-            ):
+            found = func.decompose(*args, **kwargs) if torch.is_inference_mode_enabled() else NotImplemented
+            if found is not NotImplemented:
                 return found
             found = _put_off(func, args, kwargs) if func.namespace == "aten" else None
             return _on_values(func, args, kwargs) if found is None else found
-
-
-def _is_tracked(lazy: Lazy) -> bool:
-    return lazy.is_tracked and torch.is_grad_enabled()
 
 
 def _form(lazy: Lazy, is_recorded: bool) -> Form | None:
@@ -209,8 +197,9 @@ def _assign(lazy: Lazy, values: Tensor) -> None:
     """`lazy.data = values`."""
     memory = copy.copy(lazy.memory)
     memory.form, memory.values, memory.part = None, values.detach(), None
-    twin = Lazy(memory, _layout_of(values), values.device, lazy.is_tracked)
-    lazy.data, lazy.__dict__ = twin, vars(twin)
+    flat = values.new_empty(values.untyped_storage().nbytes() // values.itemsize, device="meta")
+    other = Lazy(memory, _laid_out(flat, values), values.device, lazy.is_tracked)
+    lazy.data, lazy.__dict__ = other, vars(other)
 
 
 # Above autograd
@@ -311,7 +300,7 @@ def _views(func: Any, lazy: Lazy, args: Any, kwargs: dict[str, Any]) -> Lazy | l
         found = func(tensor, *args, **kwargs)
         return found if index is None else found[index]
 
-    is_tracked = _is_tracked(lazy) and func is not aten.detach.default
+    is_tracked = lazy.is_tracked and torch.is_grad_enabled() and func is not aten.detach.default
     if isinstance(found := view(lazy.like), Tensor):
         return _view(lazy, view, found, is_tracked)
     return [_view(lazy, functools.partial(view, index=k), like, is_tracked) for k, like in enumerate(found)]
@@ -324,11 +313,8 @@ def _put_off(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         is_waiting = lazy.memory.values is None and func is not aten.view.dtype
         return _views(func, lazy, args[1:], kwargs) if is_waiting else None
     names, is_recorded = private.aliases(func), torch.is_grad_enabled()
-    if (
-        private.has_transform()
-        or any(list(names.values())[1:])
-        or torch.Tag.nondeterministic_seeded in func.tags
-    ):
+    writes_others, is_random = any(list(names.values())[1:]), torch.Tag.nondeterministic_seeded in func.tags
+    if writes_others or is_random or private.has_transform():
         return None
     with torch.overrides.enable_reentrant_dispatch(), private.without_subclass_dispatch(), _recording():
         if torch.Tag.pointwise in func.tags or name in ("_to_copy", "_softmax", "_log_softmax"):
@@ -353,6 +339,7 @@ def _put_off(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _element_wise(name: str, func: Any, args: Any, kwargs: Any, is_recorded: bool) -> Lazy | None:
+    """Puts off an operator that treats each token alone. One that works in place changes a memory's form."""
     lazies, is_in_place = instances(args, Lazy), name.endswith("_")
     if instances(kwargs, Tensor) or not lazies or (is_in_place and args[0] is not lazies[0]):
         return None
