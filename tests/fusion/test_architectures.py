@@ -124,7 +124,7 @@ def test_a_bfloat16_policy_and_its_frozen_reference_agree_exactly():
     sf.nn.fuse(policy)
     reference = copy.deepcopy(policy).eval().requires_grad_(False)
     policy.gradient_checkpointing_enable()
-    tokens = batch(size=4, length=64)["input_ids"]
+    tokens = batch(size=8, length=64)["input_ids"]
     with torch.no_grad():
         expected = reference.model(tokens)[0]
     with torch.inference_mode():

@@ -1,7 +1,5 @@
 """Models of well-known shapes with random weights, and the recipes that train them."""
 
-from __future__ import annotations
-
 import ctypes
 import importlib
 import itertools
@@ -10,6 +8,7 @@ import time
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn import functional
 
 from stepfuse import nn, optim
 from stepfuse.bridge.tensors import products
@@ -50,16 +49,35 @@ class Case(NamedTuple):
         return ", ".join([self.model, self.dtype, f"{self.sequences} x {self.length}", *notes])
 
 
+class _ModulatedBlock(torch.nn.Module):
+    """A diffusion transformer's block (Peebles and Xie, 2023). A condition shifts, scales and gates it."""
+
+    def __init__(self, width: int, inner: int, heads: int) -> None:
+        super().__init__()
+        self.modulation, self.heads = torch.nn.Linear(width, 6 * width), heads
+        self.qkv, self.out = torch.nn.Linear(width, 3 * width), torch.nn.Linear(width, width)
+        self.up, self.down = torch.nn.Linear(width, inner), torch.nn.Linear(inner, width)
+
+    def forward(self, x: torch.Tensor, condition: torch.Tensor) -> torch.Tensor:
+        shift, scale, gate, *later = self.modulation(functional.silu(condition))[:, None].chunk(6, -1)
+        hidden = self.qkv(functional.layer_norm(x, x.shape[-1:]) * (1 + scale) + shift)
+        query, key, value = hidden.unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        mixed = functional.scaled_dot_product_attention(query, key, value)
+        x = x + gate * self.out(mixed.transpose(1, 2).flatten(2))
+        shift, scale, gate = later
+        hidden = self.up(functional.layer_norm(x, x.shape[-1:]) * (1 + scale) + shift)
+        return x + gate * self.down(functional.gelu(hidden, approximate="tanh"))
+
+
 def build(case: Case, settings: Settings) -> Any:
     import transformers
 
     transformers.logging.set_verbosity_error()
     kind, words, layers, width, inner, heads, groups, size = _SHAPES[case.model]
     small, dtype = 2 * settings.scaled(size // 2), getattr(torch, case.dtype)
-    if kind == "dit":  # its tokens are the patches of a square image
-        options = {"num_layers": settings.scaled(layers), "sample_size": 2 * round(case.length**0.5)}
-        model = importlib.import_module("diffusers").DiTTransformer2DModel(heads, small, **options)
-        return torch.nn.Module.to(model, settings.device, dtype)
+    if kind == "dit":  # its blocks are nearly all its work
+        blocks = [_ModulatedBlock(heads * small, inner * small // size, heads) for _ in range(layers)]
+        return torch.nn.ModuleList(blocks).to(settings.device, dtype)
     config = transformers.AutoConfig.for_model(
         kind,
         vocab_size=settings.scaled(words),
@@ -82,12 +100,15 @@ def build(case: Case, settings: Settings) -> Any:
 
 
 def _loss(model: Any, sequences: int, length: int, **options: Any) -> torch.Tensor:
-    if hasattr(model.config, "vocab_size"):
+    if hasattr(model, "config"):
         tokens = torch.randint(model.config.vocab_size, (sequences, length), device=model.device)
         return model(tokens, labels=tokens, **options).loss
-    side, labels = model.config.sample_size, torch.arange(sequences, device=model.device)
-    images = torch.randn(sequences, 4, side, side, device=model.device, dtype=model.dtype)
-    return model(images, timestep=labels, class_labels=labels).sample.float().square().mean()
+    weight = model[0].out.weight
+    patches = weight.new_empty(sequences, length, len(weight)).uniform_(-1, 1).requires_grad_()
+    condition = patches[:, 0].detach()
+    for block in model:
+        patches = block(patches, condition)
+    return patches.float().square().mean()
 
 
 def step_of(recipe: str, model: Any, case: Case) -> Work:
@@ -147,7 +168,7 @@ def _products_of(model: Any, case: Case) -> Work:
     """Those of the layers that every token passes, and of the experts that each is sent to."""
     weights = []
     for name, module in model.named_modules():
-        if not (isinstance(module, torch.nn.Embedding) or ".norm1." in name):  # a DiT's has a row an image
+        if not (isinstance(module, torch.nn.Embedding) or "modulation" in name):  # it has a row an image
             for param in module.parameters(recurse=False):
                 if param.ndim == 3:
                     weights += list(param[: model.config.num_experts_per_tok])

@@ -2,13 +2,13 @@
 
 | file | its job |
 |---|---|
+| `fusing.py` | what the user calls, and the report |
 | `block.py` | chooses the modules to capture, and answers their calls |
 | `capture.py`, `caches.py` | have Dynamo capture one |
 | `backend.py` | turns a graph into the one that runs |
 | `nodes.py`, `idioms.py`, `operators.py` | read a graph's nodes, and torch's operators as formulas |
-| `partition.py`, `drafts.py` | cut a graph into regions |
+| `partition.py` | cuts a graph into regions |
 | `region.py` | runs a region as one autograd node |
-| `report.py` | says what ran |
 """
 
 from stepfuse.nn.fusion.fusing import fuse, unfuse

@@ -29,6 +29,7 @@ _ON_A_CPU: dict[Any, Callable[..., Tensor]] = {
     functional.scaled_dot_product_attention: attention.scaled_dot_product_attention,
     functional.cross_entropy: cross_entropy.cross_entropy,
 }
+_ATTENTIONS = functional.scaled_dot_product_attention, functional.multi_head_attention_forward
 # These start no kernel, so the report leaves them out.
 _FREE = "getitem view reshape flatten t transpose permute expand unsqueeze squeeze chunk split randint"
 
@@ -71,7 +72,7 @@ class SameMasks(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is functional.dropout and not kwargs["inplace"]:
             function = dropout.dropout
-        elif function in (functional.scaled_dot_product_attention, functional.multi_head_attention_forward):
+        elif function in _ATTENTIONS:
             function = _on_a_cpu(function, "", {})
         else:
             return function(*args, **(kwargs or {}))
@@ -132,21 +133,16 @@ def rewrite(module: fx.GraphModule, notes: Notes) -> Callable[..., Any]:
     idioms.simplify(graph)
     for draft in partition.fuse_regions(graph):
         names = ", ".join(dict.fromkeys(map(_name, draft.work())))
-        notes.update({(module_path(node), f"one kernel each way for {names}"): True for node in draft.work()})
-        notes.update(
-            {(module_path(node), "it runs with the kernel before it"): True for node in draft.layers}
-        )
+        for node in draft.work():
+            notes[module_path(node), f"one kernel each way for {names}"] = True
+        for node in draft.layers:
+            notes[module_path(node), "it runs with the kernel before it"] = True
     for node in graph.nodes:
-        first = example(node.args[0]) if node.args else None
+        first: Any = example(node.args[0]) if node.args and "out" not in node.kwargs else None
         if (inner := checkpointed(node)) is not None:  # Dynamo's own form is for tracers
             node.target, node.args = _checkpoint_of(rewrite(inner, notes)), node.args[1:]
-        elif (
-            calls(node, (*_ON_A_CPU, functional.multi_head_attention_forward))
-            and is_fake(first)
-            and first.device.type == "cpu"
-        ):
-            if "out" not in node.kwargs:
-                node.target = _on_a_cpu(node.target, module_path(node), notes)
+        elif calls(node, (*_ON_A_CPU, *_ATTENTIONS)) and is_fake(first) and first.device.type == "cpu":
+            node.target = _on_a_cpu(node.target, module_path(node), notes)
         elif node.op.startswith("call") and is_fake(example(node)) and _name(node) not in _FREE.split():
             notes[module_path(node), _name(node)] = node.target is operators.dropout
     return _runnable(module)

@@ -25,12 +25,18 @@ from stepfuse.nn.fusion.backend import Notes, SameMasks, is_torch_patched
 from stepfuse.nn.fusion.capture import NO_GAIN, TURNED_OFF, Capture, Uncapturable
 from stepfuse.nn.routing import has_kernels
 
-_FEWEST = 1 << 14  # elements in a module's largest input; with fewer, calling a kernel costs what it saves
+_FEWEST = 1 << 14  # elements in an input; with fewer, calling a kernel costs what it saves
 _MOST_MODULES = 200  # in one graph
 _MOST_REMEMBERED = 64
 _METHODS = frozenset({FunctionType, staticmethod, classmethod, property})
 _FACTORIES = frozenset({"rand", "randn", "randint", "randperm", "tensor", "from_numpy", "zeros", "empty"})
 _TORCHS_ERRORS = frozenset({"Exception", "RuntimeError", "LinAlgError", "OutOfMemoryError"})
+
+
+def _is_large(input: Tensor) -> bool:
+    """On a CPU, rows of under 512 need up to four times as many elements: they bring less other work."""
+    width = 512 if input.is_cuda else max((128, *input.shape[-1:]))
+    return input.numel() * min(width, 512) >= 512 * _FEWEST
 
 
 class Captures(dict[Any, Capture]):
@@ -53,10 +59,9 @@ class Block:
     def __init__(self, module: nn.Module, captures: Captures) -> None:
         self._module, self._captures = weakref.ref(module), captures
         self.outcome: Notes | str = "it has not run yet, and is captured when it does"
-        self._has_opened = False
+        self._has_opened = self._is_checkpointed = False
         self._shapes: list[torch.Size] = []
         self._past: dict[Any, Capture | str] = {}
-        self._is_checkpointed = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Block, (self._module(), self._captures)
@@ -94,7 +99,7 @@ class Block:
         """Why these inputs are for torch, if they are."""
         if not inputs:
             return self._open(module, "it is given no activations")
-        if max(map(Tensor.numel, inputs)) < _FEWEST and not backends.forced():
+        if not (any(map(_is_large, inputs)) or backends.forced()):
             return "its inputs are too small for kernels to pay"
         first = inputs[0]
         if not private.is_plain(first) or first.dtype is torch.float64:
@@ -167,11 +172,9 @@ class Block:
         return output
 
     def _run(self, capture: Capture, within: list[nn.Module], args: Any, kwargs: Any) -> Any:
-        classes = [base for kind in dict.fromkeys(map(type, within)) for base in kind.__mro__]
-        members = [
-            item for kind in classes if kind not in (nn.Module, object) for item in vars(kind).values()
-        ]
-        methods = [item for item in members if type(item) in _METHODS]
+        classes = {base: None for kind in dict.fromkeys(map(type, within)) for base in kind.__mro__}
+        del classes[nn.Module], classes[object]
+        methods = [item for kind in classes for item in vars(kind).values() if type(item) in _METHODS]
         output, notes = capture.run(within[0], methods, args, kwargs)
         self.outcome = notes or "Dynamo found no work in it"
         return output
@@ -220,13 +223,12 @@ def _is_stack(module: nn.Module) -> bool:
     if not isinstance(module, (nn.ModuleList, nn.Sequential, nn.ModuleDict)):
         return False
     kinds = [type(child) for child in module.children() if next(child.children(), None) is not None]
-    return len(set(kinds)) < len(kinds) or (
-        isinstance(module, nn.ModuleList) and len(kinds) == len(module) == 1
-    )
+    is_list_of_one = isinstance(module, nn.ModuleList) and len(kinds) == len(module) == 1
+    return len(set(kinds)) < len(kinds) or is_list_of_one
 
 
 @functools.lru_cache(maxsize=1024)
-def _obstacle(owner: type, function: Any, depth: int = 3) -> str | None:
+def _obstacle(owner: Any, function: Any, depth: int = 3) -> str | None:
     """What a method, or a function that it names, does that Dynamo would capture but a graph would change."""
     is_cached, function = hasattr(function, "cache_info"), inspect.unwrap(function)
     if not (inspect.isfunction(function) and depth) or str(function.__module__).startswith("torch."):
@@ -240,40 +242,35 @@ def _obstacle(owner: type, function: Any, depth: int = 3) -> str | None:
         return "it reads the environment, which a graph would do only once"
     if _TORCHS_ERRORS.intersection(names) and steps & {"CHECK_EXC_MATCH", "JUMP_IF_NOT_EXC_MATCH"}:
         return "it catches torch's errors, which a graph cannot"
-    named = [getattr(owner, name, function.__globals__.get(name)) for name in names]
-    return next(
-        filter(None, [_obstacle(owner, item, depth - 1) for item in named if inspect.isroutine(item)]), None
+    named = filter(
+        inspect.isroutine, [getattr(owner, name, function.__globals__.get(name)) for name in names]
     )
+    return next(filter(None, [_obstacle(owner, item, depth - 1) for item in named]), None)
 
 
 def why_not_whole(module: nn.Module, heads: Collection[nn.Module] = ()) -> str | None:
     """Why only parts of a module are captured, or None if all of it can be."""
     within = list(module.modules())
-    if (
-        type(module).forward is nn.Module.forward
-        or any(map(_is_stack, within))
-        or len(within) > _MOST_MODULES
-    ):
+    is_container = type(module).forward is nn.Module.forward
+    if is_container or any(map(_is_stack, within)) or len(within) > _MOST_MODULES:
         return "its own code runs as written, round its blocks"
     if any(item in heads for item in within):
         return "its own code runs as written, round the loss head"
-    if any(map(is_compiled_elsewhere, within)):
+    if any(map(_is_compiled_elsewhere, within)):
         return "torch compiles it, or a part of it"
-    return next(filter(None, [_obstacle(type(item), type(item).forward) for item in within]), None)
+    kinds: list[Any] = list(map(type, within))
+    return next(filter(None, [_obstacle(kind, kind.forward) for kind in kinds]), None)
 
 
-def is_compiled_elsewhere(module: nn.Module) -> bool:
+def _is_compiled_elsewhere(module: nn.Module) -> bool:
     has_own_call = vars(module).get(CALL) is not None and block_of(module) is None
-    return (
-        has_own_call
-        or isinstance(module, torch.jit.ScriptModule)
-        or private_capture.is_compiled_wrapper(module)
-    )
+    is_scripted = isinstance(module, torch.jit.ScriptModule)
+    return has_own_call or is_scripted or private_capture.is_compiled_wrapper(module)
 
 
 def place(module: nn.Module, captures: Captures, heads: Collection[nn.Module] = ()) -> None:
     """Makes blocks of the largest parts of a module that can be captured whole."""
-    if is_compiled_elsewhere(module) or block_of(module) is not None:
+    if _is_compiled_elsewhere(module) or block_of(module) is not None:
         return
     if why_not_whole(module, heads) is None:
         _Copier(module, captures)

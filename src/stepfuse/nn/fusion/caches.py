@@ -11,10 +11,12 @@ from typing import Any
 
 from torch import nn
 
+_LIBRARY = "transformers.cache_utils"
+
 
 def find_cache(values: Iterable[Any]) -> Any:
     """The cache among a call's arguments, or None."""
-    library = sys.modules.get("transformers.cache_utils")
+    library = sys.modules.get(_LIBRARY)
     return library and next((value for value in values if isinstance(value, library.Cache)), None)
 
 
@@ -27,9 +29,7 @@ def _is_empty_at(cache: Any, index: int) -> bool:
 
 def can_wait(cache: Any, module: nn.Module) -> bool:
     """Whether the cache is an ordinary one that holds nothing for this module."""
-    if type(cache) is not sys.modules["transformers.cache_utils"].DynamicCache or not hasattr(
-        cache, "layers"
-    ):
+    if type(cache) is not sys.modules[_LIBRARY].DynamicCache or not hasattr(cache, "layers"):
         return False
     indices = {vars(item).get("layer_idx") for item in module.modules()} - {None}
     return all(type(index) is int and _is_empty_at(cache, index) for index in indices or {0})
@@ -60,8 +60,6 @@ def filled_afterwards(cache: Any, run: Callable[..., Any], args: Any, kwargs: di
     if waiting.given is not None:
         keys, values, index, args, kwargs = waiting.given
         if not _is_empty_at(cache, index):
-            raise RuntimeError(
-                f"A fused block added to another's cache, at layer {index}. Call sf.nn.unfuse."
-            )
+            raise RuntimeError(f"A fused block added to another's cache, layer {index}. Call sf.nn.unfuse.")
         cache.update(keys, values, index, *args, **kwargs)
     return tuple([cache if item is waiting else item for item in output]) if type(output) is tuple else output

@@ -28,6 +28,7 @@ _SETTINGS = {
     "optimize_ddp": False,  # gradients arrive one by one anyway
     "rewrite_assert_with_torch_assert": False,  # on a GPU, that kind of assertion cannot be caught
     "run_gc_after_compile": False,  # it would make the rest of the garbage old
+    "skip_fsdp_guards": False,  # a sharded block's attributes can change too
     "skip_nnmodule_hook_guards": False,  # a block may call a module that is none of its own
     "trace_numpy": False,  # NumPy's code stays NumPy's
     "suppress_errors": False,

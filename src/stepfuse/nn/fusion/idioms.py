@@ -18,6 +18,7 @@ _CASTS = spellings("to type type_as float half bfloat16")
 _PIECES = spellings("getitem chunk split narrow")
 _RESHAPES = spellings("view reshape flatten")
 _NEGATIONS = spellings("neg")
+_SIZES = (operator.getitem, "size")
 _JOINS = (torch.cat, torch.concat, torch.stack)
 
 
@@ -27,10 +28,9 @@ def _are_equal(found: Any, expected: Any) -> bool:
 
 def _insert(place: fx.Node, value: Any, function: Any, *args: Any, **kwargs: Any) -> fx.Node:
     """A new node before another, whose module it belongs to."""
+    kind = "call_method" if type(function) is str else "call_function"
     with place.graph.inserting_before(place):
-        new = place.graph.create_node(
-            "call_method" if type(function) is str else "call_function", function, args, kwargs
-        )
+        new = place.graph.create_node(kind, function, args, kwargs)
     new.meta = {**place.meta, "example_value": value}
     return new
 
@@ -79,9 +79,7 @@ def _rotation(node: fx.Node) -> fx.Node | None:
     return _insert(node, result, function, whole) if is_alike else None
 
 
-def _dropout(
-    node: fx.Node, input: fx.Node, p: Any = 0.5, training: bool = True, inplace: bool = False
-) -> fx.Node | None:
+def _dropout(node: fx.Node, input: Any, p: Any = 0.5, training: Any = True, inplace: Any = False) -> Any:
     """Dropout that does nothing goes. Any other draws its seed here, wherever its region comes to run."""
     if training is False or p == 0:
         return input
@@ -89,9 +87,8 @@ def _dropout(
     is_ours = result.device.type == "cpu" or (result.device.type == "cuda" and has_kernels(result.device))
     if inplace or training is not True or (isinstance(p, (int, float)) and not 0 < p < 1) or not is_ours:
         return None
-    seed = _insert(
-        node, result.new_empty((), dtype=torch.int64), torch.randint, 1 << 52, (), device=result.device
-    )
+    integer = result.new_empty((), dtype=torch.int64)
+    seed = _insert(node, integer, torch.randint, 1 << 52, (), device=result.device)
     return _insert(node, result, operators.dropout, input, p, seed)
 
 
@@ -107,9 +104,7 @@ def _cast(node: fx.Node, input: fx.Node) -> fx.Node | None:
 
 def _linear(node: fx.Node, bias: Any, rows: Any, matrix: Any) -> fx.Node | None:
     """`addmm` on flattened tokens, as a linear layer on the tokens themselves."""
-    if not (
-        calls(rows, _RESHAPES) and rows.args and all(is_fake(example(arg)) for arg in (bias, rows, matrix))
-    ):
+    if not (calls(rows, _RESHAPES) and rows.args and all(map(is_fake, map(example, node.args)))):
         return None
     input, result = rows.args[0], example(node)
     if not _are_equal((*example(input).shape[-1:], *example(bias).shape), example(matrix).shape):
@@ -127,11 +122,11 @@ def _simpler(node: fx.Node, symbols: dict[str, fx.Node]) -> fx.Node | None:
     value = example(node)
     if isinstance(value, torch.SymInt):  # reading a tensor's size would end its region
         known = symbols.setdefault(str(value), node)
-        return known if known is not node and calls(node, (operator.getitem, "size")) else None
+        return known if known is not node and calls(node, _SIZES) else None
     if not (is_fake(value) and node.args):
         return None
     if calls(node, (functional.dropout,)):
-        return _dropout(node, *node.args, **node.kwargs)  # type: ignore[arg-type]
+        return _dropout(node, *node.args, **node.kwargs)
     if calls(node, _CASTS):
         return _cast(node, node.args[0])  # type: ignore[arg-type]
     if calls(node, (torch.addmm,)) and len(node.args) == 3 and not node.kwargs:
@@ -147,9 +142,5 @@ def simplify(graph: fx.Graph) -> None:
             node.replace_all_uses_with(simpler)
             _erase_unused(node)
     for node in reversed(graph.nodes):
-        if (
-            not node.users
-            and calls(node, (operator.getitem, "size"))
-            and not isinstance(example(node), Tensor)
-        ):
+        if not node.users and calls(node, _SIZES) and not isinstance(example(node), Tensor):
             graph.erase_node(node)

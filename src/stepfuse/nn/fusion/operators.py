@@ -4,7 +4,7 @@ Each raises `TypeError` for arguments that it does not cover, and that call then
 """
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -23,8 +23,10 @@ from stepfuse.nn.layers.dropout import DROPOUT
 from stepfuse.rules import layers
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+_READABLE = (*_FLOATS, torch.bool, torch.int64)
 _SYMBOLS = (torch.SymInt, torch.SymFloat)
 _SHORTEST_ROW = 16
+_EPSILON: Any = torch.finfo(torch.float32).eps
 
 
 def _require(condition: bool) -> None:
@@ -32,9 +34,9 @@ def _require(condition: bool) -> None:
         raise TypeError("these arguments are for torch")
 
 
-def _require_last_axis(x: Expr, dim: Any) -> None:
+def _is_last_axis(x: Expr, dim: Any) -> bool:
     axes = list(dim) if isinstance(dim, (tuple, list)) else [dim]
-    _require(all(type(axis) is int for axis in axes) and axes in ([-1], [x.ndim - 1]))
+    return all(type(axis) is int for axis in axes) and axes in ([-1], [x.ndim - 1])
 
 
 def _activation(formula: Callable[[Expr], Expr]) -> Callable[..., Expr]:
@@ -51,8 +53,7 @@ def _power(input: Expr, exponent: float) -> Expr:
 
 
 def _sum(input: Expr, dim: Any, keepdim: bool) -> Expr:
-    _require_last_axis(input, dim)
-    _require(keepdim is True)
+    _require(_is_last_axis(input, dim) and keepdim is True)
     return functions.sum(input, -1)
 
 
@@ -60,35 +61,26 @@ def _mean(input: Expr, dim: Any, keepdim: bool) -> Expr:
     return _sum(input, dim, keepdim) / input.shape[-1]
 
 
-def _variance(
-    input: Expr, dim: Any, unbiased: bool = True, keepdim: bool = False, correction: int = 1
-) -> Expr:
+def _variance(input: Expr, dim: Any, unbiased: Any = True, keepdim: Any = False, correction: Any = 1) -> Expr:
     _require(unbiased is False or (type(correction) is int and correction == 0))
     return _mean((input - _mean(input, dim, keepdim)) ** 2, dim, keepdim)
 
 
 def _softmax(input: Expr, dim: Any, _stacklevel: int = 3, dtype: torch.dtype | None = None) -> Expr:
-    _require_last_axis(input, dim)
-    _require(type(_stacklevel) is int and dtype in (None, torch.float32))
+    _require(_is_last_axis(input, dim) and type(_stacklevel) is int and dtype in (None, torch.float32))
     return layers.softmax(input, log=False)
 
 
 def _layer_norm(
-    input: Expr,
-    normalized_shape: Sequence[int],
-    weight: Expr | None = None,
-    bias: Expr | None = None,
-    eps: Any = 1e-5,
+    input: Expr, normalized_shape: Any, weight: Expr | None = None, bias: Expr | None = None, eps: Any = 1e-5
 ) -> Expr:
     _require(len(normalized_shape) == 1)
     return layers.layer_norm(input, weight, bias, eps)
 
 
-def _rms_norm(
-    input: Expr, normalized_shape: Sequence[int], weight: Expr | None = None, eps: Any = None
-) -> Expr:
+def _rms_norm(input: Expr, normalized_shape: Any, weight: Expr | None = None, eps: Any = None) -> Expr:
     _require(len(normalized_shape) == 1)
-    return layers.rms_norm(input, weight, torch.finfo(torch.float32).eps if eps is None else eps)
+    return layers.rms_norm(input, weight, _EPSILON if eps is None else eps)
 
 
 def rotate_half(x: Tensor) -> Tensor:
@@ -115,24 +107,21 @@ TRANSPOSES = spellings("transpose permute")
 LAYOUTS = TRANSPOSES | {"contiguous"}
 
 # These give torch's very bits.
-_EXACT: dict[Any, Any] = {
-    **_table(
-        {
-            "add": operator.add,
-            "sub": operator.sub,
-            "mul": operator.mul,
-            "div truediv": operator.truediv,
-            "neg": operator.neg,
-            "abs": operator.abs,
-            "square": lambda input: input * input,
-            "relu": _activation(layers.relu),
-            "clamp clip": lambda input, min=None, max=None: functions.clip(input, min, max),
-            "masked_fill": lambda input, mask, value: functions.where(mask, value, input),
-            "to": lambda input, dtype: input,
-            "contiguous": lambda input: input,
-        }
-    ),
-    torch.where: functions.where,
+_EXACT: dict[str, Callable[..., Any]] = {
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "abs")},
+    "div truediv": operator.truediv,
+    "square": lambda input: input * input,
+    "relu": _activation(layers.relu),
+    "clamp clip": lambda input, min=None, max=None: functions.clip(input, min, max),
+    "masked_fill": lambda input, mask, value: functions.where(mask, value, input),
+    "to": lambda input, dtype: input,
+    "contiguous": lambda input: input,
+}
+_OTHERS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(functions, name) for name in ("sqrt", "rsqrt", "exp", "log", "log1p", "tanh", "erf")},
+    **{name: _activation(getattr(layers, name)) for name in ("silu", "mish", "selu", "hardswish")},
+    **{"sigmoid": layers.sigmoid, "gelu": _gelu, "pow": _power, "reciprocal": lambda input: 1 / input},
+    "addcmul": lambda input, tensor1, tensor2: input + tensor1 * tensor2,
 }
 # These need whole rows of the region's own shape.
 ALONG_ROWS: dict[Any, Any] = {
@@ -140,18 +129,9 @@ ALONG_ROWS: dict[Any, Any] = {
     **{functional.layer_norm: _layer_norm, functional.rms_norm: _rms_norm, torch.rms_norm: _rms_norm},
     **{rotate_half: functions.rotate_half, rotate_pairs: functions.rotate_pairs, dropout: layers.dropout},
 }
-FORMULAS: dict[Any, Callable[..., Expr]] = {
-    **_EXACT,
-    **ALONG_ROWS,
-    **_table(
-        {name: getattr(functions, name) for name in ("sqrt", "rsqrt", "exp", "log", "log1p", "tanh", "erf")}
-    ),
-    **_table({name: _activation(getattr(layers, name)) for name in ("silu", "mish", "selu", "hardswish")}),
-    **_table({"sigmoid": layers.sigmoid, "gelu": _gelu, "pow": _power, "reciprocal": lambda x: 1 / x}),
-    **_table({"addcmul": lambda input, tensor1, tensor2: input + tensor1 * tensor2}),
-}
+_FORMULAS = {**_table(_EXACT | _OTHERS), **ALONG_ROWS, torch.where: functions.where}
 # One of these alone gains nothing. For the last two torch saves the result, as its reader may do anyway.
-TORCHS_ALONE = {*_EXACT, *spellings("sigmoid softmax")}
+TORCHS_ALONE = {*_table(_EXACT), torch.where, *spellings("sigmoid softmax")}
 
 
 def rounded_as(value: Node, dtype: torch.dtype) -> Node:
@@ -166,16 +146,14 @@ def expression(node: fx.Node, ndim: int, read: Callable[[fx.Node], Node]) -> Nod
     try:
         operands: Any = {item: Expr(read(item)) for item in node.all_input_nodes}
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), operands.get)
-        return rounded_as(FORMULAS[node.target](*args, **kwargs).node, example(node).dtype)
+        return rounded_as(_FORMULAS[node.target](*args, **kwargs).node, example(node).dtype)
     finally:
         tracing.reset(token)
 
 
 def _is_readable(tensor: Any, device: torch.device) -> bool:
     """Whether kernels read it as fast as torch does, which takes dense rows of some length."""
-    if not (
-        is_fake(tensor) and tensor.device == device and tensor.dtype in (*_FLOATS, torch.bool, torch.int64)
-    ):
+    if not (is_fake(tensor) and tensor.device == device and tensor.dtype in _READABLE):
         return False
     sizes = list(map(str, tensor.shape))
     if sizes[-1:] in ([], ["1"]):
@@ -187,7 +165,7 @@ def _is_readable(tensor: Any, device: torch.device) -> bool:
 def is_formula(node: fx.Node) -> bool:
     """Whether a region can compute this node."""
     result = example(node)
-    if not (calls(node, FORMULAS) and is_fake(result) and result.dtype in _FLOATS and result.ndim):
+    if not (calls(node, _FORMULAS) and is_fake(result) and result.dtype in _FLOATS and result.ndim):
         return False
     operands = [item for item in map(example, node.all_input_nodes) if not isinstance(item, _SYMBOLS)]
     if result.device.type not in ("cpu", "cuda") or not operands:

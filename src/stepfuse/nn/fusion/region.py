@@ -87,16 +87,21 @@ class _Forward:
         self.varying = list(itertools.compress(region.inputs, wanted))
         results = [result.array for result in region.results]
         self.saved = saved = list(map(_lasting, self._cheapest_to_save())) if any(wanted) else []
-        self.extras = [
-            array for array in saved if array not in region.inputs and Result(array) not in region.results
-        ]
-        self.kernel = _Kernel((array.node for array in region.inputs), results + self.extras)
-        self.results = [*region.results, *map(Result, self.extras)]
+        extras = [item for item in saved if item not in region.inputs and Result(item) not in region.results]
+        self.kernel = _Kernel((array.node for array in region.inputs), results + extras)
+        self.results = [*region.results, *map(Result, extras)]
         self.sources = [(self.kernel.outputs.index(array), weight) for array, weight in self.results]
         self.places = [[*region.inputs, *self.kernel.outputs].index(array) for array in saved]
         self.copied = [place for place, array in zip(self.places, saved) if array.may_change]
         self.constant = [index for index, result in enumerate(self.results) if not self._has_gradient(result)]
         self.backward = functools.cache(functools.partial(_Backward, self))
+
+    def finish(self, outputs: Sequence[Tensor], args: Sequence[Any]) -> list[Tensor]:
+        """The results, from the kernel's outputs."""
+        return [
+            outputs[place] if weight is None else _linear(outputs[place], *args[weight : weight + 2])
+            for place, weight in self.sources
+        ]
 
     def varies(self, array: Array) -> bool:
         return not {input.node for input in self.varying}.isdisjoint(walk([array.node]))
@@ -136,24 +141,19 @@ class _Backward:
 
     def __init__(self, forward: _Forward, given: Flags) -> None:
         region, results = forward.region, list(itertools.compress(forward.results, given))
-        self.seeded = [
-            index for index, flag in enumerate(given) if flag and forward.varies(forward.results[index].array)
-        ]
+        indices = itertools.compress(range(len(given)), given)
+        self.seeded = [index for index in indices if forward.varies(forward.results[index].array)]
         outputs = [forward.results[index].array for index in self.seeded]
         seeds = [output._replace(node=source(f"gradient {index}")) for index, output in enumerate(outputs)]
         roots = [output.node for output in outputs]
         below = set(walk(roots))
         reached = [array for array in forward.varying if array.node in below]
-        found = gradients(
-            roots, [seed.node for seed in seeds], [array.node for array in reached], region.ndim
-        )
+        found = gradients(roots, [seed.node for seed in seeds], [item.node for item in reached], region.ndim)
         grads = {region.inputs.index(array): Array(grad, *array[1:3]) for array, grad in zip(reached, found)}
         # What is at hand already, such as the gradient that a residual connection passes on, is not written.
         known = [*forward.saved, *seeds]
         places = {array[:2]: place for place, array in enumerate(known)}
-        missing = [
-            array for array in (*grads.values(), *forward.multiplied(results)) if array[:2] not in places
-        ]
+        missing = [item for item in (*grads.values(), *forward.multiplied(results)) if item[:2] not in places]
         self.kernel = _Kernel((array.node for array in known), missing)
         places.update({array[:2]: place for place, array in enumerate(self.kernel.outputs, len(known))})
         self.grads = [(index, places[array[:2]]) for index, array in grads.items()]
@@ -168,10 +168,14 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     return (linear.linear if input.is_cpu else functional.linear)(input, weight, bias)
 
 
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    return linear.linear(a, b.t()) if a.is_cpu else torch.matmul(a, b)
+
+
 def _weight_gradient(grad: Tensor, input: Tensor, weight: Tensor) -> Tensor:
     """It is laid out as the weight is, or autograd would copy it."""
-    grad, input = grad.reshape(-1, weight.shape[0]).t(), input.reshape(-1, weight.shape[1]).t()
-    return _linear(grad, input) if weight.is_contiguous() else _linear(input, grad).t()
+    grad, input = grad.reshape(-1, weight.shape[0]), input.reshape(-1, weight.shape[1])
+    return _product(grad.t(), input) if weight.is_contiguous() else _product(input.t(), grad).t()
 
 
 class Fused(torch.autograd.Function):
@@ -182,17 +186,13 @@ class Fused(torch.autograd.Function):
         count = len(plan.region.inputs)
         values = [*args[:count], *plan.kernel(args[:count])]
         # A function may return no view if the model is to edit it in place, and a linear layer's can be one.
-        results = tuple(
-            values[count + place]
-            if weight is None
-            else _linear(values[count + place], *args[weight : weight + 2]).detach()
-            for place, weight in plan.sources
-        )
+        found = zip(plan.finish(values[count:], args), plan.sources)
+        results = tuple([item if weight is None else item.detach() for item, (_, weight) in found])
         saved = [values[place] for place in plan.places]
         ctx.plan, ctx.shapes = plan, [getattr(arg, "shape", None) for arg in args[:count]]
         ctx.numbers = {index: value for index, value in enumerate(saved) if not isinstance(value, Tensor)}
         ctx.save_for_backward(
-            *[value if isinstance(value, Tensor) else None for value in saved], *args[count::2]
+            *[item if isinstance(item, Tensor) else None for item in saved], *args[count::2]
         )
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*[results[index] for index in plan.constant])
@@ -209,7 +209,7 @@ class Fused(torch.autograd.Function):
         for index in reverse.seeded:
             grad, weight = grads[index], plan.results[index].weight
             grad = grad if grad.layout is torch.strided else grad.to_dense()
-            values.append(grad if weight is None else _linear(grad, weights[(weight - count) // 2].t()))
+            values.append(grad if weight is None else _product(grad, weights[(weight - count) // 2]))
         values += reverse.kernel(values)
         found: list[Tensor | None] = [None] * len(plan.wanted)
         for index, place in reverse.grads:
@@ -240,17 +240,13 @@ class Region:
         self.inputs, self.values, self.results, self.ndim = inputs, values, results, ndim
         self._plan = functools.cache(functools.partial(_Forward, self))
 
-    def __call__(self, *args: Any) -> tuple[Tensor, ...]:
+    def __call__(self, *args: Any) -> Sequence[Tensor]:
         is_recorded = torch.is_grad_enabled() and not (private.has_transform() or private.has_forward_mode())
         wanted = tuple([is_recorded and getattr(arg, "requires_grad", False) for arg in args])
         plan = self._plan(wanted)
-        if any(wanted):
-            own = list(args)
-            for index in plan.copied:
-                own[index] = own[index].clone()
-            return _apply(plan, *own)
-        values = plan.kernel(args[: len(self.inputs)])
-        return tuple(
-            values[place] if weight is None else _linear(values[place], *args[weight : weight + 2])
-            for place, weight in plan.sources
-        )
+        if not any(wanted):
+            return plan.finish(plan.kernel(args[: len(self.inputs)]), args)
+        own = list(args)
+        for index in plan.copied:
+            own[index] = own[index].clone()
+        return _apply(plan, *own)

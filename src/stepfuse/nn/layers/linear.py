@@ -4,10 +4,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 
 from stepfuse.bridge.tensors import private
 from stepfuse.bridge.tensors.products import converted, product, working_dtype
+from stepfuse.nn.fused import PLAIN
 from stepfuse.nn.routing import is_eager
 
 # Multiplications. Below this, the time that an autograd function takes would show. torch's float32 products
@@ -67,13 +69,21 @@ class _Linear(torch.autograd.Function):
         return for_input, for_weight, grad.sum(0).to(dtype) if ctx.needs_input_grad[2] else None, None
 
 
+def _pays(input: Tensor, weight: Tensor) -> bool:
+    """It is asked first, and is quick, since most small layers and all native bfloat16 ones stay torch's."""
+    if is_dynamo_compiling() or private.is_jit_tracing() or not PLAIN.issuperset((type(input), type(weight))):
+        return False
+    dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else input.dtype
+    work = input.numel() * weight.shape[0] if weight.ndim == 2 else -1
+    if work < (8 * _FEWEST if dtype is torch.float32 else _FEWEST):
+        return False
+    return working_dtype(dtype, input.device) is not torch.bfloat16  # torch's are near the processor's limit
+
+
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`input @ weight.T + bias`."""
-    work = input.numel() * len(weight) if is_ours(input, weight) and weight.ndim == 2 else -1
-    dtype = product_dtype(input, weight, bias) if work >= _FEWEST else None
-    if dtype is None or (dtype is torch.float32 and work < 8 * _FEWEST):
-        return functional.linear(input, weight, bias)
-    if working_dtype(dtype, input.device) is torch.bfloat16:  # torch's are near the processor's limit
+    dtype = product_dtype(input, weight, bias) if _pays(input, weight) and is_ours(input, weight) else None
+    if dtype is None:
         return functional.linear(input, weight, bias)
     rows = input.reshape(-1, input.shape[-1]).to(dtype)
     return _Linear.apply(rows, weight.to(dtype), None if bias is None else bias.to(dtype), input.shape[:-1])

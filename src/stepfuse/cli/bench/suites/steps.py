@@ -1,7 +1,5 @@
 """A whole training step of a fused language model, against the fastest of its peers."""
 
-from __future__ import annotations
-
 import importlib.util
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -15,7 +13,7 @@ from stepfuse.cli.bench.fresh import Failure, in_new_process
 from stepfuse.cli.bench.language_models import COMPILED, IN_BACKWARD, LIGER, OURS, TORCH, UNFUSED, Case
 from stepfuse.cli.bench.report import Column, Table
 from stepfuse.cli.bench.settings import Settings
-from stepfuse.cli.bench.timing import medians, progress
+from stepfuse.cli.bench.timing import medians
 
 NO_INSTRUCTIONS = "this processor has no bfloat16 products, so torch's would take minutes a step"
 
@@ -40,6 +38,11 @@ def has_products(dtype: str, settings: Settings) -> bool:
     """Whether the device multiplies matrices of this type at full speed."""
     kind = getattr(torch, dtype)
     return products.working_dtype(kind, torch.device(settings.device)) == kind
+
+
+def runnable(case: Case, settings: Settings) -> Case:
+    """The case, in float32 if its own type would be too slow."""
+    return case if has_products(case.dtype, settings) else case._replace(dtype="float32")
 
 
 def _can_run(peer: str, settings: Settings) -> bool:
@@ -68,7 +71,6 @@ def against_peers(name: str, rows: Sequence[Row], settings: Settings) -> list[Ta
             continue
         found = {}
         for contender in (recipe, *([item for item in peers if _can_run(item, settings)] or [TORCH])):
-            progress(f"  {case}: {contender}")
             try:
                 found[contender] = in_new_process(models.alone, settings, contender, case)
             except Failure as failure:
@@ -78,13 +80,8 @@ def against_peers(name: str, rows: Sequence[Row], settings: Settings) -> list[Ta
             continue
         fastest, best = min(found.items(), key=lambda item: item[1]["step_ms"])
         shown = {"stepfuse_ms": ours["step_ms"], "peer_ms": best["step_ms"], "peer": fastest}
-        times.add(
-            label,
-            targets,
-            **shown,
-            products_ms=ours.get("products_ms"),
-            ratio=ours["step_ms"] / best["step_ms"],
-        )
+        ratio = ours["step_ms"] / best["step_ms"]
+        times.add(label, targets, **shown, products_ms=ours.get("products_ms"), ratio=ratio)
         shown = {"stepfuse_mb": ours["peak_mb"], "peer_mb": best["peak_mb"]}
         memory.add(label, (1.0,) if targets else (), **shown, ratio=ours["peak_mb"] / best["peak_mb"])
         start.add(label, (12.0 if settings.on_gpu else 4.0,), peer_s=best["extra_s"], extra_s=ours["extra_s"])
@@ -99,8 +96,7 @@ def _small_steps(settings: Settings) -> Table:
         table.skip("The small step", "transformers is not installed")
         return table
     for case in _SMALL:
-        case = case if has_products(case.dtype, settings) else case._replace(dtype="float32")
-        progress(f"  {case}")
+        case = runnable(case, settings)
         work = {
             recipe: models.step_of(recipe, models.build(case, settings), case) for recipe in (OURS, UNFUSED)
         }
@@ -112,5 +108,5 @@ def _small_steps(settings: Settings) -> Table:
 def run(settings: Settings) -> list[Table]:
     rows = _ON_A_GPU if settings.on_gpu else _ON_A_CPU
     if not has_products("bfloat16", settings):
-        rows = [*rows, Row(Case("DistilGPT2", dtype="float32"))]
+        rows = [*rows, *(Row(runnable(row.case, settings)) for row in rows)]
     return [*against_peers("steps", rows, settings), _small_steps(settings)]
