@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from support import processes
-from support.blocks import captured, regions
+from support.blocks import Habit, both_ways, captured, regions, sample
 from support.layers import at_any_size, has_fused_head
 from support.models import Plain, assert_alike, batch, gradients, outcome, tiny, twins
 from torch.nn import functional
@@ -134,6 +134,30 @@ def on_each_rank(wrapper, kind):
             seen[name] = grad.full_tensor() if wrapper.startswith("fsdp") else grad
         found.append(seen)
     assert_alike(*found)
+
+
+def scaled(m, x):
+    return x + m.first(m.act(m.eps * x))
+
+
+def sharded_blocks():
+    from torch.distributed.fsdp import fully_shard
+
+    found = []
+    for model in twins(torch.nn.Sequential(*[Habit(scaled) for _ in range(2)])):
+        for block in model:
+            fully_shard(block)
+        fully_shard(model)
+        with captured():
+            for model[1].eps in (0.3, 2.0):
+                seen = both_ways(model, sample())
+            assert regions(model(sample().requires_grad_())) == (0 if found else 2)
+        found.append({name: getattr(value, "to_local", value.clone)() for name, value in seen.items()})
+    assert_alike(*found)
+
+
+def test_a_sharded_block_is_captured_with_its_own_attributes():
+    processes.run(2, sharded_blocks)
 
 
 @pytest.mark.parametrize("kind", ["plain", pytest.param("llama", marks=pytest.mark.slow)])

@@ -11,7 +11,7 @@ from stepfuse.nn.routing import Route
 PROCESSORS = {
     "avx2": products.Processor(native_bfloat16=False, prefers_onednn=False, has_pairs=False),
     "zen5": products.Processor(
-        native_bfloat16=True, prefers_onednn=True, has_pairs=products.processor().has_pairs
+        native_bfloat16=True, prefers_onednn=True, has_pairs=products.processor().has_pairs, is_zen=True
     ),
 }
 ONE_TILE = sweep.Chunking(1, 128, 52, 1 << 24)  # a GPU's way

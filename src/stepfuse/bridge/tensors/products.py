@@ -22,6 +22,7 @@ class Processor(NamedTuple):
     native_bfloat16: bool  # without such instructions, torch's products are 10 to 100 times slower
     prefers_onednn: bool  # MKL leaves AVX-512 unused on AMD's processors
     has_pairs: bool  # our own kernels may use AVX-512's products of bfloat16 pairs
+    is_zen: bool = False  # there our attention is faster than torch's, with or without AVX-512
 
 
 @functools.cache
@@ -36,6 +37,7 @@ def processor() -> Processor:
         else bool(features & {"+avx512bf16", "+amx-bf16"}),
         prefers_onednn={"+sse4a", "+avx512f"} <= features and private.onednn_linear() is not None,
         has_pairs="+avx512bf16" in features,
+        is_zen={"+sse4a", "+avx2"} <= features,
     )
 
 
