@@ -89,8 +89,9 @@ def test_lora(order, options):
     assert_alike(*({"logits": model.merge_and_unload()(**batch()).logits} for model in (fused, plain)))
 
 
-@pytest.mark.parametrize("use_dora", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_adapters_are_captured_with_their_block(use_dora):
+@pytest.mark.parametrize(("use_dora", "fewest"), [(False, 6), pytest.param(True, 3, marks=pytest.mark.slow)])
+def test_adapters_are_captured_with_their_block(use_dora, fewest):
+    """Dynamo cannot trace DoRA's layers, so only the modules round them are fused."""
     peft = pytest.importorskip("peft")
 
     def adapted(model):
@@ -100,7 +101,7 @@ def test_adapters_are_captured_with_their_block(use_dora):
 
     fused, plain = map(adapted, twins(tiny("llama", num_hidden_layers=1)))
     with captured():
-        assert regions(fused(**batch()).loss) > 5
+        assert regions(fused(**batch()).loss) >= fewest
         assert_alike(outcome(fused), outcome(plain))
 
 
