@@ -90,11 +90,8 @@ class Draft:
             self._values[member] = self._array(value, member, order, not aliases.is_private(member))
         with graph.inserting_before(place):
             args = [graph.call_method("permute", key) if key[1] else key[0] for key in self._inputs]
-            results = {
-                member: Result(self._values[member])
-                for member, users in self.readers().items()
-                if users[0] not in self.layers
-            }
+            returned = [member for member, users in self.readers().items() if users[0] not in self.layers]
+            results = {member: Result(self._values[member]) for member in returned}
             for layer in self.layers:  # under autocast, it casts its operands
                 (input, weight, bias), dtype = (*layer.args, None)[:3], example(layer).dtype
                 array = self._values[input]  # type: ignore[index]
