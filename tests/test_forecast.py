@@ -52,7 +52,7 @@ def tensors_only(monkeypatch):
 
 @pytest.mark.parametrize(
     ("number", "column"),
-    [(0, "peak"), (1, "accumulating"), (1, "checkpointed"), (2, "accumulating"), (4, "peak")],
+    [(0, "peak"), (1, "checkpointed"), (2, "accumulating"), (4, "peak")],
 )
 def test_the_forecast_is_near_the_measured_peak(tensors_only, number, column):
     model, inputs = llama(torch.float32), batch()

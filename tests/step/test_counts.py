@@ -31,6 +31,13 @@ def warm(optimizer, params):
     return optimizer.step
 
 
+@pytest.fixture(autouse=True)
+def _no_global_hooks(monkeypatch):
+    """Other tests' hashed tables and ZeRO leave hooks on every optimizer's step."""
+    for name in ("_global_optimizer_pre_hooks", "_global_optimizer_post_hooks"):
+        monkeypatch.setattr(sys.modules["torch.optim.optimizer"], name, {})
+
+
 def python_calls(work):
     calls = collections.Counter()
 

@@ -168,6 +168,7 @@ def test_a_trainer_with_its_own_optimizer_is_refused(tmp_path):
 def on_each_rank(folder):
     rank = torch.distributed.get_rank()
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", MASTER_ADDR="127.0.0.1")
+    os.environ["OMP_NUM_THREADS"] = "1"  # or Accelerate warns that it chooses
     settings = {**SETTINGS, "save_strategy": "steps", "save_steps": 2, "ddp_find_unused_parameters": False}
     ours = sf.prepare(trainer_in(folder / "ours", **settings))
     assert_alike(ours, trainer_in(folder / "theirs", **settings))
