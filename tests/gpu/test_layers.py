@@ -104,17 +104,14 @@ def test_the_head_is_as_accurate_as_torchs_in_less_memory(dtype, reduction):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("forced", [False, True])
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
 @pytest.mark.parametrize("kind", ["gpt2", "llama", "gemma2"])
-def test_a_fused_model(kind, forced):
+def test_a_fused_model(kind):
     pytest.importorskip("transformers")
-    fused, plain = twins(tiny(kind).cuda())
-    given = batch(device="cuda")
+    # Smaller blocks and heads are left to torch.
+    fused, plain = twins(tiny(kind, hidden_size=128, vocab_size=2051).cuda())
+    given = batch(length=64, device="cuda")
     assert has_fused_head(fused(**given).loss)
-    if forced:
-        with at_any_size():
-            assert_alike(outcome(fused, given), outcome(plain, given), 1e-4)
-        return
     assert_alike(outcome(fused, given), outcome(plain, given), 1e-4)
     for model in (fused, plain):
         model.zero_grad()

@@ -1,7 +1,8 @@
-"""Stepping in backward, and state on disk, with the model on a GPU."""
+"""Gradients taken in backward, and state on disk, with the model on a GPU."""
 
 import pytest
 import torch
+from support import gpu
 from support.optimizers import assert_same, snapshot
 from torch import nn
 
@@ -42,10 +43,39 @@ def test_held_gradients_are_clipped_together():
 
 
 def test_skips_are_counted_and_named():
-    params = [torch.ones(3, device="cuda") for _ in range(2)]
-    optimizer = sf.optim.AdamW(params, skip_nonfinite=True, state_dtype="int4")
-    for value in (torch.nan, 1.0, torch.inf):
-        params[0].grad, params[1].grad = torch.ones_like(params[0]), torch.full_like(params[1], value)
-        optimizer.step()
+    def stepped(*values):
+        params = [torch.ones(3, device="cuda") for _ in range(2)]
+        optimizer = sf.optim.AdamW(params, skip_nonfinite=True, state_dtype="int4")
+        for value in values:
+            params[0].grad, params[1].grad = torch.ones_like(params[0]), torch.full_like(params[1], value)
+            optimizer.step()
+        return optimizer
+
+    optimizer = stepped(torch.nan, 1.0, torch.inf)
     assert (optimizer.skipped_steps, optimizer.nonfinite) == (2, [1])
-    torch.testing.assert_close(optimizer.state_of(params[0])["exp_avg"], torch.full_like(params[0], 0.1))
+    gpu.assert_identical(gpu.snapshot(optimizer), gpu.snapshot(stepped(1.0)))
+
+
+@pytest.mark.parametrize("keywords", [{"grad_dtype": "int8"}, {"in_backward": True}], ids=str)
+def test_taken_gradients_replay_in_a_graph(keywords):
+    def run(graphed):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(64, 136), nn.Linear(136, 70)).cuda()
+        optimizer, data = sf.optim.AdamW(model.parameters(), **keywords), torch.randn(8, 64).cuda()
+
+        def iteration():
+            model(data).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        torch.cuda.synchronize()
+        with torch.cuda.stream(side := torch.cuda.Stream()):
+            iteration()
+            if graphed:
+                with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=side):
+                    iteration()
+            for _ in range(2):
+                graph.replay() if graphed else iteration()
+            return gpu.snapshot(optimizer)
+
+    gpu.assert_identical(run(graphed=True), run(graphed=False))
