@@ -7,6 +7,7 @@ import torch
 from support.gpu import assert_identical, assert_same_as_llvm, give_gradients, snapshot, tensors, train
 
 import stepfuse as sf
+from stepfuse.bridge.tensors import products
 
 pytestmark = pytest.mark.gpu
 
@@ -161,6 +162,17 @@ def test_one_norm_spans_devices(other):
         return snapshot(optimizer)
 
     assert_same_as_llvm(scenario, "cuda")
+
+
+@pytest.mark.parametrize("accumulates", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_products_add_up_in_float32_under_any_of_torchs_settings(dtype, accumulates, request):
+    request.addfinalizer(lambda: setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", False))
+    torch.backends.cuda.matmul.allow_fp16_accumulation = accumulates
+    total, ones = torch.full((8, 8), torch.nan, device="cuda"), torch.ones(8, 8, dtype=dtype, device="cuda")
+    products.add_product(total, 4096 * ones, ones, first=True)
+    products.add_product(total, ones, ones, first=False)
+    assert total.unique().tolist() == [8 * 4097]
 
 
 def test_sizes_are_64_bit():

@@ -86,11 +86,18 @@ def product(a: Tensor, b: Tensor, bias: Tensor | None = None, spare: Tensor | No
     return torch.mm(a, b, out=out) if bias is None else torch.addmm(bias, a, b, out=out)
 
 
+def _has_float32_results(a: Tensor) -> bool:
+    """Whether torch can give products of this 16-bit tensor in float32. Where it cannot, it raises."""
+    if a.dtype is torch.float16:
+        return a.is_cuda and not torch.backends.cuda.matmul.allow_fp16_accumulation
+    return a.is_cuda and torch.cuda.get_device_capability(a.device) >= (8, 0)
+
+
 def add_product(total: Tensor, a: Tensor, b: Tensor, first: bool) -> None:
     """`total += a @ b`, or `total = a @ b` the first time. The total may be of a wider type."""
     if total.dtype == a.dtype and not is_for_onednn(a, b):
         torch.addmm(total, a, b, beta=0 if first else 1, out=total)
-    elif total.is_cuda and total.dtype is torch.float32:
+    elif total.dtype is torch.float32 and _has_float32_results(a):
         torch.addmm(total, a, b, total.dtype, beta=0 if first else 1, out=total)
     elif first:
         total.copy_(product(a, b))
