@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from support.blocks import regions
 from support.gpu import assert_same_as_llvm, randn
 from support.layers import at_any_size, has_fused_head, is_compiled
 from support.models import assert_alike, batch, gradients, outcome, tiny, twins
@@ -120,3 +121,27 @@ def test_a_fused_model(kind):
             loss = model(**given).loss
         loss.backward()
     assert_alike(gradients(fused), gradients(plain), 5e-2)
+
+
+@pytest.mark.gpu
+def test_a_fused_block_never_waits_and_a_graph_draws_new_masks():
+    block = torch.nn.Sequential(torch.nn.RMSNorm(512), torch.nn.Linear(512, 512), torch.nn.Dropout()).cuda()
+    x = torch.randn(64, 512, device="cuda")
+    sf.nn.fuse(block)
+
+    def step():
+        with torch.autocast("cuda", torch.bfloat16):
+            output = block(x)
+        assert regions(output) == 2
+        return output.detach(), *torch.autograd.grad(output.sum(), block[1].bias)
+
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda.synchronize()
+        step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):  # a wait would raise
+        output, grad = step()
+    graph.replay()
+    first = output != 0
+    graph.replay()
+    assert 0.2 < (first & (output != 0)).float().mean() < 0.3
+    torch.testing.assert_close(grad, 2.0 * (output != 0).sum(0), rtol=0, atol=2)
