@@ -116,11 +116,11 @@ def test_adding_to_a_gradients_codes_takes_few_instructions():
 def test_sums_along_both_axes_take_few_instructions_without_maps():
     """Adafactor's first pass reads four bytes an element, in the time of about 40 instructions.
 
-    Triton 3.6 takes 56, and 3.7 takes 61. With maps it would be 275.
+    Triton 3.6 takes 56 and 128 registers, and 3.7 takes 61 and 138. With maps they would be 275 and 255.
     """
     source, _ = sources(recipe_for(sf.rules.adafactor, "float32", {}).update, 0, False)
     cost = cost_of(source)
-    assert len(cost.main_loop) * source.threads / source.tile <= 62 and cost.registers <= 128
+    assert len(cost.main_loop) * source.threads / source.tile <= 62 and cost.registers <= 138
 
 
 @pytest.mark.parametrize("target", TARGETS)
