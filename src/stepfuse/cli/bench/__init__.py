@@ -1,7 +1,5 @@
 """Time stepfuse against torch and against the memory limit."""
 
-from __future__ import annotations
-
 import argparse
 import json
 

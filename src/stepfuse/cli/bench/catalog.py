@@ -1,7 +1,5 @@
 """The optimizers, suites and peers that the benchmark knows by name."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -82,7 +80,7 @@ SUITES = {
     "peers": Suite("peers", ", ".join(PEERS)),
     "scaling": Suite("overheads", "one thread and two, a tenth of the size, ten times as many", _is_dense),
     "steps": Suite("steps", "whole training steps of fused models: time, memory and the first step"),
-    "models": Suite("models", "the same with checkpointing, an encoder, experts and a diffusion model"),
+    "models": Suite("steps", "the same with checkpointing, an encoder, experts and a diffusion model"),
     "training": Suite("optimizers", "the share of a training step that the optimizer alone saves"),
 }
 

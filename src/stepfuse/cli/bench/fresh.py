@@ -1,7 +1,5 @@
 """Runs a measurement in a new process, where nothing is compiled yet and peak memory is its own."""
 
-from __future__ import annotations
-
 import multiprocessing
 import os
 import resource

@@ -1,7 +1,5 @@
 """Results as plain data, which is also their JSON form, and as text or Markdown."""
 
-from __future__ import annotations
-
 import json
 import math
 import sys
@@ -21,6 +19,16 @@ class Column(NamedTuple):
     key: str
     label: str
     form: str = "g3"
+
+
+STEPFUSE = Column("stepfuse_ms", "stepfuse")
+RATIO = Column("ratio", "ratio", ".2f")
+PAIR = [STEPFUSE, Column("torch_ms", "torch"), RATIO]
+
+
+def pair(ours_ms: float, theirs_ms: float) -> dict[str, float]:
+    """A row's values under `PAIR`."""
+    return {"stepfuse_ms": ours_ms, "torch_ms": theirs_ms, "ratio": ours_ms / theirs_ms}
 
 
 @dataclass

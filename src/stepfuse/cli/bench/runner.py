@@ -1,12 +1,11 @@
 """Readies torch, runs the suites, and gathers their tables with a description of the machine."""
 
-from __future__ import annotations
-
 import dataclasses
 import gc
 import importlib
 import platform
 import re
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -19,7 +18,7 @@ from stepfuse.bridge.tensors.adapter import TORCH
 from stepfuse.cli.arguments import UsageError
 from stepfuse.cli.bench import catalog, report
 from stepfuse.cli.bench.settings import Settings
-from stepfuse.cli.bench.timing import progress, using_threads
+from stepfuse.cli.bench.timing import using_threads
 
 # OpenMP ends the process if it cannot start the threads that it is asked for.
 _MOST_THREADS = 1024
@@ -55,9 +54,9 @@ def run_suites(names: Sequence[str], settings: Settings) -> report.Results:
     tables = []
     with using_threads(settings.threads):
         for number, name in enumerate(names, 1):
-            progress(f"suite {number} of {len(names)}: {name}")
+            print(f"suite {number} of {len(names)}: {name}", file=sys.stderr, flush=True)
             module = importlib.import_module(f"stepfuse.cli.bench.suites.{catalog.SUITES[name].module}")
-            found = list((module.run if hasattr(module, "run") else getattr(module, name))(settings))
+            found = getattr(module, name)(settings)
             tables += [{"suite": name, **table.as_data()} for table in found if table.rows]
             gc.collect()  # optimizers hold reference cycles, and gigabytes
     machine = {

@@ -1,13 +1,10 @@
 """Medians of interleaved samples."""
 
-from __future__ import annotations
-
 import contextlib
 import gc
 import math
 import random
 import statistics
-import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
@@ -15,7 +12,7 @@ from typing import Any
 
 import torch
 
-from stepfuse.cli.bench.columns import pair
+from stepfuse.cli.bench.report import pair
 from stepfuse.cli.bench.settings import Settings
 
 Work = Callable[[], object]
@@ -25,10 +22,6 @@ _SAMPLE_MS = 5.0
 # Work that would use more than this in all sits out some rounds, but never has fewer than three samples.
 _BUDGET_MS = 1500.0
 _QUEUED_CALLS = 20
-
-
-def progress(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
 
 
 @contextlib.contextmanager

@@ -12,11 +12,11 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from stepfuse.bridge.tensors import products
-from stepfuse.cli.bench import columns, language_models
+from stepfuse.cli.bench import language_models
 from stepfuse.cli.bench.fresh import in_new_process, peak_bytes
-from stepfuse.cli.bench.report import Column, Table
+from stepfuse.cli.bench.report import RATIO, Column, Table
 from stepfuse.cli.bench.settings import Settings
-from stepfuse.cli.bench.timing import Work, medians, milliseconds, progress
+from stepfuse.cli.bench.timing import Work, medians, milliseconds
 from stepfuse.integrations.prepare import prepare
 from stepfuse.nn import fuse
 
@@ -51,20 +51,20 @@ _FORMS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 def _problem(shape: Shape, settings: Settings, is_fused: bool) -> tuple[torch.nn.Linear, Tensor, Tensor]:
     tokens, width, words = shape[0], settings.scaled(shape[1]), max(settings.scaled(shape[2]), 1024)
     device, dtype = settings.device, getattr(torch, settings.dtype)
-    head = torch.nn.Linear(width, words, False, device, dtype)
+    layer = torch.nn.Linear(width, words, False, device, dtype)
     if is_fused:
-        fuse(head)
+        fuse(layer)
     hidden = torch.randn(4, tokens // 4, width, dtype=dtype, device=device, requires_grad=True)
-    return head, hidden, torch.randint(words, hidden.shape[:2], device=device)
+    return layer, hidden, torch.randint(words, hidden.shape[:2], device=device)
 
 
-def _pass(form: str, head: torch.nn.Linear, hidden: Tensor, target: Tensor) -> None:
+def _pass(form: str, layer: torch.nn.Linear, hidden: Tensor, target: Tensor) -> None:
     with torch.set_grad_enabled(form not in ("evaluation", "the last token")):
-        logits = head(hidden)
+        logits = layer(hidden)
         value = _FORMS[form](logits, target)
     del logits
     if value.requires_grad:
-        torch.autograd.grad(value, (hidden, head.weight))
+        torch.autograd.grad(value, (hidden, layer.weight))
 
 
 def _added_megabytes(settings: Settings, shape: Shape, form: str, is_fused: bool) -> float:
@@ -81,17 +81,16 @@ def _peaks(settings: Settings, shape: Shape, form: str = "cross-entropy") -> dic
     return {"torch_mb": peaks[0], "stepfuse_mb": peaks[1], "ratio": peaks[1] / peaks[0]}
 
 
-def _liger(head: torch.nn.Linear, hidden: Tensor, target: Tensor, size: int) -> None:
+def _liger(layer: torch.nn.Linear, hidden: Tensor, target: Tensor, size: int) -> None:
     loss = importlib.import_module("liger_kernel.transformers.functional").liger_fused_linear_cross_entropy
-    value = loss(hidden.flatten(0, 1), head.weight, target.flatten(), chunk_mem_const=size)
-    torch.autograd.grad(value, (hidden, head.weight))
+    value = loss(hidden.flatten(0, 1), layer.weight, target.flatten(), chunk_mem_const=size)
+    torch.autograd.grad(value, (hidden, layer.weight))
 
 
 def _speed(settings: Settings, shape: Shape) -> Table:
     problem = _problem(shape, settings, is_fused=True)
     weight = problem[0].weight
     subject = f"{shape[0]:,} x {weight.shape[1]:,} x {len(weight):,}, {settings.dtype}"
-    progress(f"  {subject}")
     work: dict[str, Work] = {
         "products": language_models.bare_products([weight], shape[0]),
         "stepfuse": functools.partial(_pass, "cross-entropy", *problem),
@@ -102,7 +101,7 @@ def _speed(settings: Settings, shape: Shape) -> Table:
         for size in (1, 8, 16, 32, 64):
             work[f"Liger-Kernel, chunk_mem_const={size}"] = functools.partial(_liger, *problem, size)
     found = medians(work, settings)
-    shown = [Column("ms", "time"), Column("products_ms", "products alone"), columns.RATIO]
+    shown = [Column("ms", "time"), Column("products_ms", "products alone"), RATIO]
     table = Table("head", f"Milliseconds for the loss head, forward plus backward: {subject}", shown)
     bare, bound = found.pop("products"), 1.15 if settings.on_gpu else 1.25
     for name, time in found.items():
@@ -136,7 +135,7 @@ def _trl_step(settings: Settings, is_served: bool) -> tuple[float, float]:
 
 
 def _trl(settings: Settings) -> Table:
-    shown = [Column("stepfuse", "stepfuse"), Column("trl", "TRL"), columns.RATIO]
+    shown = [Column("stepfuse", "stepfuse"), Column("trl", "TRL"), RATIO]
     table = Table("head_trl", "TRL's SFT step: SmolLM2-135M cut to two layers, 4 x 512 tokens", shown)
     if not importlib.util.find_spec("trl"):
         table.skip("SFTTrainer", "trl is not installed")
@@ -147,10 +146,10 @@ def _trl(settings: Settings) -> Table:
     return table
 
 
-def run(settings: Settings) -> list[Table]:
+def head(settings: Settings) -> list[Table]:
     shape = _ON_A_GPU if settings.on_gpu else _ON_A_CPU
     title = "Megabytes that the head adds, with its gradients"
-    memory = Table("head_memory", f"{title}, as the tokens grow", [*_MEGABYTES, columns.RATIO])
+    memory = Table("head_memory", f"{title}, as the tokens grow", [*_MEGABYTES, RATIO])
     for tokens in (256, 1024, 2048, 4096, 8192, 32768) if settings.on_gpu else (256, 1024, 4096):
         memory.add(f"{tokens:,} tokens", (1.0,), **_peaks(settings, (tokens, *shape[1:])))
     forms = Table("head_forms", f"{title}, for each way to write a loss: 1,024 x 128 x 32,000", _MEGABYTES)

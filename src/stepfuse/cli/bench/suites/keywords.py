@@ -13,9 +13,8 @@ from torch import nn
 from stepfuse import optim
 from stepfuse.bridge.tensors import products
 from stepfuse.cli.bench import language_models, workload
-from stepfuse.cli.bench.columns import PAIR, RATIO
 from stepfuse.cli.bench.fresh import Failure, in_new_process, peak_bytes
-from stepfuse.cli.bench.report import Column, Table
+from stepfuse.cli.bench.report import PAIR, RATIO, Column, Table
 from stepfuse.cli.bench.settings import Settings
 from stepfuse.cli.bench.timing import Work, race
 from stepfuse.nn import fuse
@@ -181,8 +180,8 @@ def memory(settings: Settings) -> Iterator[Table]:
     table = Table("memory_costs", "What saving memory costs, in milliseconds", heads, [note])
     early, late = (training(torch.float32, 1, keywords) for keywords in (_EARLY, {}))
     table.add("a whole step in backward", [1.03], **race(early, late, settings))
-    dtype = products.working_dtype(torch.bfloat16, torch.device(settings.device))  # for fast products
-    coded, plain = (training(dtype, 2, _CLIP | _INT8 | keywords) for keywords in (_CODED, {}))
+    fast = products.working_dtype(torch.bfloat16, torch.device(settings.device))  # for fast products
+    coded, plain = (training(fast, 2, _CLIP | _INT8 | keywords) for keywords in (_CODED, {}))
     table.add("a clipped step of two passes with int8 gradients", [1.05], **race(coded, plain, settings))
     params = workload.parameters(settings, dtype="bfloat16")
     with tempfile.TemporaryFile(dir=".", buffering=0) as file:

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from stepfuse import nn
-from stepfuse.cli.bench.columns import PAIR, RATIO, STEPFUSE
-from stepfuse.cli.bench.report import Column, Table
+from stepfuse.cli.bench.report import PAIR, RATIO, STEPFUSE, Column, Table
 from stepfuse.cli.bench.settings import Settings, Shape
 from stepfuse.cli.bench.timing import Work, queued_medians, race
 from stepfuse.lang.functions import exp, rotate_half

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 
 from stepfuse.cli.bench import catalog, workload
-from stepfuse.cli.bench.columns import PAIR, RATIO, STEPFUSE, pair
-from stepfuse.cli.bench.report import Column, Table
+from stepfuse.cli.bench.report import PAIR, RATIO, STEPFUSE, Column, Table, pair
 from stepfuse.cli.bench.settings import Settings, gpt2_matrices, llama_matrices
 from stepfuse.cli.bench.timing import Work, medians, race, repeat
 from stepfuse.cli.bench.workload import LIMIT, OURS, TORCH
@@ -92,7 +91,7 @@ def matrix(settings: Settings) -> Iterator[Table]:
         table.add("Adafactor", [0.5], **workload.against_torch(times))
         limit.add("Adafactor", [1.4], **values)
     small, count = (settings.scaled(64), settings.scaled(256)), 4 if settings.on_gpu else 1
-    cases = {f"Muon, 48 matrices of {small[0]} x {small[1]}": (48 * [small], 0.6)}
+    cases: dict[str, Any] = {f"Muon, 48 matrices of {small[0]} x {small[1]}": (48 * [small], 0.6)}
     for width in (768, 2048) if settings.on_gpu else (256, 768):
         block = llama_matrices if width == 2048 else gpt2_matrices
         cases[f"Muon, width {settings.scaled(width)}"] = count * block(settings.scaled(width)), 0.9
@@ -160,5 +159,5 @@ def training(settings: Settings) -> Iterator[Table]:
     title = "Milliseconds a training step with only the optimizer changed: DistilGPT2's dimensions, float32"
     table = Table("training", title, PAIR, ["Each is forward and backward, plus AdamW with clipping."])
     for name in passes:
-        table.add(name, **pair(times[name] + times[OURS], times[name] + times["torch"]))
+        table.add(name, (), **pair(times[name] + times[OURS], times[name] + times["torch"]))
     yield table

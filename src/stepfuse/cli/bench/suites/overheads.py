@@ -12,9 +12,8 @@ from typing import Any
 import torch
 
 from stepfuse.cli.bench import catalog, workload
-from stepfuse.cli.bench.columns import PAIR, RATIO, STEPFUSE
 from stepfuse.cli.bench.fresh import in_new_process, peak_bytes
-from stepfuse.cli.bench.report import Column, Table
+from stepfuse.cli.bench.report import PAIR, RATIO, STEPFUSE, Column, Table
 from stepfuse.cli.bench.settings import Settings, Shape
 from stepfuse.cli.bench.timing import Work, medians, milliseconds, queued_medians, race, using_threads
 from stepfuse.cli.bench.workload import OURS, TORCH
@@ -136,7 +135,7 @@ def _peak_megabytes(settings: Settings, name: str, variant: str, shapes: Sequenc
 def scaling(settings: Settings) -> Iterator[Table]:
     full, subject = settings.model_shapes(), f"{settings.subject}, {settings.dtype}"
     threads = {} if settings.on_gpu else {"one thread": 1, "two threads": 2}
-    sizes = {
+    sizes: dict[str, list[Shape]] = {
         "full size": full,
         "a tenth of the size": replace(settings, scale=settings.scale / 10).model_shapes(),
         "ten times the tensors, same size": [(max(1, math.prod(shape) // 10),) for shape in 10 * full],

@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 import torch
 
 from stepfuse.cli.bench import workload
-from stepfuse.cli.bench.columns import RATIO
 from stepfuse.cli.bench.fresh import Failure, in_new_process
-from stepfuse.cli.bench.report import Column, Table
+from stepfuse.cli.bench.report import RATIO, Column, Table
 from stepfuse.cli.bench.settings import Settings
 from stepfuse.cli.bench.timing import milliseconds, race
 

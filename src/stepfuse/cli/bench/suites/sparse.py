@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 
 from stepfuse import nn, optim
-from stepfuse.cli.bench.columns import PAIR, RATIO
-from stepfuse.cli.bench.report import Column, Table
+from stepfuse.cli.bench.report import PAIR, RATIO, Column, Table
 from stepfuse.cli.bench.settings import Settings
 from stepfuse.cli.bench.timing import Work, race
 

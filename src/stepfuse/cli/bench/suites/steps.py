@@ -1,4 +1,4 @@
-"""A whole training step of a fused language model, against the fastest of its peers."""
+"""A whole training step of a fused model, against the fastest of its peers."""
 
 import importlib.util
 from collections.abc import Sequence
@@ -7,13 +7,12 @@ from typing import NamedTuple
 import torch
 
 from stepfuse.bridge.tensors import products
-from stepfuse.cli.bench import columns
-from stepfuse.cli.bench import language_models as models
+from stepfuse.cli.bench import language_models
 from stepfuse.cli.bench.fresh import Failure, in_new_process
 from stepfuse.cli.bench.language_models import COMPILED, IN_BACKWARD, LIGER, OURS, TORCH, UNFUSED, Case
-from stepfuse.cli.bench.report import Column, Table
+from stepfuse.cli.bench.report import PAIR, RATIO, STEPFUSE, Column, Table
 from stepfuse.cli.bench.settings import Settings
-from stepfuse.cli.bench.timing import medians
+from stepfuse.cli.bench.timing import race
 
 NO_INSTRUCTIONS = "this processor has no bfloat16 products, so torch's would take minutes a step"
 
@@ -57,10 +56,10 @@ def against_peers(name: str, rows: Sequence[Row], settings: Settings) -> list[Ta
     times = Table(
         name,
         "Milliseconds a whole training step",
-        [Column("products_ms", "products alone"), columns.STEPFUSE, which, peer, columns.RATIO],
+        [Column("products_ms", "products alone"), STEPFUSE, which, peer, RATIO],
         ["Peers use torch's fused AdamW. torch.compile goes by block, on a CPU with freed memory kept."],
     )
-    peaks = [Column("stepfuse_mb", "stepfuse"), Column("peer_mb", "fastest peer"), columns.RATIO]
+    peaks = [Column("stepfuse_mb", "stepfuse"), Column("peer_mb", "fastest peer"), RATIO]
     memory = Table(f"{name}_memory", "Peak megabytes in those steps", peaks)
     waits = [Column("peer_s", "fastest peer"), Column("extra_s", "stepfuse")]
     start = Table(f"{name}_start", "Seconds that the first step takes beyond a later one", waits)
@@ -72,7 +71,7 @@ def against_peers(name: str, rows: Sequence[Row], settings: Settings) -> list[Ta
         found = {}
         for contender in (recipe, *([item for item in peers if _can_run(item, settings)] or [TORCH])):
             try:
-                found[contender] = in_new_process(models.alone, settings, contender, case)
+                found[contender] = in_new_process(language_models.alone, settings, contender, case)
             except Failure as failure:
                 times.skip(f"{case}, {contender}", str(failure))
         ours = found.pop(recipe, None)
@@ -89,24 +88,33 @@ def against_peers(name: str, rows: Sequence[Row], settings: Settings) -> list[Ta
 
 
 def _small_steps(settings: Settings) -> Table:
-    table = Table(
-        "steps_small", "Milliseconds a small step, fused and unfused, with one optimizer", columns.PAIR
-    )
+    table = Table("steps_small", "Milliseconds a small step, fused and unfused, with one optimizer", PAIR)
     if importlib.util.find_spec("transformers") is None:
         table.skip("The small step", "transformers is not installed")
         return table
     for case in _SMALL:
         case = runnable(case, settings)
-        work = {
-            recipe: models.step_of(recipe, models.build(case, settings), case) for recipe in (OURS, UNFUSED)
-        }
-        found = medians(work, settings)
-        table.add(str(case), (1.1,), **columns.pair(found[OURS], found[UNFUSED]))
+        ours, unfused = (language_models.build(case, settings) for _ in range(2))
+        works = language_models.step_of(OURS, ours, case), language_models.step_of(UNFUSED, unfused, case)
+        table.add(str(case), (1.1,), **race(*works, settings))
     return table
 
 
-def run(settings: Settings) -> list[Table]:
+def steps(settings: Settings) -> list[Table]:
     rows = _ON_A_GPU if settings.on_gpu else _ON_A_CPU
     if not has_products("bfloat16", settings):
         rows = [*rows, *(Row(runnable(row.case, settings)) for row in rows)]
     return [*against_peers("steps", rows, settings), _small_steps(settings)]
+
+
+def models(settings: Settings) -> list[Table]:
+    llama = Case("Llama 3.2 1B", 4, 2048) if settings.on_gpu else Case("SmolLM2, 6 layers")
+    sequences = 32 if settings.on_gpu else 4
+    peers = {
+        **dict.fromkeys([llama, llama._replace(is_checkpointed=True)], (COMPILED, LIGER)),
+        Case("BERT, 4 layers", sequences): (COMPILED,),
+        Case("Mixtral of width 512", sequences): (COMPILED, LIGER),
+        Case("DiT-B, 4 layers", sequences): (COMPILED,),
+    }
+    rows = [Row(runnable(case, settings), peers=own) for case, own in peers.items()]
+    return against_peers("models", rows, settings)
