@@ -12,15 +12,17 @@ import numpy as np
 import torch
 
 from stepfuse import optim
+from stepfuse.bridge.tensors.products import working_dtype
 from stepfuse.forecast.rehearsal import rehearse
 from stepfuse.forecast.timeline import Timeline
 from stepfuse.nn import head
 from stepfuse.optim.core.inspection import state_bytes
 
 _UNITS = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
-# What a process holds besides its tensors. On a CPU that is the compilers, and holes in the heap as a
-# share of the activations. On a GPU it is the workspace of the matrix library.
-_CPU_FIXED, _CPU_HOLES, _GPU_FIXED = 170e6, 0.2, 70e6
+# What a process holds besides its tensors. On a CPU that is the compilers, and holes in the heap, as a share
+# of what the forward pass frees there. On a GPU it is the workspace of the matrix library.
+_CPU_FIXED, _CPU_HOLES, _GPU_FIXED = 170e6, 0.25, 70e6
+_LARGEST_ON_HEAP = 32 << 20  # bytes
 _INT8_GRADIENT = 1 + 4 / 64  # bytes an element
 
 
@@ -174,25 +176,36 @@ def plan(
         ) from error
     weight, timeline = rehearsal.head, Timeline(rehearsal)
     in_training = in_evaluation = 0
-    if weight is not None and timeline.head_tokens:
+    dtype = autocast or params[0].dtype
+    # A CPU without 16-bit products multiplies float32 copies.
+    widened = [4 * count for count in rehearsal.multiplied] if working_dtype(dtype, place) != dtype else []
+    if weight is not None and timeline.has_lazy_head:
         sizes = (timeline.head_tokens, weight.shape[1], len(weight), autocast or weight.dtype, place)
         in_training = head.peak_bytes(*sizes, trains_weight=weight.requires_grad)
         in_evaluation = head.peak_bytes(*sizes, training=False)
+    elif widened:
+        in_training = in_evaluation = max(widened)
 
     count = sum(param.numel() for param in trained)
     itemsize = sum(param.nbytes for param in trained) / count
-    fixed, spread = (_CPU_FIXED, 1 + _CPU_HOLES) if place.type == "cpu" else (_GPU_FIXED, 1.0)
+    fixed, holes = (_CPU_FIXED, _CPU_HOLES) if place.type == "cpu" else (_GPU_FIXED, 0.0)
+    loose = holes * sum(size for size in (*timeline.passing, *widened) if size < _LARGEST_ON_HEAP)
     fixed += sum(tensor.nbytes for tensor in (*params, *model.buffers()))
 
+    plain, several = timeline.activations, accumulation > 1
+
     def recipe(keywords: dict[str, Any]) -> Recipe:
-        resting = fixed + _state(trained, keywords)
-        evaluating = int(resting + np.max(spread * timeline.evaluation + in_evaluation * timeline.in_head))
+        resting = fixed + loose + _state(trained, keywords)
+        evaluating = int(resting + np.max(timeline.evaluation + in_evaluation * timeline.in_head))
 
         def peak(activations: np.ndarray, accumulates: bool) -> int:
-            moving = spread * activations + _gradients(timeline, keywords, itemsize, accumulates)
+            moving = (
+                (1 - holes) * activations
+                + holes * plain
+                + _gradients(timeline, keywords, itemsize, accumulates)
+            )
             return max(int(resting + np.max(moving + in_training * timeline.in_head)), evaluating)
 
-        plain, several = timeline.activations, accumulation > 1
         peaks = peak(plain, several), peak(plain, True), peak(timeline.checkpointed, several)
         return Recipe(keywords, *peaks, evaluating)
 

@@ -42,6 +42,7 @@ class Rehearsal:
     blocks: list[range] = field(default_factory=list)  # the times of the repeated blocks' forward passes
     gradients: list[tuple[Tensor, Allocation, int]] = field(default_factory=list)  # and when each was whole
     head: Tensor | None = None  # the weight of the head that `fuse` would take
+    multiplied: list[int] = field(default_factory=list)  # the elements of each matrix in a forward product
     turn: int = 0  # when backward began
     now: int = 0
 
@@ -104,6 +105,8 @@ class _Recorder(private_fakes.TorchDispatchMode):
         if operator.is_view or operator is torch.ops.aten._unsafe_view.default:
             return result
         rehearsal.now += 1
+        if operator.__name__ in ("mm.default", "addmm.default") and not rehearsal.turn:
+            rehearsal.multiplied += map(torch.numel, (*inputs, result))
         read, is_absorbed = [self.known[own] for own in storages if own in self.known], _is_absorbed(operator)
         if operator.__name__.partition(".")[0].endswith("_like"):
             read = []

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from stepfuse.forecast.rehearsal import Allocation, Rehearsal
+from stepfuse.nn.head.hooks import are_few
 
 # A fused kernel stores a value, and does not compute it again, if its sources are this much larger.
 _WORTH_STORING = 1.25
@@ -38,7 +39,8 @@ class Timeline:
     """Each array has the bytes in use after every operator of the two passes.
 
     Attributes:
-        head_tokens: How many tokens a fused head is given. Its logits are left out everywhere.
+        head_tokens: How many tokens the head is given. With `has_lazy_head`, its logits are left out.
+        passing: The sizes of the arrays that are freed within the forward pass.
         in_head: 1 while that head is at work, and 0 otherwise.
         activations: Everything but weights, their gradients and state.
         checkpointed: The same, if each repeated block is computed again in backward.
@@ -58,7 +60,10 @@ class Timeline:
         logits = [own for own in rest if own.shape[-1:] == (words,) and len(own.shape) > 1]
         self.head_tokens = max((math.prod(own.shape[:-1]) for own in logits), default=0)
         self.in_head = self._held([(1, logits[0].made, max(logits[-1].reads, default=0))] if logits else [])
-        lives = self._fused(own for own in rest if own.shape[-1:] != (words,) or len(own.shape) == 1)
+        self.has_lazy_head = rehearsal.head is not None and not are_few(self.head_tokens, rehearsal.head)
+        spared = set(logits if self.has_lazy_head else ())
+        lives = self._fused(own for own in rest if own not in spared)
+        self.passing = [life.nbytes for life in lives if life.freed <= self._turn]
         self.activations = self._held((life.nbytes, life.made, life.freed) for life in lives)
         self.evaluation = self._held(self._forward(life) for life in lives if life.made <= self._turn)
         self.checkpointed = self.activations - sum(self._spared(lives, own) for own in rehearsal.blocks)

@@ -36,6 +36,11 @@ _PRODUCT_NAMES = {"linear", "matmul", "mm", "einsum", "T", "mT", "t", "transpose
 _LOSS_NAMES = {"cross_entropy", "log_softmax", "logsumexp"}
 
 
+def are_few(tokens: int, weight: Tensor) -> bool:
+    """Whether torch keeps the head. With so few tokens, a copy of the weight would outweigh its loss."""
+    return tokens * len(weight) < _FEWEST_LOGITS or 4 * tokens <= weight.shape[1]
+
+
 def head_linear(
     status: Status, is_sharded: bool, input: Tensor, weight: Tensor, bias: Tensor | None = None
 ) -> Tensor:
@@ -43,9 +48,8 @@ def head_linear(
     dtype = product_dtype(input, weight, bias)
     if dtype is None or len(weight) <= max(weight.shape[1], 2) or len(weight) > 1 << 24:
         return functional.linear(input, weight, bias)
-    # With fewer tokens than this, a copy of the weight would outweigh torch's loss.
     tokens = input.shape[:-1].numel()
-    is_few = tokens * len(weight) < _FEWEST_LOGITS or 4 * tokens <= weight.shape[1]
+    is_few = are_few(tokens, weight)
     if torch.is_grad_enabled():
         status.tell(not is_few, f"the logits of {tokens} tokens are too few to avoid" if is_few else FUSED)
     if is_few or input.shape[1:-1] == (1,):  # one token of each sequence, which generation reads whole
