@@ -120,7 +120,7 @@ def test_no_layer_is_dropped_by_chance():
         )
         return sf.plan(model, batch()).peak
 
-    assert peak(0.9) == peak(0.0)
+    assert peak(0.9) == pytest.approx(peak(0.0), abs=12)  # the bytes of the three draws
 
 
 class Recurrence(torch.nn.Module):

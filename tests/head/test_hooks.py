@@ -10,12 +10,13 @@ from unittest import mock
 import pytest
 import torch
 from support import processes
-from support.layers import at_any_size, has_fused_head, nodes
+from support.layers import at_any_size, has_fused_head, nodes, on_processor
 from support.models import WORDS, Plain, assert_alike, batch, gradients, outcome, tiny
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+from stepfuse.bridge.tensors import products
 from stepfuse.nn import head
 
 
@@ -251,3 +252,13 @@ def on_each_rank(is_alone):
 @pytest.mark.parametrize("is_alone", [False, True])
 def test_fsdp2_with_the_loss_outside(is_alone):
     processes.run(2, on_each_rank, is_alone)
+
+
+@pytest.mark.parametrize(("processor", "is_fused"), [("avx2", True), ("amx", False)])
+def test_few_tokens_are_fused_where_the_plain_head_would_widen_its_weight(processor, is_fused):
+    with on_processor(processor):
+        is_widened = products.working_dtype(torch.bfloat16, torch.device("cpu")) is torch.float32
+        layer = nn.Linear(64, 2048, dtype=torch.bfloat16)
+        head.install(layer)
+        found = loss(layer(torch.randn(2, 4, 64, dtype=torch.bfloat16)), torch.zeros(2, 4, dtype=torch.long))
+    assert has_fused_head(found) == is_widened == is_fused

@@ -174,11 +174,11 @@ def plan(
             f"model cannot run this batch on fake tensors ({error}). If it trains "
             "on the batch, measure one step's peak in place of a forecast."
         ) from error
-    weight, timeline = rehearsal.head, Timeline(rehearsal)
-    in_training = in_evaluation = 0
     dtype = autocast or params[0].dtype
     # A CPU without 16-bit products multiplies float32 copies.
     widened = [4 * count for count in rehearsal.multiplied] if working_dtype(dtype, place) != dtype else []
+    weight, timeline = rehearsal.head, Timeline(rehearsal, bool(widened))
+    in_training = in_evaluation = 0
     if weight is not None and timeline.has_lazy_head:
         sizes = (timeline.head_tokens, weight.shape[1], len(weight), autocast or weight.dtype, place)
         in_training = head.peak_bytes(*sizes, trains_weight=weight.requires_grad)

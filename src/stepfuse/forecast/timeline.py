@@ -49,7 +49,7 @@ class Timeline:
         arrived: Those that it has finished.
     """
 
-    def __init__(self, rehearsal: Rehearsal) -> None:
+    def __init__(self, rehearsal: Rehearsal, is_widened: bool) -> None:
         self._turn, self._end = rehearsal.turn, rehearsal.now + 1
         parts = [(param.nbytes, _parts_of(own), whole) for param, own, whole in rehearsal.gradients]
         self.arriving = self._held((size, min(p.made for p in own), whole) for size, own, whole in parts)
@@ -60,7 +60,8 @@ class Timeline:
         logits = [own for own in rest if own.shape[-1:] == (words,) and len(own.shape) > 1]
         self.head_tokens = max((math.prod(own.shape[:-1]) for own in logits), default=0)
         self.in_head = self._held([(1, logits[0].made, max(logits[-1].reads, default=0))] if logits else [])
-        self.has_lazy_head = rehearsal.head is not None and not are_few(self.head_tokens, rehearsal.head)
+        weight = rehearsal.head
+        self.has_lazy_head = weight is not None and not are_few(self.head_tokens, weight, is_widened)
         spared = set(logits if self.has_lazy_head else ())
         lives = self._fused(own for own in rest if own not in spared)
         self.passing = [life.nbytes for life in lives if life.freed <= self._turn]

@@ -18,6 +18,7 @@ from torch import Tensor, fx, nn
 from torch.nn import functional
 
 from stepfuse.bridge.tensors import private, private_sharded, private_traced
+from stepfuse.bridge.tensors.products import working_dtype
 from stepfuse.nn.fused import PLAIN
 from stepfuse.nn.head import embedding
 from stepfuse.nn.head.lazy import instances, lazy_linear, mapped
@@ -36,9 +37,12 @@ _PRODUCT_NAMES = {"linear", "matmul", "mm", "einsum", "T", "mT", "t", "transpose
 _LOSS_NAMES = {"cross_entropy", "log_softmax", "logsumexp"}
 
 
-def are_few(tokens: int, weight: Tensor) -> bool:
-    """Whether torch keeps the head. With so few tokens, a copy of the weight would outweigh its loss."""
-    return tokens * len(weight) < _FEWEST_LOGITS or 4 * tokens <= weight.shape[1]
+def are_few(tokens: int, weight: Tensor, is_widened: bool) -> bool:
+    """Whether the head stays plain. With so few tokens, a copy of the weight would outweigh its loss.
+
+    But where products are taken in a wider type, the plain head makes a larger copy itself.
+    """
+    return tokens * len(weight) < _FEWEST_LOGITS or (4 * tokens <= weight.shape[1] and not is_widened)
 
 
 def head_linear(
@@ -49,7 +53,7 @@ def head_linear(
     if dtype is None or len(weight) <= max(weight.shape[1], 2) or len(weight) > 1 << 24:
         return functional.linear(input, weight, bias)
     tokens = input.shape[:-1].numel()
-    is_few = are_few(tokens, weight)
+    is_few = are_few(tokens, weight, working_dtype(dtype, input.device) != dtype)
     if torch.is_grad_enabled():
         status.tell(not is_few, f"the logits of {tokens} tokens are too few to avoid" if is_few else FUSED)
     if is_few or input.shape[1:-1] == (1,):  # one token of each sequence, which generation reads whole
