@@ -214,7 +214,7 @@ def _model_peak(settings: Settings, case: Any, recipe: Keywords | str) -> dict[s
 
 
 def peaks(settings: Settings) -> Iterator[Table]:
-    case = language_models.Case("Llama 3.2 1B" if settings.shapes == "llama1b" else "SmolLM2-135M", 1, 16)
+    case = language_models.Case("Llama 3.2 1B" if settings.shapes == "llama1b" else "SmolLM2-135M", 1, 4)
     title = f"Growth of the peak memory for AdamW, with clipping and two accumulated passes: {case}"
     note = "torch's state is bfloat16, and bitsandbytes' has 8 bits."
     table = Table("model_peaks", title, [Column("gigabytes", "GB", ".2f"), _BYTES], [note])
