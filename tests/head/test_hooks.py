@@ -254,7 +254,7 @@ def test_fsdp2_with_the_loss_outside(is_alone):
     processes.run(2, on_each_rank, is_alone)
 
 
-@pytest.mark.parametrize(("processor", "is_fused"), [("avx2", True), ("amx", False)])
+@pytest.mark.parametrize(("processor", "is_fused"), [("avx2", True), ("zen5", False)])
 def test_few_tokens_are_fused_where_the_plain_head_would_widen_its_weight(processor, is_fused):
     with on_processor(processor):
         is_widened = products.working_dtype(torch.bfloat16, torch.device("cpu")) is torch.float32
