@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 TORCHRUN := $(BIN)/torchrun --master-addr 127.0.0.1 --nproc-per-node
-SUITES := dense,mixed,memory,small,changes,startup,compat,sparse,layers,head,matrix,published,scaling,steps,training
+SUITES := dense,mixed,memory,peaks,small,layers,head,matrix,published,steps,models
 
 .PHONY: test lint test-slow test-install test-resolve gpu-check demo examples frameworks docs
 .PHONY: bench bench-peers bench-adasum

@@ -1,4 +1,4 @@
-"""Draws the README's chart from the benchmark's JSON.
+"""Draws the manual's chart from the benchmark's JSON.
 
 stepfuse bench --suite dense,mixed --json > results.json
 python scripts/plot_benchmark.py results.json
