@@ -12,9 +12,10 @@ import numpy as np
 import torch
 
 from stepfuse import optim
-from stepfuse.bridge.tensors.products import working_dtype
+from stepfuse.bridge.tensors import pages, products
 from stepfuse.forecast.rehearsal import rehearse
 from stepfuse.forecast.timeline import Timeline
+from stepfuse.ir.graph import BLOCK
 from stepfuse.nn import head
 from stepfuse.optim.core.inspection import state_bytes
 
@@ -22,12 +23,11 @@ _UNITS = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "ki": 2**10, "mi": 2**
 # What a process holds besides its tensors. On a CPU that is the compilers, and holes in the heap, as a share
 # of what the forward pass frees there. On a GPU it is the workspace of the matrix library.
 _CPU_FIXED, _CPU_HOLES, _GPU_FIXED = 170e6, 0.25, 70e6
-_LARGEST_ON_HEAP = 32 << 20  # bytes
-_INT8_GRADIENT = 1 + 4 / 64  # bytes an element
+_INT8_GRADIENT = 1 + 4 / BLOCK  # bytes an element
 
 
-class Recipe(NamedTuple):
-    """Keywords for AdamW, and their peaks in bytes."""
+class Estimate(NamedTuple):
+    """A recipe's keywords for AdamW, and its peaks in bytes."""
 
     keywords: dict[str, Any]
     peak: int  # of the step as it was described
@@ -55,7 +55,7 @@ class Forecast:
         recipes: Every recipe, from the most accurate on, with its `keywords` and `peak`.
     """
 
-    def __init__(self, title: str, memory: float, recipes: Sequence[Recipe], resting: float) -> None:
+    def __init__(self, title: str, memory: float, recipes: Sequence[Estimate], resting: float) -> None:
         self.recipes, self._title, self._memory, self._resting = list(recipes), title, memory, resting
         self._chosen = next((recipe for recipe in recipes if recipe.peak <= memory), None)
         self.keywords = None if self._chosen is None else dict(self._chosen.keywords)
@@ -77,7 +77,7 @@ class Forecast:
         return f"No recipe fits in {_size(self._memory)}. These would: " + "; or ".join(remedies) + "."
 
     def __repr__(self) -> str:
-        lines = ["".join(name.rjust(14) for name in Recipe._fields[1:]) + "    keywords"]
+        lines = ["".join(name.rjust(14) for name in Estimate._fields[1:]) + "    keywords"]
         for recipe in self.recipes:
             keywords, *peaks = recipe
             mark = "  * " if recipe is self._chosen else "    "
@@ -176,7 +176,7 @@ def plan(
         ) from error
     dtype = autocast or params[0].dtype
     # A CPU without 16-bit products multiplies float32 copies.
-    widened = [4 * count for count in rehearsal.multiplied] if working_dtype(dtype, place) != dtype else []
+    widened = [4 * count for count in rehearsal.multiplied] if products.is_widened(dtype, place) else []
     weight, timeline = rehearsal.head, Timeline(rehearsal, bool(widened))
     in_training = in_evaluation = 0
     if weight is not None and timeline.has_lazy_head:
@@ -189,25 +189,22 @@ def plan(
     count = sum(param.numel() for param in trained)
     itemsize = sum(param.nbytes for param in trained) / count
     fixed, holes = (_CPU_FIXED, _CPU_HOLES) if place.type == "cpu" else (_GPU_FIXED, 0.0)
-    loose = holes * sum(size for size in (*timeline.passing, *widened) if size < _LARGEST_ON_HEAP)
+    loose = holes * sum(size for size in (*timeline.passing, *widened) if size < pages.OFF_HEAP)
     fixed += sum(tensor.nbytes for tensor in (*params, *model.buffers()))
 
     plain, several = timeline.activations, accumulation > 1
 
-    def recipe(keywords: dict[str, Any]) -> Recipe:
+    def recipe(keywords: dict[str, Any]) -> Estimate:
         resting = fixed + loose + _state(trained, keywords)
         evaluating = int(resting + np.max(timeline.evaluation + in_evaluation * timeline.in_head))
 
         def peak(activations: np.ndarray, accumulates: bool) -> int:
-            moving = (
-                (1 - holes) * activations
-                + holes * plain
-                + _gradients(timeline, keywords, itemsize, accumulates)
-            )
+            spared = plain - activations  # checkpointing frees these, and so leaves holes too
+            moving = activations + holes * spared + _gradients(timeline, keywords, itemsize, accumulates)
             return max(int(resting + np.max(moving + in_training * timeline.in_head)), evaluating)
 
         peaks = peak(plain, several), peak(plain, True), peak(timeline.checkpointed, several)
-        return Recipe(keywords, *peaks, evaluating)
+        return Estimate(keywords, *peaks, evaluating)
 
     is_narrow = any(param.dtype in (torch.bfloat16, torch.float16) for param in trained)
     title = f"Peak memory on {place.type} of a fused model that trains {count:,} {trained[0].dtype} weights"

@@ -13,14 +13,14 @@ import torch
 
 from stepfuse.runtime import disk
 
-_SMALLEST = 32 << 20  # bytes; from here on, malloc gives each array a mapping of its own
+OFF_HEAP = 32 << 20  # bytes; from here on, malloc gives each array a mapping of its own
 _MOST_FREED = 8 << 20
 TEMPORARY = 1 << 20  # smaller ones lie side by side on the heap, where they can share a huge page
 _LIBC = ctypes.CDLL(None) if sys.platform == "linux" else None
 _trim = getattr(_LIBC, "malloc_trim", None)
 
 
-def advise_huge(tensor: torch.Tensor, smallest: int = _SMALLEST) -> torch.Tensor:
+def advise_huge(tensor: torch.Tensor, smallest: int = OFF_HEAP) -> torch.Tensor:
     """Marks a dense tensor that has not been written yet, and returns it. The system may decline."""
     if tensor.nbytes >= smallest and tensor.is_cpu and _LIBC and hasattr(mmap, "MADV_HUGEPAGE"):
         before = tensor.data_ptr() % mmap.PAGESIZE

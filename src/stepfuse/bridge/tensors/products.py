@@ -52,6 +52,11 @@ def working_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
+def is_widened(dtype: torch.dtype, device: torch.device | str) -> bool:
+    """Whether tensors of `dtype` are multiplied as wider copies, for want of instructions."""
+    return working_dtype(dtype, torch.device(device)) != dtype
+
+
 def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     return advise_huge(torch.empty(shape, dtype=dtype, device=device), TEMPORARY)
 

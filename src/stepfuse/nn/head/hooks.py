@@ -17,8 +17,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn import functional
 
-from stepfuse.bridge.tensors import private, private_sharded, private_traced
-from stepfuse.bridge.tensors.products import working_dtype
+from stepfuse.bridge.tensors import private, private_sharded, private_traced, products
 from stepfuse.nn.fused import PLAIN
 from stepfuse.nn.head import embedding
 from stepfuse.nn.head.lazy import instances, lazy_linear, mapped
@@ -53,7 +52,7 @@ def head_linear(
     if dtype is None or len(weight) <= max(weight.shape[1], 2) or len(weight) > 1 << 24:
         return functional.linear(input, weight, bias)
     tokens = input.shape[:-1].numel()
-    is_few = are_few(tokens, weight, working_dtype(dtype, input.device) != dtype)
+    is_few = are_few(tokens, weight, products.is_widened(dtype, input.device))
     if torch.is_grad_enabled():
         status.tell(not is_few, f"the logits of {tokens} tokens are too few to avoid" if is_few else FUSED)
     if is_few or input.shape[1:-1] == (1,):  # one token of each sequence, which generation reads whole

@@ -181,7 +181,7 @@ def _pays(query: Tensor, key: Tensor, value: Tensor, dtype: torch.dtype, has_dro
     factor = 4 if dtype is torch.float32 and not has_dropout else 1
     is_large = length >= factor * _FEWEST_QUERIES and heads * length * key.shape[2] >= factor * _FEWEST_SCORES
     can_run = max(size, value.shape[3]) <= _LARGEST_HEAD and bool(threads.openmp or threads.limit == 1)
-    is_slow = products.processor().is_zen or products.working_dtype(dtype, query.device) != dtype
+    is_slow = products.processor().is_zen or products.is_widened(dtype, query.device)
     return is_large and can_run and (has_dropout or is_slow)
 
 

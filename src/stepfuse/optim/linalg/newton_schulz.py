@@ -38,7 +38,7 @@ def orthogonalized(stack: Tensor, a: float, b: float, c: float, steps: int, eps:
     x = matrices.mT if tall else matrices
     x /= x.norm(dim=(1, 2), keepdim=True).clamp(min=eps)
     rows, columns = x.shape[1:]
-    if rows * rows * columns >= _FEWEST_TO_WIDEN and products.working_dtype(x.dtype, x.device) != x.dtype:
+    if rows * rows * columns >= _FEWEST_TO_WIDEN and products.is_widened(x.dtype, x.device):
         x.copy_(_iterated(x.float(), a, b, c, int(steps)))
     else:
         x = _iterated(x, a, b, c, int(steps))

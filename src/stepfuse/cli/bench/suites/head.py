@@ -95,7 +95,7 @@ def _speed(settings: Settings, shape: Shape) -> Table:
         "products": language_models.bare_products([weight], shape[0]),
         "stepfuse": functools.partial(_pass, "cross-entropy", *problem),
     }
-    if products.working_dtype(weight.dtype, weight.device) == weight.dtype:  # or torch's would take minutes
+    if not products.is_widened(weight.dtype, weight.device):  # or torch's would take minutes
         work["torch"] = functools.partial(_pass, "cross-entropy", *_problem(shape, settings, is_fused=False))
     if settings.on_gpu and importlib.util.find_spec("liger_kernel"):
         for size in (1, 8, 16, 32, 64):
@@ -122,7 +122,7 @@ def _trl_step(settings: Settings, is_served: bool) -> tuple[float, float]:
     with tempfile.TemporaryDirectory() as folder:
         quiet = {"report_to": "none", "save_strategy": "no", "disable_tqdm": True}
         # Without bfloat16 products TRL's default would take minutes, and flatter us.
-        has_bfloat16 = products.working_dtype(torch.bfloat16, torch.device(settings.device)) is torch.bfloat16
+        has_bfloat16 = not products.is_widened(torch.bfloat16, settings.device)
         place = {"use_cpu": not settings.on_gpu, "bf16": has_bfloat16}
         arguments = trl.SFTConfig(folder, max_steps=1, per_device_train_batch_size=4, **place, **quiet)
         rows = datasets.Dataset.from_dict({"input_ids": tokens.tolist()})

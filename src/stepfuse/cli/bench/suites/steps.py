@@ -35,8 +35,7 @@ _SMALL = [Case("Llama of width 128", 1, 64), Case("Llama of width 128", 4, 128, 
 
 def has_products(dtype: str, settings: Settings) -> bool:
     """Whether the device multiplies matrices of this type at full speed."""
-    kind = getattr(torch, dtype)
-    return products.working_dtype(kind, torch.device(settings.device)) == kind
+    return not products.is_widened(getattr(torch, dtype), settings.device)
 
 
 def runnable(case: Case, settings: Settings) -> Case:
