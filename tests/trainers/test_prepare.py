@@ -5,6 +5,8 @@ import os
 import pytest
 import torch
 from support import processes
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
 from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
 
 import stepfuse as sf
@@ -55,6 +57,11 @@ def logs(trainer, **resume):
 
 def inner(trainer):
     return trainer.optimizer.optimizer
+
+
+def weights(trainer):
+    state = trainer.model.state_dict()
+    return {name: own.full_tensor() if isinstance(own, DTensor) else own for name, own in state.items()}
 
 
 def assert_alike(ours, theirs, rel=1e-4):
@@ -165,22 +172,47 @@ def test_a_trainer_with_its_own_optimizer_is_refused(tmp_path):
         sf.prepare(llama())
 
 
-def on_each_rank(folder):
+def shard_on_the_cpu():
+    """Accelerate turns FSDP on only for accelerators. This lasts as long as the rank's process."""
+    from accelerate import DistributedType
+    from accelerate.state import AcceleratorState
+
+    initialize = AcceleratorState.__init__
+
+    def sharded(self, *args, **options):
+        initialize(self, *args, **options)
+        if options.get("fsdp_plugin") is not None:
+            self.distributed_type, self.fsdp_plugin = DistributedType.FSDP, options["fsdp_plugin"]
+
+    AcceleratorState.__init__ = sharded
+
+
+def on_each_rank(folder, is_sharded):
     rank = torch.distributed.get_rank()
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", MASTER_ADDR="127.0.0.1")
     os.environ["OMP_NUM_THREADS"] = "1"  # or Accelerate warns that it chooses
     settings = {**SETTINGS, "save_strategy": "steps", "save_steps": 2, "ddp_find_unused_parameters": False}
+    if is_sharded:
+        shard_on_the_cpu()
+        config = {"version": 2, "state_dict_type": "SHARDED_STATE_DICT", "cpu_ram_efficient_loading": False}
+        settings.update(ddp_backend="gloo", fsdp=True, fsdp_config=config)
+    # Trainers share Accelerate's state, so each is made only when the last has finished.
+    theirs = trainer_in(folder / "theirs", **settings)
+    expected = logs(theirs)
     ours = sf.prepare(trainer_in(folder / "ours", **settings))
-    assert_alike(ours, trainer_in(folder / "theirs", **settings))
-    assert isinstance(ours.model_wrapped, torch.nn.parallel.DistributedDataParallel)
-    resumed = sf.prepare(trainer_in(folder / "ours", **settings))
+    assert logs(ours) == pytest.approx(expected, rel=1e-4, abs=1e-6)
+    torch.testing.assert_close(weights(ours), weights(theirs), rtol=1e-3, atol=2e-5)
+    kind = FSDPModule if is_sharded else torch.nn.parallel.DistributedDataParallel
+    assert isinstance(ours.model_wrapped, kind)
+    resumed = sf.prepare(trainer_in(folder / "resumed", **settings))
     resumed.train(resume_from_checkpoint=str(folder / "ours" / "checkpoint-2"))
-    torch.testing.assert_close(resumed.model.state_dict(), ours.model.state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(weights(resumed), weights(ours), rtol=0, atol=0)
 
 
-def test_it_trains_and_resumes_under_ddp(tmp_path):
+@pytest.mark.parametrize("is_sharded", [False, True], ids=["DDP", "FSDP2"])
+def test_it_trains_and_resumes_on_two_ranks(tmp_path, is_sharded):
     with processes.Ranks(2) as ranks:
-        ranks.run(on_each_rank, tmp_path)
+        ranks.run(on_each_rank, tmp_path, is_sharded)
 
 
 def tokenizer():
